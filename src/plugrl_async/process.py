@@ -1,0 +1,199 @@
+"""Start helper processes that cannot outlive their parent.
+
+Each helper leads a process group, so Ctrl-C reaches only the parent, and whatever the helper starts
+ends with it. A lifeline socket, which only the parent holds open, ends the group when it closes.
+This module imports little, because a helper runs it before its thread limits are set.
+"""
+
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from plugrl_async.system import tuned
+
+_BOOT = """import pickle, sys
+sys.path[:], sys.argv[:] = pickle.load(sys.stdin.buffer)
+from plugrl_async.process import _boot
+_boot(*pickle.load(sys.stdin.buffer))"""
+
+_parent_ends: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def _close_parent_ends() -> None:
+    for sock in list(_parent_ends):
+        sock.close()
+
+
+if hasattr(os, "register_at_fork"):  # a forked child must not keep our helpers alive
+    os.register_at_fork(after_in_child=_close_parent_ends)
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """The parent's end, and the helper's."""
+    ours, theirs = socket.socketpair()
+    for sock in (ours, theirs):
+        sock.settimeout(None)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+    _parent_ends.add(ours)
+    return ours, theirs
+
+
+class Helper:
+    """Runs `module:function(*sockets, *arguments)` in another process."""
+
+    def __init__(
+        self,
+        target: str,
+        sockets: Sequence[socket.socket],
+        arguments: Sequence[Any] = (),
+        *,
+        context: str | None = None,
+        litter: str | None = None,
+    ) -> None:
+        """Takes `sockets` over. `litter` is a file to delete if the parent is killed.
+
+        The default start is a fresh interpreter. Unlike fork it is safe beside threads, CUDA and
+        GL; unlike spawn it neither runs `__main__` again nor leaves a resource tracker behind.
+        """
+        self._lifeline, theirs = socket_pair()
+        ends = [theirs, *sockets]
+        self._popen: subprocess.Popen[bytes] | None = None
+        self._process: Any = None
+        try:
+            if context is None and os.name == "posix":
+                fds = [end.fileno() for end in ends]
+                self._popen = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _BOOT],
+                    stdin=subprocess.PIPE,
+                    stdout=2,  # stdout is for the parent's own results
+                    pass_fds=fds,
+                    process_group=0,
+                )
+                assert self._popen.stdin is not None
+                with suppress(BrokenPipeError), self._popen.stdin as pipe:
+                    pickle.dump((sys.path, sys.argv), pipe)
+                    pickle.dump((target, fds, arguments, litter), pipe)
+            else:
+                import multiprocess
+
+                self._process = multiprocess.get_context(context or "spawn").Process(
+                    target=_boot, args=(target, ends, arguments, litter)
+                )
+                self._process.start()
+                # At exit the library would wait for it, before we have told it to stop.
+                multiprocess.process._children.discard(self._process)
+        finally:
+            for end in ends:
+                end.close()
+        self.pid: int = (self._popen or self._process).pid
+        self._code: int | None = None
+
+    def exit_code(self, wait: float = 0.0) -> int | None:
+        """None while it runs; negative for a signal."""
+        if self._code is None and self._popen is not None:
+            with suppress(subprocess.TimeoutExpired):
+                self._code = self._popen.wait(wait) if wait else self._popen.poll()
+        elif self._code is None and self._process is not None:
+            self._process.join(wait)
+            self._code = self._process.exitcode
+        return self._code
+
+    def signal(self, number: int) -> None:
+        if self.exit_code() is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def descendants(self) -> list[Any]:
+        import psutil
+
+        with suppress(psutil.Error):
+            if self.exit_code() is None:
+                return psutil.Process(self.pid).children(recursive=True)
+        return []
+
+    def kill(self, strays: Sequence[Any] = ()) -> None:
+        """End it, its group, and descendants that have left the group."""
+        if self._lifeline.fileno() < 0:
+            return
+        for process in (*strays, *self.descendants()):
+            with suppress(Exception):
+                process.kill()
+        with suppress(OSError, AttributeError):
+            os.killpg(self.pid, signal.SIGKILL)
+        if self.exit_code() is None:
+            (self._popen or self._process).kill()
+        self._lifeline.close()
+        if self.exit_code(5.0) is not None and self._process is not None:
+            self._process.close()
+
+
+def explain_exit(code: int | None) -> str:
+    if code is None:
+        return "closed its connection"
+    if code >= 0:
+        return f"exited with status {code}"
+    with suppress(ValueError):
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"was killed by signal {-code}"
+
+
+def _boot(target: str, ends: Sequence[Any], arguments: Sequence[Any], litter: str | None) -> None:
+    lifeline, *sockets = (socket.socket(fileno=e) if isinstance(e, int) else e for e in ends)
+    for sock in (lifeline, *sockets):
+        sock.set_inheritable(False)
+    with suppress(OSError, AttributeError):
+        os.setpgid(0, 0)
+    signal.set_wakeup_fd(-1)
+    _leave_signals_to_parent()
+    _die_with_parent(lifeline, litter)
+    module, name = target.split(":")
+    function: Callable[..., None] = getattr(import_module(module), name)
+    function(*sockets, *arguments)
+
+
+def _leave_signals_to_parent() -> None:
+    """A scheduler signals every process of a job, but only the parent knows how to stop it."""
+    me = os.getpid()
+
+    def ignore(number: int, _: Any) -> None:
+        if os.getpid() != me:  # a process that an env forked behaves as usual
+            signal.signal(number, signal.SIG_DFL)
+            os.kill(os.getpid(), number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, ignore)
+
+
+def _die_with_parent(lifeline: socket.socket, litter: str | None) -> None:
+    if tuned():
+        import fcntl
+
+        # The kernel sends the signal, so this works while native code holds the GIL.
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+        with suppress(BlockingIOError):
+            lifeline.recv(1)
+            os._exit(1)  # it had closed already
+        return
+
+    def watch() -> None:
+        with suppress(OSError):
+            lifeline.recv(1)
+        if litter is not None:
+            with suppress(OSError):
+                os.unlink(litter)
+        with suppress(OSError, AttributeError):
+            os.killpg(os.getpid(), signal.SIGKILL)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,79 @@
+"""What this machine offers: cores, memory, descriptors and an event loop."""
+
+import math
+import os
+import sys
+from collections.abc import Coroutine
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def tuned() -> bool:
+    """Whether to use Linux's own calls. PLUGRL_ASYNC_PORTABLE=1 takes the other systems' path."""
+    return sys.platform == "linux" and os.environ.get("PLUGRL_ASYNC_PORTABLE") != "1"
+
+
+def usable_cores() -> int:
+    """The cores this process may really use, given its affinity and cgroup quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, math.ceil(min(cores or 1, cgroup_quota())))
+
+
+def cgroup_quota(
+    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
+) -> float:
+    """The tightest CPU quota, in cores, of this process's cgroup and those above it."""
+    folders = {root, root / "cpu"}
+    with suppress(OSError):
+        for line in membership.read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                group = Path(name.lstrip("/"))
+                base = root / "cpu" if controllers else root
+                folders.update(base / part for part in (group, *group.parents))
+    quota = math.inf
+    for folder in folders:
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                limit, period = map(int, " ".join((folder / f).read_text() for f in files).split())
+                if limit > 0:
+                    quota = min(quota, limit / period)
+    return quota
+
+
+def free_descriptors() -> float:
+    """How many more files this process may open."""
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return math.inf if soft == resource.RLIM_INFINITY else soft - len(os.listdir("/dev/fd"))
+
+
+def tree_memory(pid: int | None = None) -> int:
+    """Bytes used by a process and its descendants: PSS on Linux, RSS elsewhere."""
+    import psutil
+
+    total = 0
+    with suppress(psutil.Error):
+        top = psutil.Process(pid)
+        for process in (top, *top.children(recursive=True)):
+            with suppress(psutil.Error):
+                linux = sys.platform == "linux"
+                total += process.memory_full_info().pss if linux else process.memory_info().rss
+    return total
+
+
+def run_loop(main: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine on uvloop, or where that is missing on a loop that can watch sockets."""
+    import asyncio
+
+    factory: Any = asyncio.SelectorEventLoop
+    if sys.platform != "win32":
+        from uvloop import new_event_loop as factory
+    with asyncio.Runner(loop_factory=factory) as runner:
+        return runner.run(main)

@@ -1,0 +1,1 @@
+"""The engine: shared rows, workers, skipping and supervision. It knows no network."""

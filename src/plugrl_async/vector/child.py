@@ -1,0 +1,98 @@
+"""The first thing a worker process runs. It sets thread limits before NumPy loads."""
+
+import faulthandler
+import os
+import pickle
+import signal
+import socket
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+_THREAD_LIMITS = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "OPENCV_FOR_THREADS_NUM",
+)
+DUMP_SIGNAL = getattr(signal, "SIGUSR2", None)
+
+
+def main(
+    commands: socket.socket, results: socket.socket, arena_path: str | None, inherited: Any
+) -> None:
+    _limit_threads()
+    commands.setblocking(True)
+    faulthandler.enable(commands.fileno())
+    if DUMP_SIGNAL is not None:
+        faulthandler.register(DUMP_SIGNAL, commands.fileno())
+    # So that the runner gets the GIL back soon from a straggler that computes.
+    sys.setswitchinterval(0.001)
+
+    import numpy as np
+
+    from plugrl_async.vector.channel import HEADER
+    from plugrl_async.vector.memory import Arena
+    from plugrl_async.vector.worker import Worker
+
+    np.random.seed()  # a forked worker has its parent's state
+    if arena_path is None:
+        arena = Arena(socket.recv_fds(commands, 1, 1)[1][0])
+        os.set_inheritable(arena.fd, False)
+    else:
+        arena = Arena.open(arena_path)
+    (word,) = HEADER.unpack(_read(commands, HEADER.size))
+    settings, factories, specs = pickle.loads(_read(commands, word >> 1))
+    _register(specs)
+    loaders = {unit: partial(_make, payload) for unit, payload in factories.items()}
+    Worker(commands, results, arena, settings, inherited or loaders).run()
+
+
+def _read(sock: socket.socket, size: int) -> bytearray:
+    data = bytearray()
+    while len(data) < size:
+        if not (chunk := sock.recv(size - len(data))):
+            os._exit(0)
+        data += chunk
+    return data
+
+
+def _limit_threads() -> None:
+    unset = [name for name in _THREAD_LIMITS if name not in os.environ]
+    # BLAS libraries fall back on OMP_NUM_THREADS, so a user who set that has set them all.
+    for name in unset if "OMP_NUM_THREADS" in unset else {"OPENCV_FOR_THREADS_NUM"} & {*unset}:
+        os.environ[name] = "1"
+    if "numpy" in sys.modules and {"OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"} <= {*unset}:
+        from threadpoolctl import threadpool_limits
+
+        threadpool_limits(1)  # fork or spawn loaded the libraries before we could speak
+    if "cv2" in sys.modules and "OPENCV_FOR_THREADS_NUM" in unset:
+        sys.modules["cv2"].setNumThreads(1)
+
+
+def _register(specs: dict[str, bytes]) -> None:
+    """Give this process the env ids that the parent registered at run time."""
+    import gymnasium
+
+    warnings.filterwarnings("ignore", message=".*Overriding environment")
+    for name, payload in specs.items():
+        if name not in gymnasium.registry:
+            with suppress(Exception):  # it matters only if a factory asks for it, and fails then
+                gymnasium.registry[name] = pickle.loads(payload)
+
+
+def _make(payload: bytes) -> Any:
+    try:
+        factory: Callable[[], Any] = pickle.loads(payload)
+    except Exception:
+        raise RuntimeError(
+            "The factory could not be loaded in the worker. Define it in a module that can be "
+            f"imported there, or use backend='thread'.\n{traceback.format_exc(limit=0)}"
+        ) from None
+    return factory()

@@ -1,0 +1,125 @@
+"""See a nested space as a flat list of leaves.
+
+A leaf is an array of fixed shape, or an opaque object (Text, Sequence, Graph, OneOf, custom).
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+OBJECT = np.dtype(object)
+
+
+class Misfit(ValueError):
+    """A value does not fit its space."""
+
+
+@dataclass(frozen=True)
+class Leaf:
+    path: tuple[str | int, ...]
+    space: Any
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def opaque(self) -> bool:
+        return self.dtype == OBJECT
+
+    def name(self, root: str) -> str:
+        return root + "".join(f"[{key!r}]" for key in self.path)
+
+    def pick(self, value: Any, root: str) -> Any:
+        try:
+            for key in self.path:
+                value = value[key]
+        except (KeyError, IndexError, TypeError):
+            raise Misfit(f"{self.name(root)} is missing") from None
+        return value
+
+    def convert(self, value: Any, root: str, lead: tuple[int, ...] = ()) -> np.ndarray:
+        """Return `value` as an array of shape `lead + shape`. Never broadcasts.
+
+        Floats keep their width: storing them rounds them, as Gymnasium does. Any other change
+        of dtype must keep every value.
+        """
+        try:
+            array = np.asarray(value)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise Misfit(f"{self.name(root)} is not an array: {error}") from None
+        if array.shape != lead + self.shape:
+            raise Misfit(
+                f"{self.name(root)} has shape {array.shape}, but its space needs "
+                f"{lead + self.shape}"
+            )
+        if array.dtype == self.dtype or array.dtype.kind == self.dtype.kind == "f":
+            return array
+        if array.dtype.kind in "biuf":
+            with np.errstate(all="ignore"):
+                cast = array.astype(self.dtype)
+            if (cast == array).all():
+                return cast
+        raise Misfit(
+            f"{self.name(root)} holds {array.dtype} values that its space's {self.dtype} "
+            "cannot represent"
+        )
+
+
+class Tree:
+    """The leaves of a space, and the way back from leaves to nested values."""
+
+    def __init__(self, space: Any) -> None:
+        self.space = space
+        self.leaves = list(_walk(space, ()))
+        self.opaque = [k for k, leaf in enumerate(self.leaves) if leaf.opaque]
+        self.bare = not isinstance(space, (spaces.Dict, spaces.Tuple))
+
+    def nest(self, values: Sequence[Any]) -> Any:
+        return values[0] if self.bare else _nest(self.space, iter(values))
+
+    def nest_batch(self, columns: Sequence[np.ndarray]) -> Any:
+        """Like `nest`, with opaque columns as tuples, which is how Gymnasium batches them."""
+        if self.opaque:
+            return self.nest([tuple(c) if c.dtype == OBJECT else c for c in columns])
+        return self.nest(columns)
+
+    def columns(self, batch: Any, root: str, lead: tuple[int, ...]) -> list[np.ndarray]:
+        """Check a nested batch, and return one array per leaf with the leading shape `lead`."""
+        return [
+            _objects(leaf.pick(batch, root), lead, leaf.name(root))
+            if self.opaque and leaf.opaque
+            else leaf.convert(leaf.pick(batch, root), root, lead)
+            for leaf in self.leaves
+        ]
+
+
+def _walk(space: Any, path: tuple[str | int, ...]) -> Iterator[Leaf]:
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        parts = space.spaces
+        for key, child in parts.items() if isinstance(parts, Mapping) else enumerate(parts):
+            yield from _walk(child, (*path, key))
+    elif isinstance(space, _ARRAY_SPACES):
+        # By name, to get NumPy's one instance of the dtype: the step loop compares with `is`.
+        yield Leaf(path, space, tuple(space.shape or ()), np.dtype(str(space.dtype)))
+    else:
+        yield Leaf(path, space, (), OBJECT)
+
+
+def _nest(space: Any, values: Iterator[Any]) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _nest(child, values) for key, child in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_nest(child, values) for child in space.spaces)
+    return next(values)
+
+
+def _objects(values: Any, lead: tuple[int, ...], name: str) -> np.ndarray:
+    if not hasattr(values, "__len__") or len(values) != lead[0]:
+        raise Misfit(f"{name} must be a sequence of {lead[0]} values")
+    column = np.empty(lead, OBJECT)
+    for k, value in enumerate(values):
+        column[k] = _objects(value, lead[1:], name) if lead[1:] else value
+    return column
