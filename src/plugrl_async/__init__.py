@@ -7,9 +7,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from plugrl_async.client.collect import collect as collect
+    from plugrl_async.remote.cluster import make_ray_vec as make_ray_vec
+    from plugrl_async.remote.host import serve_envs as serve_envs
+    from plugrl_async.remote.vector_env import RemoteVectorEnv as RemoteVectorEnv
+    from plugrl_async.runner.base import Runner as Runner
+    from plugrl_async.server.memory import Transitions as Transitions
+    from plugrl_async.server.policy import PolicyRequest as PolicyRequest
+    from plugrl_async.server.server import StopServing as StopServing
     from plugrl_async.vector.base import Batch as Batch
     from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping as AsyncVectorEnvWithSkipping
     from plugrl_async.vector.engine import make_vec as make_vec
+    from plugrl_async.vector.episodes import EpisodeRecord as EpisodeRecord
 
 __version__ = "0.1.0"
 
@@ -17,6 +26,15 @@ _HOMES = {
     "AsyncVectorEnvWithSkipping": "vector.engine",
     "Batch": "vector.base",
     "make_vec": "vector.engine",
+    "Runner": "runner.base",
+    "collect": "client.collect",
+    "RemoteVectorEnv": "remote.vector_env",
+    "serve_envs": "remote.host",
+    "make_ray_vec": "remote.cluster",
+    "EpisodeRecord": "vector.episodes",
+    "StopServing": "server.server",
+    "PolicyRequest": "server.policy",
+    "Transitions": "server.memory",
 }
 __all__ = list(_HOMES)
 

@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import time
 from collections.abc import Coroutine
 from contextlib import suppress
 from pathlib import Path
@@ -77,3 +78,13 @@ def run_loop(main: Coroutine[Any, Any, T]) -> T:
         from uvloop import new_event_loop as factory
     with asyncio.Runner(loop_factory=factory) as runner:
         return runner.run(main)
+
+
+def process_age() -> float:
+    """Seconds since this process started, its imports included."""
+    import psutil
+
+    if sys.platform == "linux":  # psutil's start time is off by up to a second there
+        ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    return time.time() - psutil.Process().create_time()

@@ -78,8 +78,8 @@ class SkippingVectorEnv(VectorEnv):
         self.autoreset_mode = source.mode
         self.metadata = {**source.metadata, "autoreset_mode": source.mode}
         self.render_mode = source.render_mode
-        self.skip, self.max_lag, self.copy = skip, max_lag, copy
-        self._allowed = skip_count(skip, self.num_envs)
+        self.max_lag, self.copy = max_lag, copy
+        self._set_skip(skip)
         self._zero_dummies = dummy == "zeros"
         self._lag = np.zeros(self.num_envs, np.int64)
         self._all = np.ones(self.num_envs, bool)
@@ -90,6 +90,13 @@ class SkippingVectorEnv(VectorEnv):
         self._stepping = False
         self._resetting: np.ndarray | None = None
         self._log = EpisodeLog(self.num_envs, source.mode) if record_episodes else None
+
+    @property
+    def skip(self) -> float:
+        return self._skip
+
+    def _set_skip(self, skip: float) -> None:
+        self._skip, self._allowed = skip, skip_count(skip, self.num_envs)
 
     @cached_property
     def observation_space(self) -> Any:  # type: ignore[override]
@@ -107,7 +114,7 @@ class SkippingVectorEnv(VectorEnv):
         options: dict[str, Any] | None = None,
         timeout: float | None = None,
     ) -> tuple[Any, dict[str, Any]]:
-        """Reset all envs, or those in `options["reset_mask"]`. Their steps in flight are dropped."""
+        """Reset all envs, or those in `options["reset_mask"]`. Pending results are dropped."""
         self.reset_async(seed, options, timeout)
         return self.reset_wait(timeout)
 
@@ -156,6 +163,7 @@ class SkippingVectorEnv(VectorEnv):
         columns = self._columns(actions, (self.num_envs,))
         ids = self._turn if self._turn is not None else np.flatnonzero(~table.pending)
         self._check_ended(ids)
+        source.tolerance = self._allowed
         if len(ids) == self.num_envs and not self._allowed:
             source.submit(table.everyone, columns, 0, barrier=True)
         elif len(ids):
@@ -227,6 +235,7 @@ class SkippingVectorEnv(VectorEnv):
         columns = self._columns(actions, (horizon, len(ids)) if chunk else (len(ids),))
         self._check_ended(ids)
         self._check_whole_blocks(ids)
+        source.tolerance = None
         if len(ids):
             source.submit(ids, columns, horizon)
         self._turn = None

@@ -23,6 +23,8 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv):
     ignored. docs/engine.md describes every argument. The positional ones are `AsyncVectorEnv`'s.
     """
 
+    _source: Pool
+
     def __init__(
         self,
         env_fns: Sequence[Callable[[], Any]],
@@ -120,7 +122,7 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv):
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
         return self.get_attr("np_random_seed")
 
-    @property
+    @property  # type: ignore[misc]
     def np_random(self) -> tuple[Any, ...]:  # type: ignore[override]
         return self.get_attr("np_random")
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from plugrl_async.vector.layout import INFO_BYTES, Rows
 
-_CODES: dict[type, str] = {
+PACKED_TYPES: dict[type, str] = {
     bool: "?",
     int: "q",
     float: "d",
@@ -50,8 +50,8 @@ class InfoPacker:
         if len(self._known) >= _MAX_SCHEMAS:
             return 0, None
         entry: tuple[int, Any] = (0, None)
-        if all(type(key) is str for key in keys) and all(kind in _CODES for kind in types):
-            packer = struct.Struct("=" + "".join(_CODES[kind] for kind in types))
+        if all(type(key) is str for key in keys) and all(kind in PACKED_TYPES for kind in types):
+            packer = struct.Struct("=" + "".join(PACKED_TYPES[kind] for kind in types))
             if packer.size <= INFO_BYTES:
                 # A digest, so that all workers agree on the id without talking.
                 digest = hashlib.blake2b(repr(kinds).encode(), digest_size=7).digest()
@@ -68,10 +68,11 @@ class Schema:
         self.columns: list[tuple[str, type, np.ndarray]] = []
         at = 0
         for key, kind in zip(*kinds, strict=True):
-            dtype = np.dtype(_CODES[kind])
+            dtype = np.dtype(PACKED_TYPES[kind])
             column = rows.info[:, at : at + dtype.itemsize].view(dtype)[:, 0]
             self.columns.append((key, kind, column))
             at += dtype.itemsize
+        self.size = at
 
     def one(self, env_id: int) -> dict[str, Any]:
         return {key: kind(column[env_id]) for key, kind, column in self.columns}

@@ -9,6 +9,7 @@ it survives the worker's death untorn. Row `2n + i` holds the final observation 
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,11 @@ _RECORD = {
     "since": "f8",  # when the running env call began; 0 if none runs
     "phase": "u1",  # which call that is
 }
+
+
+def cells(array: np.ndarray) -> Any:
+    """A view that reads and writes single elements several times faster than NumPy does."""
+    return array.data
 
 
 class Rows:
@@ -59,8 +65,8 @@ class Rows:
         self.info = next(rest)
         # A worker wakes the parent once the sum of `published` reaches `wanted`. Both are only
         # hints: rows change hands through the sockets, which also order the memory writes.
-        self.published = next(rest).data
-        self.wanted = next(rest).data
+        self.published = cells(next(rest))
+        self.wanted = cells(next(rest))
         # Opaque leaves travel pickled, so their column is private to each process.
         self.obs = [
             np.empty(3 * self.num_envs, OBJECT) if leaf.opaque else next(rest)

@@ -24,6 +24,10 @@ from plugrl_async.vector.table import Extras, Table
 from plugrl_async.vector.tree import Tree
 
 
+class PerEnv(list[Any]):
+    """Reset options that differ from env to env."""
+
+
 class Pool(Source):
     def __init__(
         self,
@@ -137,8 +141,8 @@ class Pool(Source):
         for handle in self.crew.handles:
             handle.tell(*message)
 
-    def submit(
-        self, ids: np.ndarray, columns: Sequence[np.ndarray], horizon: int, barrier: bool = False
+    def _submit(
+        self, ids: np.ndarray, columns: Sequence[np.ndarray], horizon: int, barrier: bool
     ) -> None:
         table = self.table
         if horizon and self.heads is not None:
@@ -218,13 +222,26 @@ class Pool(Source):
 
     def reset(self, ids: np.ndarray, seeds: Sequence[int | None], options: Any) -> None:
         firsts = [i for i in ids.tolist() if i in self.counts]
-        jobs = {i: _dumps((seeds[i : i + self.counts[i]], options), "options") for i in firsts}
+        each = options if isinstance(options, PerEnv) else [options] * self.table.size
+        jobs = {i: _dumps((seeds[i : i + self.counts[i]], each[i]), "options") for i in firsts}
         self.supervisor.seeded({i: seeds[i] for i in firsts})
         self.resets.update(jobs)
         self.table.pending[ids] = True
         self.post_jobs("reset", jobs)
 
     def call(self, verb: str, name: str, args: Any, kwargs: Any, ids: Sequence[int]) -> list[Any]:
+        collect = self._post_call(verb, name, args, kwargs, ids)
+        self.wait(lambda: len(self.asked))
+        return collect()
+
+    async def call_async(self, *request: Any) -> list[Any]:
+        collect = self._post_call(*request)
+        await self.wait_async(lambda: len(self.asked))
+        return collect()
+
+    def _post_call(
+        self, verb: str, name: str, args: Any, kwargs: Any, ids: Sequence[int]
+    ) -> Callable[[], list[Any]]:
         self._ticket += 1
         heads = {i: i if self.heads is None else int(self.heads[i]) for i in ids}
         values = dict(zip(ids, args, strict=True)) if verb == "set" else {}
@@ -236,17 +253,19 @@ class Pool(Source):
         self.replies.clear()
         self.asked = set(jobs)
         self.post_jobs("call", jobs)
-        self.wait(lambda: len(self.asked))
+        return lambda: self._answers_to(name, heads)
+
+    def _answers_to(self, name: str, heads: dict[int, int]) -> list[Any]:
         for first, (worked, value) in sorted(self.replies.items()):
             if not worked:
                 kind = _MissingAttribute if "\nAttributeError" in value else EnvError
                 raise kind(f"Env {first} failed on {name!r}:\n{value}", (first,))
         return [self.replies[first][1][i - first] for i, first in heads.items()]
 
-    def _on_event(self, handle: Handle, name: str, *event: Any) -> None:
+    def _on_event(self, handle: Handle, *event: Any) -> None:
         table = self.table
-        self._answers += name == "reply"
-        match name, *event:
+        self._answers += event[0] == "reply"
+        match event:
             case "extra", env_id, key, value:
                 table.extras.setdefault(env_id, {})[key] = value
             case "object", leaf, row, value:
@@ -308,6 +327,7 @@ class Pool(Source):
             self._launcher.close()
             # Each mapping holds a descriptor until its last array goes.
             self._regions.clear()
+            self.taps.clear()
             for name in ("table", "supervisor", "crew"):
                 self.__dict__.pop(name, None)
 

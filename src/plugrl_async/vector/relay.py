@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from plugrl_async.vector.alarm import make_alarm
-from plugrl_async.vector.layout import Rows
+from plugrl_async.vector.layout import Rows, cells
 from plugrl_async.vector.outbox import Outbox
 
 Job = tuple[Callable[[int, Any], bytes | None], int, Any]  # method, row, argument
@@ -39,7 +39,7 @@ class Relay:
         self.barrier = False  # the parent wants all or nothing, and sleeps on the results socket
         self.closed = False
         self._outbox, self._refill, self._fail = outbox, refill, fail
-        self._since, self._seconds = rows.since.data, rows.seconds.data
+        self._since, self._seconds = cells(rows.since), cells(rows.seconds)
         self._alarm = make_alarm()
         self._lock = threading.Lock()  # guards _runner, _reading and the counts
         self._watch = threading.Lock()  # held by the one spare that sleeps on the alarm

@@ -16,6 +16,7 @@ from gymnasium.vector import AutoresetMode
 
 from plugrl_async.vector import channel, layout
 from plugrl_async.vector.infos import InfoPacker
+from plugrl_async.vector.layout import cells
 from plugrl_async.vector.outbox import Outbox
 from plugrl_async.vector.settings import Settings
 from plugrl_async.vector.tree import Tree
@@ -48,7 +49,7 @@ class Slot:
         self.env: Any = None
         self._factory = factory
         self._same_step = bench.settings.mode is AutoresetMode.SAME_STEP
-        self._since, self._phase = bench.rows.since.data, bench.rows.phase.data
+        self._since, self._phase = cells(bench.rows.since), cells(bench.rows.phase)
         self._seed: int | None = None  # for the first reset of a rebuilt env
         self._detour = False  # the next step is a reset or a marker
 
@@ -135,11 +136,11 @@ class EnvSlot(Slot):
         self._dtype = tree.leaves[0].dtype if plain else None
         self._shape = tree.leaves[0].shape if plain else None
         self._reward, self._steps, self._schema = (
-            rows.reward.data,
-            rows.steps.data,
-            rows.schema.data,
+            cells(rows.reward),
+            cells(rows.steps),
+            cells(rows.schema),
         )
-        self._terminated, self._truncated = rows.terminated.data, rows.truncated.data
+        self._terminated, self._truncated = cells(rows.terminated), cells(rows.truncated)
         self._pack = bench.packer.pack
         self._ended = False
         self._plain_record = False  # the record says: one step, no flags

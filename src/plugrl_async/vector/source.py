@@ -28,6 +28,26 @@ class Fault:
     message: str
 
 
+def fresh_seed(base: int | None, life: int) -> int:
+    """The seed of an env's `life`th rebuild. It has 30 bits, as native envs take a C int."""
+    entropy = np.random.SeedSequence(None if base is None else [base, life])
+    return int(entropy.generate_state(1)[0] >> 2)
+
+
+class Tap:
+    """Sees every action that is accepted and every result that is delivered."""
+
+    def accepted(self, ids: np.ndarray, columns: Sequence[np.ndarray], horizon: int) -> None:
+        """Called before the actions are posted, with the arguments of `Source.submit`."""
+
+    def delivered(self, ids: np.ndarray, extras: Extras) -> None:
+        """The envs' records and shown rows can be read now."""
+
+    def congested(self) -> bool:
+        """Whether new steps should wait until this tap has caught up."""
+        return False
+
+
 class Source(ABC):
     table: Table
     actions: Tree
@@ -37,12 +57,14 @@ class Source(ABC):
     heads: np.ndarray | None = None  # with blocks: the first env id of each env's block
     offline: np.ndarray | None = None  # envs whose host is away
 
+    tolerance: int | None = None  # how many envs the wait after this submit will leave running
+
     def __init__(self) -> None:
         self.failure: BaseException | None = None
         self.on_fault: Callable[[Fault], None] = lambda fault: None
+        self.taps: list[Tap] = []
         self._watch: _Watch | None = None
 
-    @abstractmethod
     def submit(
         self, ids: np.ndarray, columns: Sequence[np.ndarray], horizon: int, barrier: bool = False
     ) -> None:
@@ -50,6 +72,14 @@ class Source(ABC):
 
         `barrier` says that these are all the envs, and that only the whole batch will be awaited.
         """
+        for tap in self.taps:
+            tap.accepted(ids, columns, horizon)
+        self._submit(ids, columns, horizon, barrier)
+
+    @abstractmethod
+    def _submit(
+        self, ids: np.ndarray, columns: Sequence[np.ndarray], horizon: int, barrier: bool
+    ) -> None: ...
 
     @abstractmethod
     def reset(self, ids: np.ndarray, seeds: Sequence[int | None], options: Any) -> None:
@@ -81,6 +111,8 @@ class Source(ABC):
         if self.mode is not AutoresetMode.SAME_STEP:
             rows = table.rows
             table.ended[ids] = (rows.terminated | rows.truncated)[ids]
+        for tap in self.taps:
+            tap.delivered(ids, extras)
         return ids, extras
 
     def absorb(self, sleep: float = 0.0) -> None:
@@ -126,6 +158,11 @@ class Source(ABC):
             if not watch.users:
                 watch.stop()
                 self._watch = None
+
+    def look_again(self) -> None:
+        """Tell the coroutines that wait that what they wait for has changed."""
+        if self._watch is not None:
+            self._watch.look()
 
     def _bells_will_change(self) -> None:
         if self._watch is not None:

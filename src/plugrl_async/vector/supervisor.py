@@ -20,7 +20,7 @@ from plugrl_async.errors import EnvError, EnvHung, WorkerDied
 from plugrl_async.process import explain_exit
 from plugrl_async.vector import layout
 from plugrl_async.vector.launch import Handle
-from plugrl_async.vector.source import Fault
+from plugrl_async.vector.source import Fault, fresh_seed
 
 if TYPE_CHECKING:
     from plugrl_async.vector.pool import Pool
@@ -60,7 +60,7 @@ class Supervisor:
         self._suspects: dict[int, float] = {}
         self._warned: dict[int, float] = {}
         self._seen: dict[Handle, int] = {}
-        self._weigh_at = 0.0
+        self._weigh_at = self._checked_at = 0.0
         self._moved: set[int] = set()  # envs whose pending result ends an episode elsewhere
 
     def seeded(self, seeds: dict[int, int | None]) -> None:
@@ -164,12 +164,13 @@ class Supervisor:
         """Find a worker that has jobs but runs none, such as one that was stopped."""
         if not (self._limits.step or self._limits.start):
             return
+        away, self._checked_at = now - self._checked_at > 1.0, now  # busy elsewhere, or suspended
         running, busy = self._table.running(), self._table.rows.since > 0
         for handle in self._pool.crew.handles:
             mine = self._pool.hosted_by(handle)
             limit = self._limits.step if handle.ready else self._limits.start
             waiting = (running & mine).any() and not (busy & mine).any()
-            if not waiting or self._seen.get(handle) != handle.frames_seen:
+            if away or not waiting or self._seen.get(handle) != handle.frames_seen:
                 self._seen[handle], handle.heard_at = handle.frames_seen, now
             elif limit and now - handle.heard_at > limit:
                 option = "step_timeout" if handle.ready else "start_timeout"
@@ -238,10 +239,8 @@ class Supervisor:
         if table.pending[first] and not running and pool.mode is not AutoresetMode.SAME_STEP:
             ended = rows.terminated[span] | rows.truncated[span]
         life = self._lives[first] = self._lives.get(first, 0) + 1
-        base = self._base_seeds.get(first)
-        entropy = np.random.SeedSequence(None if base is None else [base, life])
         pool.assign(first, handle)
-        handle.tell("adopt", first, int(entropy.generate_state(1)[0] >> 2), ended.copy())
+        handle.tell("adopt", first, fresh_seed(self._base_seeds.get(first), life), ended.copy())
         if first in pool.asked:
             pool.asked.discard(first)
             pool.replies[first] = (False, "It was restarted during the call. Call again.")

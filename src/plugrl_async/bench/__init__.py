@@ -1,0 +1,1 @@
+"""`plugrl-async bench`: measure a user's env on their machine."""

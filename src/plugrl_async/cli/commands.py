@@ -1,0 +1,107 @@
+"""The commands that are not runners."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from plugrl_async.runner.base import EngineOptions, check_above
+from plugrl_async.server.options import ServerOptions
+
+
+@dataclasses.dataclass(kw_only=True)
+class ServePolicy(ServerOptions):
+    """Serve a policy over the PlugRL protocol, until Ctrl-C."""
+
+    def start(self) -> None:
+        import signal
+
+        from loguru import logger
+
+        from plugrl_async import network
+        from plugrl_async.server.server import PolicyServer
+        from plugrl_async.system import run_loop
+
+        check_above(0, self, "", "action_dim", "discrete_actions", "max_message_mb")
+        check_above(0, self, "", "feedback_timeout", "ping_timeout")
+        server, sock = PolicyServer(self), network.listen(self.host, self.port)
+        url = f"{'wss' if self.tls_cert else 'ws'}://{self.host}:{sock.getsockname()[1]}"
+        logger.info(
+            f"Serving {self.policy or 'a random policy'} on {url}. Messages may have up to "
+            f"{self.max_message_mb:g} MiB."
+        )
+        run_loop(server.serve_until_signal(sock, signal.SIGINT, signal.SIGTERM))
+
+
+class ServeEnvs(EngineOptions):
+    """Serve envs to a RemoteVectorEnv, until Ctrl-C."""
+
+    host: str = "127.0.0.1"
+    """The address to listen on. Beyond loopback it needs PLUGRL_ENV_TOKEN, or --allow-no-token."""
+    port: int = 8100
+    """0 picks a free one."""
+    allow_no_token: bool = False
+    """Let anyone who can reach the port drive the envs."""
+    allow_shutdown: bool = False
+    """Let a client end this server."""
+    autoreset_mode: str = "NextStep"
+    """NextStep, SameStep or Disabled."""
+    render: bool = False
+    """Build the envs so that a client can ask for a picture."""
+    max_message_mb: float = 64.0
+    """A larger request closes its client with code 1009 (MiB)."""
+    tls_cert: Path | None = None
+    """PEM certificate chain, to serve wss://."""
+    tls_key: Path | None = None
+    """Its private key, unless the certificate file holds it."""
+    skip: float = 0.5
+    """Clients choose their own skip. Above 0, this lets envs pass a straggler in their worker."""
+
+    def start(self) -> None:
+        from plugrl_async.remote.host import serve_envs
+        from plugrl_async.runner import factories
+
+        self.check()
+        spots = [dataclasses.replace(spot, render=self.render) for spot in factories.spots(self)]
+        own = {f.name for f in dataclasses.fields(EngineOptions)} | {"render"}
+        serving = {k: v for k, v in vars(self).items() if k not in own}
+        env_fns = [factories.factory(self, spot) for spot in spots]
+        serve_envs(env_fns, **serving, **factories.engine_arguments(self))
+
+
+class Bench(EngineOptions):
+    """Measure an env on this machine, and recommend flags."""
+
+    num_envs: int = 32
+    """Envs in each trial."""
+    seconds: float = 2.0
+    """Length of each measurement."""
+    inference_ms: float = 5.0
+    """The server's time per batch, in the pipeline trials."""
+    json: bool = False
+    """Print the results on stdout as one line of JSON."""
+    plot: Path | None = None
+    """Draw the results into this image file."""
+
+    def start(self) -> None:
+        from plugrl_async.bench.command import bench
+
+        check_above(0, self, "", "seconds")
+        self.check()
+        bench(self, self.seconds, self.inference_ms, self.json, self.plot)
+
+
+@dataclasses.dataclass
+class Report:
+    """Draw a run as one self-contained HTML page."""
+
+    run: Annotated[Path, tyro.conf.Positional]
+    """The run's folder."""
+    output: Path | None = None
+    """Default: report.html in the run's folder."""
+
+    def start(self) -> None:
+        from plugrl_async.recording.report import write_report
+
+        print(write_report(self.run, self.output))

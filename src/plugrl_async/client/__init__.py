@@ -1,0 +1,1 @@
+"""The pipeline between an engine and a PlugRL server."""

@@ -1,0 +1,62 @@
+"""`collect`: stream any envs to a server from Python."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import fields
+from typing import Any
+
+from plugrl_async import network
+from plugrl_async.client.options import ClientOptions
+from plugrl_async.client.pipeline import Pipeline
+from plugrl_async.errors import ConfigError
+from plugrl_async.stats import Stats, summarize
+from plugrl_async.system import run_loop
+from plugrl_async.vector.base import SkippingVectorEnv
+from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
+
+
+def collect(
+    envs: Sequence[Callable[[], Any]] | SkippingVectorEnv,
+    server: str,
+    *,
+    seed: int | None = None,
+    text: str = "",
+    replan_steps: int | None = None,
+    num_steps: int | None = None,
+    num_episodes: int | None = None,
+    duration: float | None = None,
+    stop: threading.Event | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Step envs on a PlugRL server's actions until a limit, `stop` or the server ends the run.
+
+    `envs` is a list of factories, or an engine made with `autoreset_mode="SameStep"`, which is
+    then left open. `options` are the client's (such as `pipeline`) and, with factories, the
+    engine's (such as `skip`). Returns the summary.
+    """
+    url = network.url_for(server, None)
+    client = ClientOptions(
+        **{f.name: options.pop(f.name) for f in fields(ClientOptions) if f.name in options}
+    )
+    if replan_steps is not None and replan_steps < 1:
+        raise ConfigError(f"replan_steps must be 1 or more, not {replan_steps}.")
+    stats = Stats()
+    with ExitStack() as stack:
+        if not isinstance(envs, SkippingVectorEnv):
+            engine = AsyncVectorEnvWithSkipping(envs, autoreset_mode="SameStep", **options)
+            envs = stack.enter_context(engine)
+        elif options:
+            raise ConfigError(f"The engine exists already, so {sorted(options)} cannot apply.")
+        stats.attach(envs)
+        stack.callback(envs._source.taps.remove, stats)
+        envs.reset(seed=seed)
+
+        def should_stop() -> bool:
+            return bool(stop and stop.is_set()) or stats.reached(num_steps, num_episodes, duration)
+
+        pipeline = Pipeline(
+            envs, url, client, stats, should_stop, text=text, replan_steps=replan_steps
+        )
+        reason = run_loop(pipeline.run())
+    return {**summarize([stats.snapshot()]), "reason": reason}

@@ -1,0 +1,148 @@
+"""One WebSocket connection to a PlugRL server, and what each way of losing it means."""
+
+import asyncio
+import os
+import ssl
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from loguru import logger
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+from websockets.protocol import State
+
+from plugrl_async import network
+from plugrl_async.client.options import ClientOptions
+from plugrl_async.errors import ConfigError, ServerError
+from plugrl_async.protocol import codec, messages
+from plugrl_async.protocol.spaces import to_header
+
+WARN_AFTER = 30.0
+
+
+class Disconnected(Exception):
+    """The connection is gone, and a new one may work."""
+
+
+class ServerStopped(Exception):
+    """The server's run is over."""
+
+
+class Link:
+    def __init__(self, socket: ClientConnection) -> None:
+        self._socket = socket
+
+    @classmethod
+    async def open(
+        cls,
+        url: str,
+        options: ClientOptions,
+        action_space: Any,
+        delays: Iterator[float],
+        limit: float | None,
+    ) -> "Link":
+        """Keep trying, for `limit` seconds or for ever."""
+        headers = {}
+        if key := os.environ.get(network.API_KEY_VARIABLE, "").strip():
+            if not (key.isascii() and key.isprintable()):
+                raise ConfigError(f"{network.API_KEY_VARIABLE} must be one line of ASCII.")
+            headers["Authorization"] = f"Api-Key {key}"
+        if described := to_header(action_space):
+            headers[messages.ACTION_SPACE_HEADER] = described
+        settings = network.connect_options(url, options.tls_ca, options.ping_timeout)
+        began = time.monotonic()
+        report_at = began
+        while True:
+            left = 30.0 if limit is None else max(0.1, began + limit - time.monotonic())
+            try:
+                socket = await connect(
+                    url, additional_headers=headers, open_timeout=left, **settings
+                )
+            except ssl.SSLCertVerificationError as error:
+                raise ServerError(
+                    f"{url} has a certificate that is not trusted ({error.verify_message}). "
+                    "Name its authority with --tls-ca."
+                ) from None
+            except (OSError, EOFError, WebSocketException) as error:
+                if isinstance(error, InvalidStatus) and error.response.status_code in (401, 403):
+                    raise ServerError(
+                        f"{url} refused us with HTTP {error.response.status_code}. Check the key "
+                        f"in {network.API_KEY_VARIABLE}."
+                    ) from None
+                why, delay, now = str(error) or type(error).__name__, next(delays), time.monotonic()
+                if limit is not None and now >= began + limit:
+                    raise ServerError(
+                        f"No server answered at {url} within {limit:g} s ({why}). Start it, check "
+                        "--server-host and --server-port, or raise --connect-timeout."
+                    ) from None
+                if now >= report_at + 5:
+                    report_at = now + 55
+                    logger.info(f"Waiting for {url}: {why}")
+                await asyncio.sleep(delay if limit is None else min(delay, began + limit - now, 1))
+            else:
+                network.keep_alive(socket.transport.get_extra_info("socket"))
+                return cls(socket)
+
+    def never_give_up(self) -> None:
+        self._socket.ping_timeout = None
+
+    async def send(self, frame: memoryview) -> None:
+        try:
+            await self._socket.send(frame)
+        except ConnectionClosed as closed:
+            await self.receive(lambda: "")  # a text frame may say why
+            raise _meaning(closed) from None
+
+    async def receive(self, awaited: Callable[[], str]) -> dict[str, Any]:
+        """The next message, however long it takes. `awaited` explains a long wait."""
+        loop = asyncio.get_running_loop()
+        began = loop.time()
+        timer: asyncio.TimerHandle
+
+        def warn() -> None:
+            nonlocal timer
+            waited = loop.time() - began
+            logger.warning(f"Waited {waited:.0f} s for {awaited()}")
+            timer = loop.call_later(min(waited, 600), warn)
+
+        timer = loop.call_later(WARN_AFTER, warn)
+        try:
+            frame = await self._socket.recv()
+        except ConnectionClosed as closed:
+            raise _meaning(closed) from None
+        finally:
+            timer.cancel()
+        if isinstance(frame, str):
+            raise ServerError(f"The server reported an error: {frame[:2000]!r}")
+        return codec.decode(frame)
+
+    def check(self) -> None:
+        if self._socket.state is State.CLOSED:
+            raise _meaning(self._socket.protocol.close_exc)
+
+    @property
+    def latency(self) -> float:
+        return self._socket.latency
+
+    async def close(self) -> None:
+        try:
+            await asyncio.wait_for(self._socket.close(), 3.0)
+        except TimeoutError:  # a frozen peer reads nothing, so even the close cannot be written
+            self._socket.transport.abort()
+
+
+def _meaning(closed: ConnectionClosed) -> Exception:
+    close = closed.rcvd
+    if close is None:
+        return Disconnected(closed.sent.reason if closed.sent else "the connection dropped")
+    if close.reason == messages.STOP:
+        return ServerStopped()
+    if close.code == 1009:
+        return ServerError(
+            f"A message was too large for the server ({close.reason!r}). Raise its limit, raise "
+            "--pipeline, or use fewer envs."
+        )
+    if close.code == 1008:
+        return ServerError(f"The server refused a message: {close.reason!r}")
+    return Disconnected(f"the server closed it with code {close.code}, {close.reason!r}")

@@ -1,0 +1,360 @@
+"""Stream an engine to a server: groups of envs take turns on one connection.
+
+Invariant: an env is in one of three states. Idle, it holds an observation and needs an infer.
+Running and `owed`, it has this connection's action and owes its feedback. Running and not owed, it
+acts on an earlier connection's action, and its result is recorded but never fed back.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from itertools import cycle
+from typing import TypeVar
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from loguru import logger
+
+from plugrl_async import network
+from plugrl_async.client.framing import Framer
+from plugrl_async.client.link import Disconnected, Link, ServerStopped
+from plugrl_async.client.options import ClientOptions
+from plugrl_async.client.plan import Group, Plan, make_plan
+from plugrl_async.client.receipts import Receipts
+from plugrl_async.errors import ConfigError, ProtocolError
+from plugrl_async.protocol import messages
+from plugrl_async.protocol.observation import WireFormat
+from plugrl_async.protocol.spaces import check_action_space
+from plugrl_async.stats import Stats
+from plugrl_async.vector.base import SkippingVectorEnv
+
+T = TypeVar("T")
+GRACE = 3.0  # seconds that a stopping run waits for each of: the envs, an action
+_POLL = 0.1
+
+
+class Pipeline:
+    def __init__(
+        self,
+        envs: SkippingVectorEnv,
+        url: str,
+        options: ClientOptions,
+        stats: Stats,
+        should_stop: Callable[[], bool],
+        *,
+        text: str = "",
+        replan_steps: int | None = None,
+        wanted: np.ndarray | None = None,
+    ) -> None:
+        """`envs` has been reset. `wanted` is a live mask of the envs that still need actions."""
+        if envs.autoreset_mode is not AutoresetMode.SAME_STEP:
+            raise ConfigError("Streaming needs envs with autoreset_mode='SameStep'.")
+        options.check_client(envs.num_envs)
+        check_action_space(envs.single_action_space)
+        self._envs, self._source, self._table = envs, envs._source, envs._source.table
+        self._url, self._options, self._stats = url, options, stats
+        self._should_stop, self._replan, self._wanted = should_stop, replan_steps, wanted
+        self._wire = WireFormat(self._table.tree, text)
+        self._receipts = Receipts(stats)
+        self._all = np.ones(envs.num_envs, bool)
+        self._owed = np.zeros(envs.num_envs, bool)
+        self._lag = np.zeros(envs.num_envs, np.int64)
+        self._link: Link | None = None
+        self._winding_down = False
+        self._timeout: asyncio.Timeout | None = None
+        self._grace = GRACE
+        self._answered = False
+        self._order = self._table.everyone  # the envs delivered last, as they finished
+        self._plan: Plan
+        self._framer: Framer
+
+    async def run(self) -> str:
+        """Until told to stop ("finished") or until the server stops ("server stopped")."""
+        async with self._source.watched() as watch:
+            tasks = [asyncio.create_task(job()) for job in (self._connections, self._watch_stop)]
+            try:
+                endings: list[Any] = [*tasks, watch.failed]
+                await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+                self._source.absorb()
+                reason = next(task for task in tasks if task.done()).result()
+                await self._source.wait_async(self._still_running(self._all, 0), GRACE)
+                self._take(self._all)
+                return reason
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+                self._receipts.lost(self._table.everyone, "the run ended first")
+
+    async def _watch_stop(self) -> str:
+        while not self._stopping():
+            await asyncio.sleep(_POLL)
+        await asyncio.Future()
+        return "finished"
+
+    def _stopping(self) -> bool:
+        if not self._winding_down and self._should_stop():
+            self._winding_down = True
+            if self._timeout is not None:
+                self._timeout.reschedule(asyncio.get_running_loop().time() + self._grace)
+        return self._winding_down
+
+    async def _until_stopped(self, work: Awaitable[T], grace: float = GRACE) -> T:
+        """Await without limit while the run goes on, and for `grace` once it is stopping."""
+        self._grace = grace
+        try:
+            async with asyncio.timeout(grace if self._winding_down else None) as self._timeout:
+                return await work
+        except TimeoutError:
+            raise _GaveUp from None
+        finally:
+            self._timeout = None
+
+    async def _connections(self) -> str:
+        options = self._options
+        limit: float | None = options.connect_timeout
+        delays = network.backoff()
+        try:
+            while True:
+                self._answered = False
+                ending = await self._connection(delays, limit)
+                limit = None
+                if ending is None:
+                    return "finished"
+                self._owed[:] = False
+                self._receipts.lost(self._table.everyone, str(ending) or "the server stopped")
+                if isinstance(ending, Disconnected):
+                    logger.warning(f"Lost the server: {ending}. Reconnecting.")
+                    self._stats.reconnects += 1
+                    self._stats.event("reconnect", str(ending))
+                elif options.reconnect_on_server_stop:
+                    logger.info("The server's run has ended. Waiting for another.")
+                else:
+                    return "server stopped"
+                if self._answered:
+                    delays = network.backoff()
+                await self._until_stopped(asyncio.sleep(next(delays)), 0)
+        except _GaveUp:
+            return "finished"
+
+    async def _connection(self, delays: Iterator[float], limit: float | None) -> Exception | None:
+        space = self._envs.single_action_space
+        opening = Link.open(self._url, self._options, space, delays, limit)
+        link = self._link = await self._until_stopped(opening, 0)
+        try:
+            greeting = await self._until_stopped(link.receive(lambda: "the server's metadata."), 0)
+            metadata = messages.read_metadata(greeting)
+            self._check_horizon(metadata.action_horizon)
+            plan = make_plan(metadata, self._options, self._table.size, self._envs.skip)
+            logger.info(f"Connected to {self._url} ({metadata.description}): {plan.describe()}.")
+            if plan.lockstep:
+                link.never_give_up()  # reconnecting would end its run
+            self._plan, self._framer = plan, Framer(self._table, self._wire, self._stats, plan)
+            self._stats.lockstep = plan.lockstep
+            await self._converse()
+            return None
+        except (Disconnected, ServerStopped) as ending:
+            return ending
+        finally:
+            await link.close()
+
+    async def _converse(self) -> None:
+        plan, stats = self._plan, self._stats
+        order = cycle(plan.groups)
+        group = next(order)
+        if not plan.padded:  # one infer for all needs no empty feedback after it
+            slots = self._table.everyone
+            group = Group(self._all, slots, 0 if plan.lockstep else len(slots))
+        await self._fill(group, postpone=False)
+        await self._exchange(group, self._askable(group))
+        order = order if plan.padded else cycle(plan.groups)
+        while not self._stopping():
+            group = next(g for g in order if self._has_work(g) or self._stopping())
+            began = time.perf_counter()
+            in_time = await self._gather(group)
+            stats.env_wait += time.perf_counter() - began
+            if not in_time and not plan.padded:
+                group = Group(self._all, self._table.everyone, self._table.size)
+            await self._feed_back(group)
+            if not plan.padded:
+                await self._fill(group, postpone=True)
+            await self._exchange(group, self._askable(group))
+        await self._wind_down()
+
+    async def _wind_down(self) -> None:
+        """Feed back what is still running. Each infer here only asks for a receipt."""
+        plan, table = self._plan, self._table
+        await self._source.wait_async(self._still_running(self._all, 0), GRACE)
+        everyone = Group(self._all, table.everyone, table.size)
+        groups = plan.groups if plan.padded else [everyone]
+        for group in groups:
+            if not (self._owed & group.members).any() and not self._framer.late:
+                continue
+            await self._feed_back(group)
+            # Not all the idle ones: some hold an action that came after the stop.
+            idle = np.isin(table.everyone, self._order)
+            if plan.lockstep or (not plan.padded and idle.sum() < self._options.min_batch):
+                return
+            await self._exchange(group, idle)
+        if not self._owed.any():
+            self._receipts.release_held()  # a clean close makes our server pass them on
+            self._receipts.confirmed()
+
+    def _live(self) -> np.ndarray:
+        retiring = not self._plan.lockstep and self._options.min_batch == 1
+        return self._wanted if self._wanted is not None and retiring else self._all
+
+    def _has_work(self, group: Group) -> bool:
+        return self._wanted is None or bool((group.members & (self._owed | self._live())).any())
+
+    def _askable(self, group: Group) -> np.ndarray:
+        idle = group.members & ~self._table.pending
+        live = idle & self._live()
+        return live if live.any() or self._plan.padded else idle
+
+    def _still_running(self, among: np.ndarray, allowed: int) -> Callable[[], int]:
+        pending = int(np.count_nonzero(self._table.pending & among))
+        return lambda: pending - allowed - self._table.count(among)
+
+    async def _gather(self, group: Group) -> bool:
+        """Wait until the group may ship. False if the server's feedback timer comes first."""
+        table, max_lag = self._table, self._envs.max_lag
+        members = int(np.count_nonzero(group.members & (self._live() | table.pending)))
+        missing = self._still_running(group.members, min(group.may_skip, members - 1))
+        if max_lag is not None:
+            ordinary, overdue = (
+                missing,
+                self._still_running(group.members & (self._lag >= max_lag), 0),
+            )
+            missing = lambda: max(ordinary(), overdue())  # noqa: E731
+        return await self._wait(
+            missing, None if self._plan.lockstep else self._options.stuck_timeout
+        )
+
+    async def _wait(self, missing: Callable[[], int], timeout: float | None) -> bool:
+        """Wait for envs, but look up now and then for a stop or a lost connection."""
+        assert self._link is not None
+        deadline = time.monotonic() + (timeout or np.inf)
+        while not await self._source.wait_async(missing, min(0.25, deadline - time.monotonic())):
+            self._link.check()
+            if self._stopping() and timeout is None:
+                raise _GaveUp
+            if self._winding_down or time.monotonic() >= deadline:
+                return False
+        return True
+
+    async def _fill(self, group: Group, postpone: bool) -> None:
+        """Wait until an infer for the group has enough rows."""
+        table = self._table
+        size = int(group.members.sum())
+        allowed = min(group.may_skip, size - self._options.min_batch)
+        if (
+            postpone
+            and size - np.count_nonzero(table.pending & group.members) >= self._options.min_batch
+        ):
+            return
+        await self._wait(self._still_running(group.members, allowed), None)
+        ids = self._take(group.members)
+        if postpone:
+            self._framer.postpone(ids)
+
+    def _take(self, among: np.ndarray) -> np.ndarray:
+        """Deliver what has finished. Returns the envs that owe feedback for it."""
+        ids, extras = self._source.take(among)
+        self._order = ids
+        owing = self._owed[ids]
+        self._owed[ids] = False
+        if not owing.all():
+            self._receipts.lost(ids[~owing], "their connection was lost")
+        if cut := [i for i in extras if "trace" in extras[i] and self._table.rows.restarted[i]]:
+            self._receipts.lost(np.array(cut), "their env failed during the chunk")
+        return ids[owing]
+
+    async def _feed_back(self, group: Group) -> None:
+        assert self._link is not None
+        table, stats, plan = self._table, self._stats, self._plan
+        began = time.perf_counter()
+        ids = self._take(group.members)
+        skipped = group.members & table.pending
+        self._lag = np.where(group.members, (self._lag + 1) * skipped, self._lag)
+        stats.rows += len(self._order)
+        stats.skipped += int(np.count_nonzero(skipped))
+        rewards = table.rows.reward[ids]
+        if not (np.abs(rewards) < 3e38).all():
+            raise ProtocolError(
+                f"Env {ids[~(np.abs(rewards) < 3e38)][0]} returned a reward that is NaN or "
+                "infinite, which would ruin the server's run. Mend the env."
+            )
+        if plan.padded:
+            frame = self._framer.feedback(group.slots, self._in_slots(group, ids))
+        else:
+            frame = self._framer.feedback(np.sort(ids), np.ones(len(ids), bool))
+        held = (
+            table.rows.steps[ids] * ~table.rows.flags[:2, ids].any(axis=0) if plan.step_info else 0
+        )
+        self._receipts.fed_back(ids, held)
+        await self._until_stopped(self._link.send(frame))
+        stats.network += time.perf_counter() - began
+        stats.sent_bytes += len(frame)
+
+    def _in_slots(self, group: Group, ids: np.ndarray) -> np.ndarray:
+        mask = np.zeros(len(self._framer.wire_ids), bool)
+        mask[ids] = True
+        return mask[group.slots]
+
+    async def _exchange(self, group: Group, asking: np.ndarray) -> None:
+        """Send an infer, and start the envs on its answer."""
+        link, stats, table = self._link, self._stats, self._table
+        assert link is not None
+        while any(tap.congested() for tap in self._source.taps) and not self._stopping():
+            await asyncio.sleep(0.01)  # here, because owing an infer runs no timer on the server
+            stats.disk_wait += 0.01
+        began = time.perf_counter()
+        ids = np.flatnonzero(asking)
+        slots = group.slots if self._plan.padded else ids
+        real = self._in_slots(group, ids) if self._plan.padded else np.ones(len(ids), bool)
+        frame = self._framer.infer(slots, real)
+        await self._until_stopped(link.send(frame))
+        sent = time.perf_counter()
+        reply = await self._until_stopped(link.receive(lambda: self._explain_wait(len(slots))))
+        space = self._envs.single_action_space
+        actions = messages.read_action(reply, self._framer.wire_ids[slots], real, space)
+        self._receipts.confirmed()
+        self._answered = True
+        stats.sent_bytes += len(frame)
+        stats.exchanged(sent - began, time.perf_counter() - sent, reply["data"], link.latency)
+        self._check_horizon(len(actions))
+        if self._stopping() or not len(ids):
+            return
+        # In the order they finished, or the same envs would always be last and be skipped.
+        rank = np.zeros(table.size, np.intp)
+        rank[self._order] = np.arange(len(self._order))
+        if group.members is self._all:
+            rank = table.everyone % len(self._plan.groups)
+        order = np.argsort(rank[ids], kind="stable")
+        chunk = actions[: self._replan, order]
+        self._owed[ids] = True
+        if len(chunk) == 1:
+            self._source.submit(ids[order], [chunk[0]], 0)
+        else:
+            self._source.submit(ids[order], [chunk], len(chunk))
+
+    def _check_horizon(self, horizon: int | None) -> None:
+        if self._replan and horizon and self._replan > horizon:
+            raise ConfigError(
+                f"--runner.replan-steps is {self._replan}, but the server's chunks have only "
+                f"{horizon} steps. Lower it, or raise the server's horizon."
+            )
+
+    def _explain_wait(self, rows: int) -> str:
+        if self._plan.lockstep:
+            return "an action. A lockstep server answers once all its env slots are filled."
+        return (
+            f"an action for {rows} rows. The server may be learning, or waiting for another "
+            f"client that is idle, or started with a --mini-infer-batch-size above {rows} (then "
+            "pass the same number as --min-batch)."
+        )
+
+
+class _GaveUp(Exception):
+    """The run is stopping, and what it waited for did not come."""

@@ -1,0 +1,54 @@
+"""The env families: a config, a factory, and observations that map onto images, states and text.
+
+Config modules import nothing heavy. Simulators load inside `make`, which runs in a worker.
+"""
+
+from difflib import get_close_matches
+from importlib import import_module
+
+from plugrl_async.envs.family import Family, Spot
+from plugrl_async.errors import ConfigError
+
+__all__ = ["Family", "Spot"]
+
+ENTRY_POINT_GROUP = "plugrl_async.families"
+BUILT_IN = {
+    "atari-v1": "atari:Atari",
+    "mujoco-v1": "gym:MuJoCo",
+    "classic-v1": "gym:Classic",
+    "gym-v1": "gym:AnyGym",
+    "dummy-v1": "synthetic:Dummy",
+    "probe-v1": "synthetic:Probe",
+    "d4rl-v1": "d4rl:D4RL",
+    "robomimic-v1": "robomimic:Robomimic",
+    "libero-v1": "libero:Libero",
+    "socket-v1": "outside:Outside",
+}
+
+
+def family_names() -> list[str]:
+    from importlib.metadata import entry_points
+
+    return [*BUILT_IN, *sorted(entry_points(group=ENTRY_POINT_GROUP).names - BUILT_IN.keys())]
+
+
+def find_family(name: str) -> type[Family]:
+    if name.lower() in BUILT_IN:
+        module, attribute = BUILT_IN[name.lower()].split(":")
+        return getattr(import_module(f"{__name__}.{module}"), attribute)
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group=ENTRY_POINT_GROUP, name=name):
+        try:
+            found = entry.load()
+        except Exception as error:
+            raise ConfigError(
+                f"The family {name} ({entry.value}) failed to load: {error}"
+            ) from None
+        if not (isinstance(found, type) and issubclass(found, Family)):
+            raise ConfigError(f"{entry.value} must be a subclass of plugrl_async.envs.Family.")
+        return found
+    names = family_names()
+    near = get_close_matches(name, names, 1)
+    hint = f"Did you mean {near[0]}?" if near else f"The families are {', '.join(names)}."
+    raise ConfigError(f"There is no family or command {name!r}. {hint}")

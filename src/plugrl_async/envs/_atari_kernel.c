@@ -1,0 +1,110 @@
+/* The optional fast path of atari_frames.py. Its arithmetic is in the order that OpenCV's
+ * INTER_AREA and Gymnasium's grayscale use, because the result must be the same to the bit. */
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+#include <stdint.h>
+#include <string.h>
+
+enum { SIDE = 84, MAX_WIDTH = 320 };
+typedef struct { int32_t target, source; float weight; } Tap;
+typedef struct { float c[4]; } Colour; /* red, green, blue, known */
+
+static PyObject *finish(Py_buffer *buffers, int count, int fits, PyObject *result) {
+    while (count--) PyBuffer_Release(&buffers[count]);
+    if (fits) return Py_NewRef(result);
+    PyErr_SetString(PyExc_ValueError, "the buffers do not fit one another");
+    return NULL;
+}
+
+/* keep(screen, kept, dirty, palette): copy and mark the rows that changed.
+ * Returns whether the palette knows all their colours. */
+static PyObject *keep(PyObject *self, PyObject *args) {
+    Py_buffer b[4];
+    if (!PyArg_ParseTuple(args, "y*w*w*y*", &b[0], &b[1], &b[2], &b[3])) return NULL;
+    Py_ssize_t height = b[2].len, width = height ? b[0].len / height : 0;
+    int fits = b[0].len == b[1].len && b[3].len == 256 * sizeof(Colour), known = 1;
+    const Colour *palette = b[3].buf;
+    for (Py_ssize_t y = 0; fits && y < height; y++) {
+        const uint8_t *now = (uint8_t *)b[0].buf + y * width;
+        uint8_t *before = (uint8_t *)b[1].buf + y * width;
+        if (!memcmp(now, before, width)) continue;
+        for (Py_ssize_t x = 0; x < width; x++) known &= palette[now[x]].c[3] != 0;
+        memcpy(before, now, width);
+        ((uint8_t *)b[2].buf)[y] = 1;
+    }
+    return finish(b, 4, fits, known ? Py_True : Py_False);
+}
+
+static int taps_fit(const Py_buffer *buffer, Py_ssize_t size) {
+    const Tap *taps = buffer->buf;
+    int fit = 1;
+    for (size_t k = 0; k < buffer->len / sizeof(Tap); k++)
+        fit &= (uint32_t)taps[k].target < SIDE && (uint32_t)taps[k].source < size;
+    return fit;
+}
+
+static void shrink_row(const uint8_t *first, const uint8_t *second, Py_ssize_t width,
+                       const Colour *palette, const Tap *taps, Py_ssize_t count, Colour *out) {
+    Colour brightest[MAX_WIDTH];
+    for (Py_ssize_t x = 0; x < width; x++) {
+        Colour a = palette[first[x]], b = palette[second[x]];
+        for (int c = 0; c < 4; c++) brightest[x].c[c] = a.c[c] > b.c[c] ? a.c[c] : b.c[c];
+    }
+    memset(out, 0, SIDE * sizeof(Colour));
+    for (Py_ssize_t k = 0; k < count; k++) {
+        Colour sum = out[taps[k].target], add = brightest[taps[k].source];
+        float weight = taps[k].weight;
+        for (int c = 0; c < 4; c++) sum.c[c] += add.c[c] * weight;
+        out[taps[k].target] = sum;
+    }
+}
+
+/* Round half to even, as OpenCV does, without a call into libm. */
+static inline float nearest(float value) {
+    volatile float shifted = value + 12582912.0f;
+    return shifted - 12582912.0f;
+}
+
+/* shrink(screens, dirty, palette, across, down, frame): redo the frame's rows that have a dirty
+ * source row, and clear the marks. */
+static PyObject *shrink(PyObject *self, PyObject *args) {
+    Py_buffer b[6];
+    if (!PyArg_ParseTuple(args, "y*w*y*y*y*w*", &b[0], &b[1], &b[2], &b[3], &b[4], &b[5]))
+        return NULL;
+    Py_ssize_t height = b[1].len, width = height ? b[0].len / height / 2 : 0;
+    int fits = width <= MAX_WIDTH && b[2].len == 256 * sizeof(Colour) && b[5].len == SIDE * SIDE &&
+               taps_fit(&b[3], width) && taps_fit(&b[4], height);
+    const uint8_t *screens = b[0].buf;
+    uint8_t *dirty = b[1].buf, *frame = b[5].buf;
+    const Tap *down = b[4].buf;
+    Py_ssize_t count = b[4].len / sizeof(Tap), end, ready = -1;
+    Colour row[SIDE], sum[SIDE];
+    for (Py_ssize_t start = 0; fits && start < count; start = end) {
+        int changed = 0;
+        for (end = start; end < count && down[end].target == down[start].target; end++)
+            changed |= dirty[down[end].source];
+        if (!changed) continue;
+        memset(sum, 0, sizeof sum);
+        for (Py_ssize_t k = start; k < end; k++) {
+            const uint8_t *source = screens + down[k].source * width;
+            if (ready != down[k].source)
+                shrink_row(source, source + height * width, width, b[2].buf, b[3].buf,
+                           b[3].len / sizeof(Tap), row);
+            ready = down[k].source;
+            for (int x = 0; x < SIDE; x++)
+                for (int c = 0; c < 4; c++) sum[x].c[c] += row[x].c[c] * down[k].weight;
+        }
+        for (int x = 0; x < SIDE; x++) {
+            const float *c = sum[x].c;
+            frame[down[start].target * SIDE + x] =
+                (uint8_t)(nearest(c[0]) * 0.2125 + nearest(c[1]) * 0.7154 + nearest(c[2]) * 0.0721);
+        }
+    }
+    if (fits) memset(dirty, 0, height);
+    return finish(b, 6, fits, Py_None);
+}
+
+static PyMethodDef methods[] = {
+    {"keep", keep, METH_VARARGS, NULL}, {"shrink", shrink, METH_VARARGS, NULL}, {NULL}};
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "_atari_kernel", NULL, -1, methods};
+PyMODINIT_FUNC PyInit__atari_kernel(void) { return PyModule_Create(&module); }

@@ -1,0 +1,89 @@
+"""What every family provides."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+from plugrl_async.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Spot:
+    """Where one env stands among all the envs of a run."""
+
+    index: int = 0
+    total: int = 1
+    local_index: int = 0  # among the envs of its own process
+    process_id: int | None = None  # with --runner.pass-proc-id
+    num_processes: int | None = None
+    render: bool = False  # the env should be able to `render()` an RGB array
+
+
+@dataclass(kw_only=True)
+class Family:
+    """Subclass this as a dataclass. Its fields become the `--env.*` options."""
+
+    max_episode_steps: int | None = None
+    """Truncate episodes after this many steps."""
+
+    def check(self) -> None:
+        """Raise `ConfigError` for options that cannot work. It runs once, before any worker."""
+
+    def make(self, spot: Spot) -> Any:
+        """Build one env. It runs in a worker."""
+        raise NotImplementedError
+
+    def wire_text(self) -> str:
+        """The `text` of every row, unless the observation has a Text leaf."""
+        return getattr(self, "name", "")
+
+    def task(self, spot: Spot) -> str:
+        """The label under which evaluation reports this env's episodes."""
+        return self.wire_text()
+
+    def normalized_score(self, episode_return: float) -> float | None:
+        return None
+
+    def engine_options(self, num_envs: int) -> dict[str, Any]:
+        """Engine arguments that suit this family, where the user gave none."""
+        return {}
+
+
+def unknown(what: str, name: str, known: Iterable[str], ignoring: str = "^$") -> ConfigError:
+    """An error that suggests near names. What matches `ignoring` does not make a name near."""
+    by_lower = {re.sub(ignoring, "", option.lower()): option for option in known}
+    near = get_close_matches(re.sub(ignoring, "", name.lower()), by_lower, 3, 0.5)
+    options = ", ".join(by_lower[key] for key in near or list(by_lower)[:8])
+    return ConfigError(
+        f"There is no {what} {name!r}. {'Did you mean' if near else 'Try'}: {options}"
+    )
+
+
+def render_headless() -> None:
+    """Choose EGL, or OSMesa without it. Call this before MuJoCo is imported."""
+    if sys.platform == "linux":
+        from ctypes.util import find_library
+
+        if "MUJOCO_GL" not in os.environ:
+            os.environ["MUJOCO_GL"] = "egl" if find_library("EGL") else "osmesa"
+        if os.environ["MUJOCO_GL"] in ("egl", "osmesa"):
+            os.environ.setdefault("PYOPENGL_PLATFORM", os.environ["MUJOCO_GL"])
+
+
+def tame_mujoco_warnings() -> None:
+    """Print each once. MuJoCo would also append them all to a file in the current folder."""
+    import mujoco
+
+    if mujoco.get_mju_user_warning() is None:
+        seen: set[str] = set()
+
+        def warn(text: str) -> None:
+            if text[:60] not in seen and "deprecated" not in text:
+                seen.add(text[:60])
+                print(f"MuJoCo: {text}", file=sys.stderr)
+
+        mujoco.set_mju_user_warning(warn)

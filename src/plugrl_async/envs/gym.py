@@ -1,0 +1,121 @@
+"""Families made of registered Gymnasium ids, or of a user's factory."""
+
+import importlib
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+from plugrl_async.envs.family import Family, Spot, render_headless, tame_mujoco_warnings, unknown
+from plugrl_async.errors import ConfigError
+from plugrl_async.loading import load_callable, require, search_here
+
+
+def find_spec(name: str) -> Any:
+    """Look an id up as `gym.make` would, without making the env."""
+    import gymnasium
+
+    module, _, env_id = name.rpartition(":")
+    if module:
+        search_here()
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise ConfigError(f"The module of {name!r} cannot be imported: {error}.") from None
+    elif env_id not in gymnasium.registry and ("ALE/" in name or "NoFrameskip" in name):
+        require("atari", "ale_py")
+        importlib.import_module("ale_py")
+    versions = [
+        s for s in gymnasium.registry.values() if env_id in (s.id, s.id.rpartition("-v")[0])
+    ]
+    if not versions:
+        raise unknown("Gymnasium env", env_id, gymnasium.registry)
+    return max(versions, key=lambda spec: spec.version or 0)
+
+
+def make_gym(name: str, render: bool, **kwargs: Any) -> Any:
+    import gymnasium
+
+    render_headless()
+    spec = find_spec(name)
+    if _uses_mujoco(spec):
+        tame_mujoco_warnings()
+    env = gymnasium.make(spec.id, **({"render_mode": "rgb_array"} if render else {}), **kwargs)
+    if render:
+        from plugrl_async.envs.wrappers import OwnContext
+
+        return OwnContext(env)
+    return env
+
+
+def _uses_mujoco(spec: Any) -> bool:
+    return any(word in str(spec.entry_point) for word in ("envs.mujoco", "gymnasium_robotics"))
+
+
+@dataclass(kw_only=True)
+class Classic(Family):
+    """Gymnasium's classic control tasks."""
+
+    name: str = "CartPole-v1"
+    """The Gymnasium id."""
+    render: bool = False
+    """Send a rendered frame as the image `env`."""
+
+    def check(self) -> None:
+        spec = find_spec(self.name)
+        if _uses_mujoco(spec):
+            require("mujoco", "mujoco")
+        elif self.render and "classic_control" in str(spec.entry_point):
+            require("classic", "pygame")
+
+    def make(self, spot: Spot) -> Any:
+        from plugrl_async.envs.wrappers import WithFrame
+
+        env = self._make(spot)
+        return WithFrame(env) if self.render else env
+
+    def _make(self, spot: Spot) -> Any:
+        return make_gym(self.name, self.render or spot.render)
+
+
+@dataclass(kw_only=True)
+class MuJoCo(Classic):
+    """Gymnasium's MuJoCo tasks, with float32 observations."""
+
+    name: str = "HalfCheetah-v5"
+    """The Gymnasium id."""
+
+    def _make(self, spot: Spot) -> Any:
+        from plugrl_async.envs.wrappers import Float32
+
+        return Float32(super()._make(spot))
+
+
+@dataclass(kw_only=True)
+class AnyGym(Classic):
+    """Any registered Gymnasium id, or your own factory."""
+
+    name: str = ""
+    """The Gymnasium id. module:ID imports the module first."""
+    factory: str | None = None
+    """module:callable or file.py:callable that returns an env. It may take `spot`."""
+
+    def check(self) -> None:
+        if self.factory is not None:
+            load_callable(self.factory)
+        elif not self.name:
+            raise ConfigError("gym-v1 needs --env.name ID or --env.factory module:callable.")
+        else:
+            super().check()
+
+    def wire_text(self) -> str:
+        return self.name or self.factory or ""
+
+    def _make(self, spot: Spot) -> Any:
+        if self.factory is None:
+            return super()._make(spot)
+        factory = load_callable(self.factory)
+        try:
+            takes_spot = "spot" in inspect.signature(factory).parameters
+        except ValueError:  # a native class without a signature
+            takes_spot = False
+        return factory(spot=spot) if takes_spot else factory()

@@ -1,0 +1,94 @@
+"""Small env wrappers that the families share. They wrap anything with an env's methods."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+
+class Proxy:
+    """Passes everything through. Unlike `gymnasium.Wrapper`, it does not need a `gymnasium.Env`."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "env":
+            raise AttributeError(name)
+        return getattr(self.env, name)
+
+
+class _Observing(Proxy):
+    def observe(self, obs: Any) -> Any:
+        raise NotImplementedError
+
+    def reset(self, **kwargs: Any) -> tuple[Any, Any]:
+        obs, info = self.env.reset(**kwargs)
+        return self.observe(obs), info
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        obs, *rest = self.env.step(action)
+        return self.observe(obs), *rest
+
+
+class Float32(_Observing):
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self._box = isinstance(space := env.observation_space, spaces.Box)
+        if self._box:
+            bounds = space.low.astype(np.float32), space.high.astype(np.float32)
+            self.observation_space = spaces.Box(*bounds, dtype=np.float32)
+
+    def observe(self, obs: Any) -> Any:
+        return obs.astype(np.float32) if self._box else obs
+
+
+class WithFrame(_Observing):
+    """Adds the rendered frame as the image `env`."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        env.reset()  # only a frame tells its size
+        image = spaces.Box(0, 255, np.shape(env.render()), np.uint8)
+        self.observation_space = spaces.Dict(env=image, obs=env.observation_space)
+
+    def observe(self, obs: Any) -> Any:
+        return {"env": self.env.render(), "obs": obs}
+
+
+class OwnContext(Proxy):
+    """Makes a MuJoCo env's GL context current before it renders: its neighbours have their own."""
+
+    def render(self) -> Any:
+        viewer = getattr(getattr(self.env.unwrapped, "mujoco_renderer", None), "viewer", None)
+        if viewer is not None:
+            viewer.make_context_current()
+        return self.env.render()
+
+
+class StepLimit(Proxy):
+    def __init__(self, env: Any, limit: int) -> None:
+        super().__init__(env)
+        self._limit, self._steps = limit, 0
+
+    def reset(self, **kwargs: Any) -> Any:
+        self._steps = 0
+        return self.env.reset(**kwargs)
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self._steps += 1
+        return obs, reward, terminated, truncated or self._steps >= self._limit, info
+
+
+class GoalFree(_Observing):
+    """A goal env's flat state, as D4RL has it. AntMaze keeps its position apart; this joins it."""
+
+    def __init__(self, env: Any, with_position: bool) -> None:
+        super().__init__(env)
+        self._keys = ["achieved_goal", "observation"] if with_position else ["observation"]
+        size = sum(env.observation_space[key].shape[0] for key in self._keys)
+        self.observation_space = spaces.Box(-np.inf, np.inf, (size,), np.float64)
+
+    def observe(self, obs: Any) -> Any:
+        return np.concatenate([obs[key] for key in self._keys])

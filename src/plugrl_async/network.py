@@ -1,0 +1,96 @@
+"""What every socket of ours has in common: addresses, TLS, keepalive and backoff."""
+
+import ipaddress
+import random
+import socket
+import ssl
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from plugrl_async.errors import ConfigError
+
+API_KEY_VARIABLE = "PLUGRL_API_KEY"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def url_for(host: str, port: int | None) -> str:
+    """`host` may be a whole ws:// or wss:// URL. `port` is used if it has none."""
+    from urllib.parse import urlsplit
+
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    if "://" not in host:
+        host = f"ws://[{host}]" if host.count(":") > 1 and "[" not in host else f"ws://{host}"
+    try:
+        parts = urlsplit(host)
+        if parts.scheme not in ("ws", "wss") or not parts.hostname:
+            raise ValueError("it must be a host name, or start with ws:// or wss://")
+        if parts.port is None and port is not None:
+            parts = parts._replace(netloc=f"{parts.netloc}:{port}")
+        if parts.port == 0:
+            raise ValueError("the port must be from 1 to 65535")
+    except ValueError as error:
+        raise ConfigError(f"The address {host!r} cannot be used: {error}.") from None
+    return parts.geturl()
+
+
+def connect_options(url: str, ca_file: Path | str | None, ping_timeout: float | None) -> Any:
+    """Arguments for `websockets.connect` that undo its deflate, size cap and system proxy."""
+    options: dict[str, Any] = {"compression": None, "max_size": None, "proxy": None}
+    options |= {"ping_interval": min(20.0, ping_timeout or 20.0), "ping_timeout": ping_timeout}
+    if url.startswith("wss:"):
+        try:
+            options["ssl"] = ssl.create_default_context(cafile=ca_file)
+        except OSError as error:
+            raise ConfigError(f"The CA file {ca_file} cannot be read: {error}.") from None
+    return options | {"close_timeout": 2.0}
+
+
+def server_tls(cert: Path | str | None, key: Path | str | None) -> ssl.SSLContext | None:
+    if cert is None:
+        if key is not None:
+            raise ConfigError("A TLS key needs its certificate too.")
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(cert, key)
+    except OSError as error:
+        raise ConfigError(f"The TLS certificate {cert} cannot be loaded: {error}.") from None
+    return context
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except (OSError, OverflowError) as error:
+        raise ConfigError(f"Cannot listen on {host}:{port}: {error}. Pick another port.") from None
+
+
+def keep_alive(sock: Any) -> None:
+    """Have the kernel notice, in about a minute, a peer whose host is gone."""
+    settings = (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3))
+    with suppress(OSError, AttributeError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in settings:
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def close_reason(text: str) -> str:
+    """Cut to the 123 bytes that a close frame can carry."""
+    return text.encode(errors="replace")[:123].decode(errors="ignore")
+
+
+def backoff(first: float = 0.1, last: float = 10.0) -> Iterator[float]:
+    """Growing delays, with jitter so that many clients do not return at once."""
+    jitter = random.SystemRandom()  # seeded runs must not share their delays
+    while True:
+        yield first * jitter.uniform(0.5, 1.0)
+        first = min(last, 2 * first)

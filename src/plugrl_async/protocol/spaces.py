@@ -1,0 +1,131 @@
+"""Describe Gymnasium spaces as plain data, and rebuild them from a peer's description."""
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from plugrl_async.errors import ConfigError, ProtocolError
+
+_MAX_ELEMENTS = 1 << 26
+_MAX_DEPTH = 16
+_MAX_HEADER = 4000
+
+
+def describe(space: Any) -> dict[str, Any]:
+    """JSON-able where bounds are short, and always encodable by the codec."""
+    kind = next((k for k in _KINDS if isinstance(space, getattr(spaces, k))), None)
+    fields: dict[str, Any]
+    match kind:
+        case "Box":
+            bounds = {"low": _bound(space.low), "high": _bound(space.high)}
+            fields = {"shape": list(space.shape), "dtype": space.dtype.name, **bounds}
+        case "Discrete":
+            fields = {"n": int(space.n), "start": int(space.start), "dtype": space.dtype.name}
+        case "MultiDiscrete":
+            counts = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+            fields = {**counts, "dtype": space.dtype.name}
+        case "MultiBinary":
+            fields = {"n": np.asarray(space.n).tolist()}
+        case "Text":
+            sizes = {"min": space.min_length, "max": space.max_length}
+            fields = {**sizes, "charset": space.characters}
+        case "Dict":
+            fields = {"keys": list(space.spaces), "spaces": [*map(describe, space.spaces.values())]}
+        case "Tuple" | "OneOf":
+            fields = {"spaces": [describe(part) for part in space.spaces]}
+        case "Sequence":
+            fields = {"spaces": [describe(space.feature_space)], "stack": space.stack}
+        case "Graph":
+            parts = (space.node_space, space.edge_space)
+            fields = {"spaces": [describe(part) for part in parts if part is not None]}
+        case _:
+            raise ConfigError(f"The space {space} cannot be sent. Use Gymnasium's own spaces.")
+    return {"type": kind, **fields}
+
+
+_KINDS = (
+    *("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Text"),
+    *("Dict", "Tuple", "OneOf", "Sequence", "Graph"),
+)
+
+
+def _bound(values: np.ndarray) -> Any:
+    if values.size and (values == values.flat[0]).all():
+        return values.flat[0].item()
+    return values.tolist() if values.size <= 256 else values
+
+
+def rebuild(data: Any, max_elements: int = _MAX_ELEMENTS) -> Any:
+    try:
+        return _rebuild(data, [max_elements], 0)
+    except (KeyError, TypeError, ValueError, AssertionError, IndexError, OverflowError) as error:
+        raise ProtocolError(f"A space's description is malformed: {str(error)[:200]}.") from None
+
+
+def _rebuild(data: Any, budget: list[int], depth: int) -> Any:
+    if depth > _MAX_DEPTH or not isinstance(data, dict):
+        raise ValueError("it is nested too deeply, or not a map")
+    shape = data.get("shape", data["n"] if data["type"] == "MultiBinary" else [])
+    budget[0] -= math.prod(max(1, int(n)) for n in (shape if isinstance(shape, list) else [shape]))
+    if budget[0] < 0:
+        raise ValueError("it is too large")
+    dtype: Any = data.get("dtype", "int64")
+    if not (isinstance(dtype, str) and dtype.isalnum() and np.dtype(dtype).kind in "biuf"):
+        raise ValueError("its dtype is refused")
+    parts = [_rebuild(part, budget, depth + 1) for part in data.get("spaces", ())]
+    match data["type"]:
+        case "Box":
+            low, high = (
+                np.broadcast_to(np.asarray(data[k], dtype), shape) for k in ("low", "high")
+            )
+            return spaces.Box(low.copy(), high.copy(), tuple(shape), np.dtype(dtype).type)
+        case "Discrete":
+            typed = {} if dtype == "int64" else {"dtype": dtype}
+            return spaces.Discrete(data["n"], start=data["start"], **typed)
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(data["nvec"], dtype, start=data["start"])
+        case "MultiBinary":
+            return spaces.MultiBinary(data["n"])
+        case "Text":
+            return spaces.Text(data["max"], min_length=data["min"], charset=data["charset"])
+        case "Dict":
+            return spaces.Dict(list(zip(data["keys"], parts, strict=True)))
+        case "Tuple":
+            return spaces.Tuple(parts)
+        case "OneOf":
+            return spaces.OneOf(parts)
+        case "Sequence":
+            return spaces.Sequence(parts[0], stack=bool(data["stack"]))
+        case "Graph":
+            return spaces.Graph(parts[0], parts[1] if len(parts) > 1 else None)
+    raise ValueError("its type is unknown")
+
+
+def check_action_space(space: Any) -> None:
+    if not isinstance(space, tuple(getattr(spaces, kind) for kind in _KINDS[:4])):
+        raise ConfigError(
+            f"PlugRL carries one array per action, which {space} is not. Wrap the env to take a "
+            "Box, Discrete, MultiDiscrete or MultiBinary action."
+        )
+
+
+def to_header(space: Any) -> str | None:
+    """An action space as an HTTP header value. A long Box keeps only its common bounds."""
+    data = describe(space)
+    text = json.dumps(data, default=np.ndarray.tolist)
+    if len(text) > _MAX_HEADER and isinstance(space, spaces.Box):
+        low, high = sorted([space.low.max().item(), space.high.min().item()])
+        text = json.dumps({**data, "low": low, "high": high})
+    return text if len(text) <= _MAX_HEADER else None
+
+
+def from_header(text: str) -> Any:
+    try:
+        space = rebuild(json.loads(text), 1 << 16)
+        check_action_space(space)
+    except (ValueError, RecursionError) as error:
+        raise ProtocolError(f"The action space header is malformed: {str(error)[:99]}") from None
+    return space

@@ -1,0 +1,105 @@
+"""Publish a run's numbers to Prometheus and TensorBoard."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+from plugrl_async.errors import ConfigError
+from plugrl_async.stats import BUCKETS
+
+View = Callable[[], tuple[Mapping[str, Any], Sequence[Mapping[str, Any]]]]
+"""Returns the merged summary, and each process's snapshot."""
+
+_COUNTERS = {
+    "env_steps": "Real env steps.",
+    "episodes": "Finished episodes.",
+    "restarts": "Envs or workers that were restarted.",
+    "reconnects": "Lost connections to the server.",
+    "possibly_lost_steps": "Steps whose feedback was not confirmed.",
+    "saved_episodes": "Episodes that are safe in the dataset.",
+}
+_GAUGES = {
+    "current_steps_per_second": "Env steps per second over the last few seconds.",
+    "recent_return": "Mean return over the metric window.",
+    "success_rate": "Share of finished episodes that succeeded.",
+    "skipped_share": "Share of rows that were skipped.",
+    "memory_bytes": "Memory of all the run's processes (PSS on Linux).",
+}
+
+
+class Prometheus:
+    def __init__(self, host: str, port: int, run_name: str, view: View) -> None:
+        self._run_name, self._view = run_name, view
+        registry = CollectorRegistry()
+        registry.register(self)  # type: ignore[arg-type]
+        try:
+            self._server, _ = start_http_server(port, host, registry)
+        except (OSError, OverflowError) as error:
+            raise ConfigError(f"Cannot serve metrics on {host}:{port}: {error}.") from None
+        self.url = f"http://{host}:{self._server.server_port}/metrics"
+
+    def collect(self) -> Iterator[Any]:
+        summary, snapshots = self._view()
+        run = [self._run_name]
+        for kind, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
+            for key, text in table.items():
+                if summary.get(key) is not None:
+                    metric = kind(f"plugrl_{key}", text, labels=["run"])
+                    metric.add_metric(run, summary[key])
+                    yield metric
+        steps = CounterMetricFamily(
+            "plugrl_steps_by_env", "Steps of one env.", labels=["run", "env"]
+        )
+        for env, count in enumerate(summary["steps_by_env"]):
+            steps.add_metric([*run, str(env)], count)
+        yield steps
+        for name, key, text, total in (
+            ("step", "step_times", "Time per env step.", summary["env_seconds"]),
+            (
+                "round_trip",
+                "round_trips",
+                "Infer to action.",
+                sum(s["round_trip_sum"] for s in snapshots),
+            ),
+        ):
+            counts = np.sum([np.zeros(len(BUCKETS) + 1), *(s[key] for s in snapshots)], axis=0)
+            histogram = HistogramMetricFamily(f"plugrl_{name}_seconds", text, labels=["run"])
+            histogram.add_metric(
+                run, list(zip([*map(str, BUCKETS), "+Inf"], counts.cumsum())), total
+            )
+            yield histogram
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class TensorBoard:
+    def __init__(self, folder: Path) -> None:
+        from tensorboardX import SummaryWriter
+
+        self._writer = SummaryWriter(str(folder))
+
+    def add(self, summary: Mapping[str, Any], snapshots: Sequence[Mapping[str, Any]]) -> None:
+        step = summary["env_steps"]
+        for key in (*_COUNTERS, *_GAUGES):
+            if summary.get(key) is not None:
+                self._writer.add_scalar(f"plugrl/{key}", summary[key], step)
+        if summary["steps_by_env"]:
+            self._writer.add_histogram(
+                "plugrl/steps_by_env", np.array(summary["steps_by_env"]), step
+            )
+        bounds = np.array([*BUCKETS, 10 * BUCKETS[-1]])
+        for key in ("step_times", "round_trips"):
+            counts = np.sum([np.zeros(len(bounds)), *(s[key] for s in snapshots)], axis=0)
+            moments = counts.sum(), counts @ bounds, counts @ bounds**2
+            self._writer.add_histogram_raw(
+                f"plugrl/{key}", 0, bounds[-1], *moments, bounds.tolist(), counts.tolist(), step
+            )
+
+    def close(self) -> None:
+        self._writer.close()

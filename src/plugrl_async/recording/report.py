@@ -1,0 +1,166 @@
+"""Draw a run folder as one HTML page that needs no other file, script or network."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from plugrl_async.errors import ConfigError
+from plugrl_async.recording.files import FORMAT_VERSION, replace_text
+
+_STYLE = """
+:root{color-scheme:light dark;--ink:#1c2330;--soft:#667085;--line:#d9dee7;
+--mark:#2563eb;--bad:#d92d20}
+@media(prefers-color-scheme:dark){:root{--ink:#e6eaf2;--soft:#98a2b3;--line:#344054;
+--mark:#6ea8fe}}
+body{font:15px/1.5 system-ui,sans-serif;color:var(--ink);
+max-width:900px;margin:2em auto;padding:0 1em}
+h1{overflow-wrap:anywhere;margin-bottom:0}
+h2{margin-top:1.8em;font-size:1.15em}
+p,th{color:var(--soft)}
+.tiles{display:grid;grid-template-columns:repeat(auto-fit,minmax(170px,1fr));gap:.7em}
+.tiles div{border:1px solid var(--line);border-radius:8px;padding:.6em .8em}
+.tiles b{display:block;font-size:1.4em}
+table{border-collapse:collapse;width:100%}
+td,th{text-align:left;padding:.25em .8em .25em 0;border-bottom:1px solid var(--line);vertical-align:top}
+.bar{background:var(--mark);height:.9em;border-radius:2px}
+td:has(.bar){width:40%;vertical-align:middle}
+pre{white-space:pre-wrap;overflow-wrap:anywhere;font-size:.85em}
+svg text{fill:var(--soft);font-size:12px}
+"""
+
+
+def write_report(run: Path, output: Path | None = None) -> Path:
+    try:
+        config = json.loads((run / "client_config.json").read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        raise ConfigError(f"{run} is not a run folder. Name one under runs/.") from None
+    if config.get("format_version", 0) > FORMAT_VERSION:
+        raise ConfigError(f"{run} was written by a newer plugrl-async. Upgrade to read it.")
+    summary: dict[str, Any] = {}
+    with suppress(OSError, ValueError):
+        summary = json.loads((run / "summary.json").read_text(encoding="utf-8"))
+    page = _page(config, summary, _lines(run / "timeline.jsonl"), _lines(run / "events.jsonl"))
+    output = output or run / "report.html"
+    try:
+        replace_text(output, page)
+    except OSError as error:
+        raise ConfigError(f"{output} cannot be written: {error}. Pass another --output.") from None
+    return output
+
+
+def _lines(path: Path) -> list[dict[str, Any]]:
+    records = []
+    with suppress(OSError):
+        for line in path.read_text(encoding="utf-8", errors="replace").splitlines():
+            with suppress(ValueError):  # a killed run may leave half a line
+                records.append(json.loads(line))
+    return records
+
+
+def _page(
+    config: Mapping[str, Any],
+    summary: Mapping[str, Any],
+    timeline: Sequence[Mapping[str, Any]],
+    events: Sequence[Mapping[str, Any]],
+) -> str:
+    name = escape(config["exp_name"])
+    shown = {
+        "env steps": _number(summary.get("env_steps")),
+        "steps per second": _number(summary.get("steps_per_second")),
+        "episodes": _number(summary.get("episodes")),
+        "mean return": _number(summary.get("mean_return")),
+        "skipped": f"{summary.get('skipped_share', 0):.1%}",
+        "restarts": _number(summary.get("restarts")),
+        "reconnects": _number(summary.get("reconnects")),
+        "possibly lost steps": _number(summary.get("possibly_lost_steps")),
+    }
+    tiles = "".join(f"<div><b>{value}</b>{label}</div>" for label, value in shown.items())
+    waits = summary.get("seconds_waiting_for", {})
+    steps, busy = summary.get("steps_by_env", []), summary.get("seconds_by_env", [])
+    costs = {
+        f"env {i}, {n:,} steps": 1000 * t / n for i, (n, t) in enumerate(zip(steps, busy)) if n
+    }
+    slowest = dict(sorted(costs.items(), key=lambda item: -item[1])[:10])
+    marks = [event["time"] for event in events if event["kind"] != "lost"]
+    bottleneck = escape(summary.get("bottleneck", "unknown"))
+    ending = summary.get("reason", "still running, or killed")
+    about = f"{config['family']}, {len(steps)} envs, skip {config['options']['skip']}: {ending}"
+    return f"""<!doctype html><html lang="en"><meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<title>{name}</title><style>{_STYLE}</style>
+<h1>{name}</h1><p>{escape(about)}</p><div class="tiles">{tiles}</div>
+<h2>Env steps per second</h2>{_chart(timeline, "current_steps_per_second", marks)}
+<h2>Return, over the metric window</h2>{_chart(timeline, "recent_return", marks)}
+<h2>Where the time went</h2>
+<p>What the collector waited for. The bottleneck: {bottleneck}.</p>
+{_bars(waits, "s")}<h2>Slowest envs</h2><p>Mean time per step, resets included.</p>
+{_bars(slowest, "ms")}<h2>Faults ({len(events)})</h2>{_faults(events)}</html>"""
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "none yet"
+    return f"{value:,.0f}" if abs(value) >= 100 or value == int(value) else f"{value:.3g}"
+
+
+def _chart(timeline: Sequence[Mapping[str, Any]], key: str, marks: Sequence[float]) -> str:
+    points = [(row["time"], row[key]) for row in timeline if row.get(key) is not None]
+    if len(points) < 2:
+        return "<p>The run was too short to draw this.</p>"
+    start, span = timeline[0]["time"], max(timeline[-1]["time"] - timeline[0]["time"], 1e-9)
+    low, high = min(0, *(v for _, v in points)), max(0, *(v for _, v in points))
+    rough = (high - low) / 4 or 1
+    tick = next(t for m in (1, 2, 5, 10) if (t := m * 10 ** math.floor(math.log10(rough))) >= rough)
+    first, last = math.floor(low / tick), max(1, math.ceil(high / tick))
+
+    def x(moment: float) -> str:
+        return f"{70 + 800 * min(1, max(0, (moment - start) / span)):.1f}"
+
+    def y(value: float) -> str:
+        return f"{190 - 180 * (value / tick - first) / (last - first):.1f}"
+
+    unit, seconds = ("h", 3600) if span > 7200 else ("min", 60) if span > 300 else ("s", 1)
+    parts = [
+        f'<path d="M70 {y(k * tick)}H870" stroke="var(--line)"/><text x="62" y="{y(k * tick)}" '
+        f'dy="4" text-anchor="end">{_number(k * tick)}</text>'
+        for k in range(first, last + 1)
+    ]
+    parts += [
+        f'<text x="{x(start + span * k / 4)}" y="216" text-anchor="middle">'
+        f"{span * k / 4 / seconds:.3g} {unit}</text>"
+        for k in range(5)
+    ]
+    parts += [f'<path d="M{at} 191v8" stroke="var(--bad)"/>' for at in sorted({*map(x, marks)})]
+    line = " ".join(f"{x(moment)},{y(value)}" for moment, value in points)
+    parts.append(f'<polyline points="{line}" fill="none" stroke="var(--mark)" stroke-width="2"/>')
+    legend = "<p>Red ticks mark faults.</p>" if marks else ""
+    return (
+        f'<svg viewBox="0 0 900 222" role="img" aria-label="{key}">{"".join(parts)}</svg>{legend}'
+    )
+
+
+def _bars(values: Mapping[str, float], unit: str) -> str:
+    most = max(values.values(), default=0) or 1
+    rows = (
+        f"<tr><td>{escape(label)}<td>{_number(value)} {unit}"
+        f'<td><div class="bar" style="width:{100 * value / most:.1f}%"></div>'
+        for label, value in values.items()
+    )
+    return f"<table>{''.join(rows)}</table>"
+
+
+def _faults(events: Sequence[Mapping[str, Any]]) -> str:
+    rows = []
+    for event in events:
+        head, _, rest = event["message"].partition("\n")
+        text = escape(head)
+        if rest:
+            text = f"<details><summary>{text}</summary><pre>{escape(rest)}</pre></details>"
+        when = datetime.fromtimestamp(event["time"]).strftime("%m-%d&nbsp;%H:%M:%S")
+        rows.append(f"<tr><td>{when}<td>{escape(event['kind'])}<td>{text}")
+    return f"<table><tr><th>When<th>Kind<th>What{''.join(rows)}</table>" if rows else "<p>None.</p>"

@@ -1,0 +1,1 @@
+"""Envs on other hosts, behind the same vector env."""

@@ -1,0 +1,302 @@
+"""Expose an engine over WebSocket, to one driving client at a time."""
+
+import asyncio
+import hmac
+import io
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from loguru import logger
+from PIL import Image
+from websockets.asyncio.server import ServerConnection, serve
+from websockets.exceptions import ConnectionClosed
+
+from plugrl_async import network
+from plugrl_async.errors import (
+    ConfigError,
+    InvalidAction,
+    NotReady,
+    PlugRLAsyncError,
+    ProtocolError,
+    WrongCount,
+)
+from plugrl_async.protocol import codec
+from plugrl_async.protocol.spaces import describe
+from plugrl_async.remote import wire
+from plugrl_async.system import run_loop
+from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
+
+MAX_CONNECTIONS = 8
+_HELLO_SECONDS = 10.0
+_LINGER = 0.002  # for more rows to join a message that is due
+
+
+class _Driver:
+    """One attached client's claim on the envs."""
+
+    def __init__(
+        self, envs: AsyncVectorEnvWithSkipping, client: ServerConnection, name: Any
+    ) -> None:
+        self.client, self.name = client, name
+        self._envs, self._source, self._table = envs, envs._source, envs._source.table
+        self._stale = self._table.pending.copy()  # running on an earlier client's actions
+        self._ready = np.zeros(envs.num_envs, bool)  # reset by this client
+        self._tolerance: int | None = None
+        self._told: set[int] = set()
+
+    async def send(self, message: Mapping[str, Any]) -> None:
+        await self.client.send(codec.encode(message))
+
+    async def deliver(self) -> None:
+        """Send rows once the client's step could use them, or at once if it did not say."""
+        source, table = self._source, self._table
+
+        def missing() -> int:
+            ours = table.pending & ~self._stale
+            ready = table.count(ours)
+            pending = int(np.count_nonzero(ours))
+            return max(1, 0 if self._tolerance is None else pending - self._tolerance) - ready
+
+        while True:
+            await source.wait_async(missing)
+            if len(table.finished) <= 2 and np.count_nonzero(table.pending) > len(table.finished):
+                await source.wait_async(lambda: int(np.count_nonzero(table.running())), _LINGER)
+            ids, extras = source.take(~self._stale)
+            if len(ids):
+                await self.send(wire.pack_rows(table, ids, extras, self._told))
+
+    def _idle(self, request: Mapping[str, Any]) -> np.ndarray:
+        ids = wire.check_ids(request["ids"], self._table.size)
+        self._envs._check_whole_blocks(ids)
+        if (busy := ids[(self._table.pending & ~self._stale)[ids]]).size:
+            raise NotReady(f"Envs {busy.tolist()} have a result pending.")
+        return ids
+
+    async def _settle(self, ids: Any) -> np.ndarray:
+        among = np.zeros(self._table.size, bool)
+        among[ids] = True
+        await self._source.wait_async(lambda: int(np.count_nonzero(self._source.awaitable(among))))
+        return among
+
+    async def on_reset(self, request: Mapping[str, Any]) -> None:
+        ids = self._idle(request)
+        given, options = wire.from_data(request["seeds"]), wire.from_data(request["options"])
+        if len(given) != len(ids):
+            raise WrongCount(f"Got {len(given)} seeds for {len(ids)} envs.")
+        if not (options is None or isinstance(options, dict)):
+            raise ProtocolError("options must be a map.")
+        by_env = dict(zip(ids.tolist(), given, strict=True))
+        seeds = self._envs._seeds([by_env.get(i) for i in range(self._table.size)])
+        self._source.take(await self._settle(ids) & self._stale)
+        self._stale[ids], self._ready[ids], self._tolerance = False, True, None
+        self._source.reset(ids, seeds, options)
+        self._source.look_again()
+
+    async def on_step(self, request: Mapping[str, Any]) -> None:
+        ids, horizon, tolerance = self._idle(request), request["horizon"], request["tolerance"]
+        if not self._ready[ids].all():
+            raise NotReady(f"Envs {ids[~self._ready[ids]].tolist()} need a reset first.")
+        if type(horizon) is not int or not 0 <= horizon <= wire.MAX_CHUNK:
+            raise InvalidAction(f"A chunk has at most {wire.MAX_CHUNK} steps.")
+        tolerance = None if tolerance is None else max(0, int(tolerance))
+        tree = self._source.actions
+        if len(request["actions"]) != len(tree.leaves):
+            raise InvalidAction(f"The action space has {len(tree.leaves)} parts.")
+        actions = tree.nest([wire.from_data(column) for column in request["actions"]])
+        columns = self._envs._columns(actions, (horizon, len(ids)) if horizon else (len(ids),))
+        wire.check_action_values(tree, columns)
+        self._envs._check_ended(ids)
+        self._source.submit(ids, columns, horizon)
+        self._tolerance = tolerance
+        self._source.look_again()
+
+    async def on_render(self, request: Mapping[str, Any]) -> None:
+        (env_id,) = wire.check_ids(request["ids"], self._table.size).tolist()
+        if self._envs.render_mode != "rgb_array" or not self._ready[env_id]:
+            raise NotReady("Rendering needs a reset env, served with --render (mode rgb_array).")
+        await self._settle(env_id)
+        (frame,) = await self._source.call_async("call", "render", (), {}, [env_id])
+        Image.fromarray(np.asarray(frame, np.uint8)).save(png := io.BytesIO(), "PNG")
+        await self.send({"type": "reply", "request": request["request"], "png": png.getvalue()})
+
+
+class EnvHost:
+    def __init__(
+        self, envs: AsyncVectorEnvWithSkipping, token: str | None, allow_shutdown: bool = False
+    ) -> None:
+        self._envs, self._token, self._allow_shutdown = envs, token, allow_shutdown
+        self._driver: _Driver | None = None
+        self._wheel = asyncio.Lock()  # held by the driver's handler until it has let go
+        self._open: set[ServerConnection] = set()
+        self.stop = asyncio.Event()
+        self._hello = {
+            "type": "hello",
+            "version": wire.VERSION,
+            "num_envs": envs.num_envs,
+            "observation_space": describe(envs.single_observation_space),
+            "action_space": describe(envs.single_action_space),
+            "autoreset_mode": envs.autoreset_mode.value,
+            "metadata": wire.to_data(envs.metadata),
+            "render_mode": envs.render_mode,
+            "heads": envs._source.heads,
+        }
+
+    async def serve(
+        self, sock: socket.socket, tls: Any = None, max_message_mb: float = 64.0
+    ) -> None:
+        source = self._envs._source
+        async with (
+            source.watched() as watch,
+            serve(
+                self._handle,
+                sock=sock,
+                ssl=tls,
+                origins=[None],  # browsers always send an origin
+                process_request=self._admit,
+                compression=None,
+                max_size=int(max_message_mb * 2**20),
+                max_queue=4,
+                ping_timeout=60,
+                close_timeout=2.0,
+            ),
+        ):
+            stopped = asyncio.ensure_future(self.stop.wait())
+            endings: list[Any] = [stopped, watch.failed]
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            stopped.cancel()
+            if isinstance(source.failure, Exception) and self._driver is not None:
+                with suppress(ConnectionClosed):
+                    await self._driver.send(wire.error_message(source.failure, fatal=True))
+        source.absorb()
+
+    def _admit(self, client: ServerConnection, request: Any) -> Any:
+        offered = "".join(request.headers.get_all("Authorization")).encode(errors="replace")
+        if self._token and not hmac.compare_digest(offered, f"Bearer {self._token}".encode()):
+            return client.respond(401, "A valid token is needed.\n")
+        if len(self._open) >= MAX_CONNECTIONS:
+            return client.respond(503, f"At most {MAX_CONNECTIONS} connections.\n")
+        return None
+
+    async def _handle(self, client: ServerConnection) -> None:
+        self._open.add(client)
+        try:
+            name = _read(await asyncio.wait_for(client.recv(), _HELLO_SECONDS), "hello").get(
+                "client"
+            )
+            if (old := self._driver) is not None and isinstance(name, str) and old.name == name:
+                old.client.transport.abort()  # the same client again: its old link is half open
+            elif old is not None:
+                with suppress(TimeoutError):  # it may be detaching just now
+                    await asyncio.wait_for(old.client.wait_closed(), 0.2)
+                if self._driver is not None and self._driver.client.close_code is None:
+                    raise NotReady("Another client is driving these envs. Wait until it closes.")
+            async with self._wheel:
+                await self._drive(_Driver(self._envs, client, name))
+        except PlugRLAsyncError as error:
+            with suppress(ConnectionClosed):
+                await client.send(codec.encode(wire.error_message(error, fatal=True)))
+        except (ConnectionClosed, TimeoutError):
+            pass
+        finally:
+            self._open.discard(client)
+
+    async def _drive(self, driver: _Driver) -> None:
+        self._driver = driver
+        logger.info(f"A client has attached from {driver.client.remote_address[0]}.")
+        tasks = []
+        try:
+            await driver.send(self._hello)
+            jobs = driver.deliver(), self._obey(driver), driver.client.wait_closed()
+            tasks = [asyncio.ensure_future(job) for job in jobs]
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            self._driver = None
+            logger.info("The client has detached.")
+
+    async def _obey(self, driver: _Driver) -> None:
+        async for frame in driver.client:
+            request = _read(frame, None)
+            number = request.get("request")
+            request["request"] = number = number if type(number) is int else None
+            try:
+                if request["type"] == "shutdown":
+                    if not self._allow_shutdown:
+                        raise ConfigError("This server was not started with --allow-shutdown.")
+                    await driver.send({"type": "reply", "request": number})
+                    self.stop.set()
+                else:
+                    await getattr(driver, f"on_{request['type']}")(request)
+            except PlugRLAsyncError as error:
+                await driver.send(wire.error_message(error, request=number))
+            except (*wire.MALFORMED, OverflowError) as error:
+                malformed = ProtocolError(f"The request is malformed: {error!r:.200}")
+                await driver.send(wire.error_message(malformed, request=number))
+
+
+def _read(frame: str | bytes, expected: str | None) -> dict[str, Any]:
+    if isinstance(frame, str):
+        raise ProtocolError("Messages must be binary frames.")
+    message = codec.decode(frame)
+    kind, version = message.get("type"), message.get("version")
+    allowed = (expected,) if expected else ("reset", "step", "render", "shutdown")
+    if not isinstance(kind, str) or kind not in allowed:
+        raise ProtocolError(f"Expected {' or '.join(allowed)}, but got {codec.brief(kind)}.")
+    if expected and (type(version) is not int or version != wire.VERSION):
+        raise ProtocolError(
+            f"The client speaks version {codec.brief(version)}, and this server {wire.VERSION}. "
+            "Install the same plugrl-async on both."
+        )
+    return message
+
+
+def serve_envs(
+    env_fns: Sequence[Callable[[], Any]],
+    host: str = "127.0.0.1",
+    port: int = 8100,
+    *,
+    token: str | None = None,
+    allow_no_token: bool = False,
+    allow_shutdown: bool = False,
+    max_message_mb: float = 64.0,
+    tls_cert: Path | str | None = None,
+    tls_key: Path | str | None = None,
+    **engine_options: Any,
+) -> None:
+    """Serve envs to `RemoteVectorEnv` clients, until SIGINT, SIGTERM or an allowed shutdown.
+
+    `token` defaults to PLUGRL_ENV_TOKEN. `engine_options` go to `AsyncVectorEnvWithSkipping`.
+    """
+    token = token or os.environ.get(wire.TOKEN_VARIABLE)
+    if not (token or allow_no_token or network.is_loopback(host)):
+        raise ConfigError(
+            f"Anyone who can reach {host} could drive these envs. Set {wire.TOKEN_VARIABLE} on "
+            "both sides, or pass --allow-no-token."
+        )
+    tls = network.server_tls(tls_cert, tls_key)
+    engine_options.setdefault("skip", 0.5)  # only turns hand-over on: clients choose their own
+    with (
+        network.listen(host, port) as sock,
+        AsyncVectorEnvWithSkipping(env_fns, **engine_options) as envs,
+    ):
+
+        async def main() -> None:
+            server, loop = EnvHost(envs, token, allow_shutdown), asyncio.get_running_loop()
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    signal.signal(number, lambda *_: loop.call_soon_threadsafe(server.stop.set))
+            url = f"{'wss' if tls else 'ws'}://{host}:{sock.getsockname()[1]}"
+            logger.info(f"Serving {envs.num_envs} envs on {url}.")
+            await server.serve(sock, tls, max_message_mb)
+
+        run_loop(main())

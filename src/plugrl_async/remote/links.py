@@ -1,0 +1,126 @@
+"""Keep a connection to each host, on a thread of its own, so that pings are always answered."""
+
+import asyncio
+import secrets
+import socket
+import ssl
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from websockets.asyncio.client import connect
+from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+
+from plugrl_async import network
+from plugrl_async.errors import PlugRLAsyncError, ServerError
+from plugrl_async.protocol import codec
+from plugrl_async.remote import wire
+from plugrl_async.system import run_loop
+
+
+class Links:
+    """Puts (host, message) into `inbox` and rings `bell`. A lost link is a message of type "lost".
+
+    Frames are tied to the connection they were made for, so none crosses a reconnect.
+    """
+
+    def __init__(
+        self,
+        locators: Sequence[Callable[[], str]],
+        token: str | None,
+        ca_file: Any,
+        host_timeout: float,
+    ) -> None:
+        self.inbox: deque[tuple[int, Any]] = deque()
+        self.bell, self._clapper = socket.socketpair()
+        self.bell.setblocking(False)
+        self._clapper.setblocking(False)
+        self.excuses = ["no answer"] * len(locators)
+        self._locators, self._ca_file, self._host_timeout = locators, ca_file, host_timeout
+        self._headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._name = secrets.token_hex(16)
+        self._started = threading.Event()
+        self._thread = threading.Thread(target=run_loop, args=(self._main(),), daemon=True)
+        self._thread.start()
+        self._started.wait()
+
+    def send(self, outbox: Any, message: dict[str, Any]) -> None:
+        """`outbox` came with the connection's hello."""
+        self._loop.call_soon_threadsafe(outbox.put_nowait, codec.encode(message))
+
+    def close(self, timeout: float) -> None:
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join(timeout + 0.5)
+        self.bell.close()
+        self._clapper.close()
+
+    def _post(self, host: int, message: Any) -> None:
+        self.inbox.append((host, message))
+        with suppress(OSError):
+            self._clapper.send(b"\0")
+
+    async def _main(self) -> None:
+        self._loop, self._closing = asyncio.get_running_loop(), asyncio.Event()
+        self._started.set()
+        tasks = [asyncio.create_task(self._keep(host)) for host in range(len(self._locators))]
+        await self._closing.wait()
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+    async def _keep(self, host: int) -> None:
+        delays = network.backoff(0.05, 2.0)
+        while True:
+            began = time.monotonic()
+            try:
+                await self._attach(host, await asyncio.to_thread(self._locators[host]))
+            except ssl.SSLCertVerificationError as error:
+                why = f"Its certificate is not trusted ({error.verify_message}). Pass tls_ca."
+                self._post(host, ServerError(f"Host {host}: {why}"))
+            except (OSError, EOFError, WebSocketException) as error:
+                if isinstance(error, InvalidStatus) and error.response.status_code == 401:
+                    why = f"Pass its token, or set {wire.TOKEN_VARIABLE}."
+                    self._post(host, ServerError(f"Host {host} refused us. {why}"))
+                self.excuses[host] = str(error) or type(error).__name__
+            except PlugRLAsyncError as error:
+                self._post(host, error)
+            if time.monotonic() - began > 10:
+                delays = network.backoff(0.05, 2.0)
+            await asyncio.sleep(next(delays))
+
+    async def _attach(self, host: int, url: str) -> None:
+        options = network.connect_options(url, self._ca_file, self._host_timeout / 2)
+        options |= {
+            "close_timeout": min(1.0, self._host_timeout / 10),
+            "open_timeout": self._host_timeout,
+        }
+        link = await connect(url, additional_headers=self._headers, **options)
+        outbox: asyncio.Queue[memoryview] = asyncio.Queue()
+        outbox.put_nowait(
+            codec.encode({"type": "hello", "version": wire.VERSION, "client": self._name})
+        )
+
+        async def write() -> None:
+            with suppress(ConnectionClosed):
+                while True:
+                    await link.send(await outbox.get())
+
+        writer = asyncio.create_task(write())
+        try:
+            while True:
+                frame = await link.recv(decode=False)
+                self._post(host, {**codec.decode(frame), "outbox": outbox, "url": url})
+        except ConnectionClosed as closed:
+            too_large = closed.rcvd is not None and closed.rcvd.code == 1009
+            why = f"{closed}. Raise its --max-message-mb"
+            self._post(
+                host,
+                ServerError(f"{url}: {why}") if too_large else {"type": "lost", "why": str(closed)},
+            )
+        finally:
+            writer.cancel()
+            await link.close()

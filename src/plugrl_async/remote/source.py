@@ -1,0 +1,290 @@
+"""Remote hosts as a source of results.
+
+When a host is lost, each of its envs is `cut`. A cut env answers its next action with a restart
+marker if it had an episode open, and the one after that with a reset once the host is back.
+"""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from loguru import logger
+
+from plugrl_async.errors import (
+    CallTimeout,
+    ConfigError,
+    InvalidAction,
+    NotReady,
+    ProtocolError,
+    ServerError,
+    WorkerDied,
+)
+from plugrl_async.protocol.spaces import rebuild
+from plugrl_async.remote import wire
+from plugrl_async.remote.links import Links
+from plugrl_async.vector.layout import Rows
+from plugrl_async.vector.poller import poller
+from plugrl_async.vector.source import TICK, Fault, Source, fresh_seed
+from plugrl_async.vector.table import Table
+from plugrl_async.vector.tree import Tree
+
+
+@dataclass
+class Host:
+    url: str
+    first: int
+    count: int
+    outbox: Any  # None while it is away
+    lost_at: float = 0.0
+    losses: int = 0
+    dismissed: bool = False  # it has agreed to shut down
+
+    @property
+    def span(self) -> slice:
+        return slice(self.first, self.first + self.count)
+
+    def own(self, ids: np.ndarray) -> np.ndarray:
+        return (ids >= self.first) & (ids < self.first + self.count)
+
+
+class RemoteSource(Source):
+    offline: np.ndarray
+
+    def __init__(
+        self, links: Links, count: int, connect_timeout: float, rejoin_timeout: float | None
+    ) -> None:
+        """Without `rejoin_timeout`, losing a host is an error."""
+        super().__init__()
+        self._links, self._rejoin_timeout = links, rejoin_timeout
+        self._poll = poller([links.bell.fileno()])
+        self._replies: dict[int, Any] = {}
+        self._numbers = itertools.count()
+        try:
+            self._lay_out(self._greetings(count, connect_timeout))
+        except BaseException as error:
+            links.close(1.0)
+            if isinstance(error, wire.MALFORMED) and not isinstance(error, ConfigError):
+                raise ProtocolError(f"A host's hello is malformed: {error!r}") from None
+            raise
+
+    def _greetings(self, count: int, timeout: float) -> list[dict[str, Any]]:
+        links, deadline = self._links, time.monotonic() + timeout
+        hellos: dict[int, dict[str, Any]] = {}
+        while len(hellos) < count:
+            if time.monotonic() > deadline:
+                host = min(set(range(count)) - hellos.keys())
+                raise ServerError(
+                    f"Host {host} did not answer within {timeout:g} s ({links.excuses[host]}). "
+                    "Start `plugrl-async serve-envs` there, or raise connect_timeout."
+                )
+            self._sleep(TICK)
+            while links.inbox:
+                host, message = links.inbox.popleft()
+                if isinstance(message, Exception):
+                    raise message
+                if message["type"] == "error":
+                    raise wire.error_from(message, message["url"], 0)
+                if message["type"] == "hello":
+                    hellos[host] = message
+                else:
+                    hellos.pop(host, None)
+        return [hellos[host] for host in range(count)]
+
+    def _lay_out(self, hellos: list[dict[str, Any]]) -> None:
+        first = hellos[0]
+        tree, self.actions = (
+            Tree(rebuild(first[key])) for key in ("observation_space", "action_space")
+        )
+        self.mode, self.render_mode = AutoresetMode(first["autoreset_mode"]), first["render_mode"]
+        self.metadata = wire.from_data(first["metadata"])
+        self.hosts, heads, size = [], [], 0
+        for hello in hellos:
+            self._check_hello(hello, tree)
+            count = hello["num_envs"]
+            self.hosts.append(Host(hello["url"], size, count, hello["outbox"]))
+            heads.append(size + (np.arange(count) if hello["heads"] is None else hello["heads"]))
+            size += count
+        if any(hello["heads"] is not None for hello in hellos):
+            self.heads = np.concatenate(heads)
+        arrays = [np.zeros(shape, dtype) for shape, dtype in Rows.fields(tree, size, 1)]
+        self.table = Table(tree, Rows(tree, arrays))
+        self.offline, self._cut, self._open = np.zeros((3, size), bool)
+        self._seeds: list[int | None] = [None] * size
+        self._resets: dict[int, tuple[int | None, Any]] = {}  # that `reset` asked for, undelivered
+
+    def _check_hello(self, hello: dict[str, Any], tree: Tree, count: int | None = None) -> None:
+        if hello["version"] != wire.VERSION:
+            raise ConfigError(
+                f"{hello['url']} speaks version {hello['version']}, not {wire.VERSION}."
+            )
+        for what, theirs, ours in (
+            ("observation space", rebuild(hello["observation_space"]), tree.space),
+            ("action space", rebuild(hello["action_space"]), self.actions.space),
+            ("autoreset mode", hello["autoreset_mode"], self.mode.value),
+            ("env count", hello["num_envs"], count or hello["num_envs"]),
+        ):
+            if theirs != ours:
+                raise ConfigError(f"{hello['url']} has the {what} {theirs}, but {ours} is needed.")
+
+    def _submit(
+        self, ids: np.ndarray, columns: Sequence[np.ndarray], horizon: int, barrier: bool
+    ) -> None:
+        wire.check_action_values(self.actions, columns)
+        if horizon > wire.MAX_CHUNK or (horizon and self.heads is not None):
+            raise InvalidAction(f"A chunk needs single envs, and at most {wire.MAX_CHUNK} steps.")
+        self.table.pending[ids] = True
+        cut = self._cut[ids]
+        for host in self.hosts:
+            if (mine := host.own(ids) & ~cut).any():
+                actions = [wire.to_data(c[:, mine] if horizon else c[mine]) for c in columns]
+                request = {"type": "step", "ids": ids[mine] - host.first, "actions": actions}
+                self._links.send(
+                    host.outbox, request | {"horizon": horizon, "tolerance": self.tolerance}
+                )
+        if cut.any():
+            self._answer_cut(ids[cut])
+
+    def reset(self, ids: np.ndarray, seeds: Sequence[int | None], options: Any) -> None:
+        self.table.pending[ids] = True
+        self._open[ids] = False
+        for i in ids.tolist():
+            self._resets[i] = (seeds[i], options)
+            self._seeds[i] = self._seeds[i] if seeds[i] is None else seeds[i]
+        self._send_resets(ids)
+
+    def _send_resets(self, ids: np.ndarray) -> None:
+        for host in self.hosts:
+            mine = ids[host.own(ids)].tolist()
+            if not mine or host.outbox is None:
+                continue
+            seeds = [
+                self._resets[i][0] if i in self._resets else fresh_seed(self._seeds[i], host.losses)
+                for i in mine
+            ]
+            options = self._resets.get(mine[0], (None, None))[1]
+            request = {"type": "reset", "ids": np.array(mine) - host.first}
+            self._cut[mine] = False
+            self._links.send(
+                host.outbox,
+                request | {"seeds": wire.to_data(seeds), "options": wire.to_data(options)},
+            )
+
+    def _answer_cut(self, ids: np.ndarray) -> None:
+        """These envs are running, and their job cannot be done."""
+        table, rows = self.table, self.table.rows
+        same_step, lost = self.mode is AutoresetMode.SAME_STEP, self._open[ids]
+        for i in ids[lost].tolist():
+            table.repeat_last(i, as_final=False)
+            if same_step:
+                table.repeat_last(i, as_final=True)
+                table.extras[i] = {"final_info": {}}
+            rows.flags[:, i] = False, True, False, True
+            rows.reward[i] = rows.steps[i] = rows.seconds[i] = rows.schema[i] = 0
+            table.finished.append(i)
+        self._open[ids] = False
+        self._send_resets(ids[~lost])
+
+    def _sleep(self, seconds: float) -> None:
+        if not self._links.inbox and seconds:
+            self._poll(seconds * 1000)
+        with suppress(BlockingIOError):
+            self._links.bell.recv(4096)
+
+    def _absorb(self, sleep: float) -> None:
+        self._sleep(sleep)
+        try:
+            while self._links.inbox:
+                index, message = self._links.inbox.popleft()
+                if isinstance(message, Exception):
+                    raise message
+                try:
+                    self._read(self.hosts[index], message)
+                except wire.MALFORMED as error:
+                    if isinstance(error, (ConfigError, InvalidAction)):
+                        raise
+                    raise ProtocolError(
+                        f"{self.hosts[index].url} sent a malformed message: {error!r}"
+                    ) from None
+            for host in self.hosts:
+                if host.outbox is None and time.monotonic() - host.lost_at > (
+                    self._rejoin_timeout or 0
+                ):
+                    raise self._died(host, f"did not rejoin within {self._rejoin_timeout:g} s")
+        except Exception as error:
+            self.failure = error
+            raise
+
+    def _read(self, host: Host, message: dict[str, Any]) -> None:
+        table = self.table
+        match message["type"]:
+            case "rows":
+                ids = wire.check_ids(message["ids"], host.count) + host.first
+                if not table.running()[ids].all():
+                    raise ValueError("it has results that were not asked for")
+                wire.unpack_rows(message, table, ids, host.first)
+                ended = table.rows.flags[:2, ids].any(axis=0)
+                self._open[ids] = ~ended | (self.mode is AutoresetMode.SAME_STEP)
+                for i in ids.tolist() if self._resets else ():
+                    self._resets.pop(i, None)
+            case "hello":
+                self._check_hello(message, table.tree, host.count)
+                host.outbox, host.url = message["outbox"], message["url"]
+                self.offline[host.span] = False
+                logger.info(f"{host.url} has rejoined.")
+                ids = table.everyone[host.span]
+                self._send_resets(ids[table.running()[ids]])
+            case "lost" if host.outbox is not None and not host.dismissed:
+                self._lose(host, message["why"])
+            case "error" if message.get("request") is None:
+                if host.outbox is not None:  # else it is busy with another client: keep trying
+                    raise wire.error_from(message, host.url, host.first)
+            case "error":
+                self._replies[message["request"]] = wire.error_from(message, host.url, host.first)
+            case "reply":
+                self._replies[message["request"]] = message
+                host.dismissed = "png" not in message
+
+    def _lose(self, host: Host, why: str) -> None:
+        error = self._died(host, f"was lost ({why})")
+        if self._rejoin_timeout is None:
+            raise error
+        logger.warning(f"{error} They are offline until it rejoins.")
+        self.on_fault(Fault("offline", error.env_ids, str(error)))
+        host.outbox, host.lost_at, host.losses = None, time.monotonic(), host.losses + 1
+        self.offline[host.span] = self._cut[host.span] = True
+        ids = self.table.everyone[host.span]
+        self._answer_cut(ids[self.table.running()[ids]])
+
+    @staticmethod
+    def _died(host: Host, what: str) -> WorkerDied:
+        ids = tuple(range(host.first, host.first + host.count))
+        return WorkerDied(f"The host {host.url} of envs {ids[0]} to {ids[-1]} {what}.", ids)
+
+    def ask(self, host: Host, request: dict[str, Any], timeout: float | None) -> dict[str, Any]:
+        if host.outbox is None:
+            raise NotReady(f"{host.url} is offline.")
+        number, losses = next(self._numbers), host.losses
+        self._replies.clear()
+        self._links.send(host.outbox, {**request, "request": number})
+        answered: Callable[[], int] = lambda: number not in self._replies and host.losses == losses  # noqa: E731
+        if not self.wait(answered, timeout):
+            raise CallTimeout(f"{host.url} did not answer {request['type']} in {timeout} s.")
+        reply = self._replies.pop(number, self._died(host, "was lost"))
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def call(self, verb: str, name: str, args: Any, kwargs: Any, ids: Sequence[int]) -> list[Any]:
+        raise ConfigError("A host does not let clients use its envs' attributes or methods.")
+
+    def _bells(self) -> list[int]:
+        return [self._links.bell.fileno()]
+
+    def close(self, timeout: float = 3.0) -> None:
+        self._bells_will_change()
+        self._links.close(timeout)

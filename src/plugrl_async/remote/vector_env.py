@@ -1,0 +1,75 @@
+"""`RemoteVectorEnv`: the envs of one or several hosts as one vector env."""
+
+import io
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from PIL import Image
+
+from plugrl_async import network
+from plugrl_async.errors import ConfigError
+from plugrl_async.remote import wire
+from plugrl_async.remote.links import Links
+from plugrl_async.remote.source import RemoteSource
+from plugrl_async.vector.base import SkippingVectorEnv, check_skipping
+
+
+class RemoteVectorEnv(SkippingVectorEnv):
+    """Envs are numbered through the hosts in order. `close` only detaches."""
+
+    _source: RemoteSource
+
+    def __init__(
+        self,
+        addresses: str | Sequence[str | Callable[[], str]],
+        *,
+        skip: float = 0.0,
+        max_lag: int | None = None,
+        dummy: Literal["last", "zeros"] = "last",
+        copy: bool = True,
+        on_error: Literal["raise", "restart"] = "raise",
+        token: str | None = None,
+        tls_ca: Path | str | None = None,
+        connect_timeout: float = 60.0,
+        host_timeout: float = 20.0,
+        rejoin_timeout: float = 600.0,
+        record_episodes: bool = True,
+    ) -> None:
+        """An address is "host:port", a ws:// or wss:// URL, or a function that finds the URL.
+
+        A host that is silent for `host_timeout` seconds counts as lost.
+        """
+        check_skipping(skip, max_lag, dummy)
+        listed = [addresses] if isinstance(addresses, str) else list(addresses)
+        if not listed or on_error not in ("raise", "restart"):
+            raise ConfigError("Give at least one address, and on_error 'raise' or 'restart'.")
+        if min(connect_timeout, host_timeout, rejoin_timeout) <= 0:
+            raise ConfigError("Timeouts must be above 0.")
+        locators = [a if callable(a) else partial(str, network.url_for(a, 8100)) for a in listed]
+        links = Links(locators, token or os.environ.get(wire.TOKEN_VARIABLE), tls_ca, host_timeout)
+        rejoin = rejoin_timeout if on_error == "restart" else None
+        source = RemoteSource(links, len(listed), connect_timeout, rejoin)
+        super().__init__(source, skip, max_lag, dummy, copy, record_episodes)
+
+    def render_png(self, env_id: int, timeout: float | None = None) -> bytes:
+        """One env's picture. If it is in a step, the picture is from after that step."""
+        self._open("render")
+        ids = self._ids([env_id])
+        host = next(host for host in self._source.hosts if host.own(ids).all())
+        return self._source.ask(host, {"type": "render", "ids": ids - host.first}, timeout)["png"]
+
+    def render(self) -> tuple[Any, ...]:
+        pictures = (self.render_png(i) for i in range(self.num_envs))
+        return tuple(np.asarray(Image.open(io.BytesIO(png), formats=["PNG"])) for png in pictures)
+
+    def shutdown(self, timeout: float | None = 10.0) -> None:
+        """End the hosts, which must have been started with --allow-shutdown, and close."""
+        source = self._open("shutdown")
+        assert isinstance(source, RemoteSource)
+        for host in source.hosts:
+            source.ask(host, {"type": "shutdown"}, timeout)
+        self.close()

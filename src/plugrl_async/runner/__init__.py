@@ -1,0 +1,1 @@
+"""Everything around a job: options, processes, signals, the run folder and the display."""

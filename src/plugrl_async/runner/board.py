@@ -1,0 +1,160 @@
+"""Merge the reports of all processes into the display, the run folder and the metrics."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from loguru import logger
+
+from plugrl_async.recording.files import FORMAT_VERSION, append_json, write_json
+from plugrl_async.runner.base import Runner
+from plugrl_async.runner.display import Display, progress_line
+from plugrl_async.runner.scores import score_table
+from plugrl_async.runner.shard import Report
+from plugrl_async.stats import summarize
+
+_RATE_WINDOW = 5.0
+
+
+class Board:
+    """Sets `stop` when a process fails, or when all have reached their limits."""
+
+    def __init__(
+        self, runner: Runner, folder: Path, world: int, display: Display, stop: threading.Event
+    ) -> None:
+        self._runner, self._folder, self._world = runner, folder, world
+        self._display, self._stop = display, stop
+        self._lock = threading.RLock()
+        self._reports: dict[int, Report] = {}
+        self._retired: list[dict[str, Any]] = []  # the last snapshots of processes that were lost
+        self._history: deque[tuple[float, int]] = deque()
+        self._began = time.monotonic()
+        self._note_at = 0.0
+        self._complained = False
+        self._tensorboard: Any = None
+        self.error: str | None = None
+
+    def serve_metrics(self, stack: ExitStack) -> None:
+        runner = self._runner
+        if runner.metrics_port is None and not runner.tensorboard:
+            return
+        from plugrl_async.recording.metrics import Prometheus, TensorBoard
+
+        if runner.metrics_port is not None:
+            server = Prometheus(
+                runner.metrics_host, runner.metrics_port, self._folder.name, self.view
+            )
+            stack.callback(server.close)
+            logger.info(f"Metrics: {server.url}")
+        if runner.tensorboard:
+            self._tensorboard = TensorBoard(self._folder / "tensorboard")
+            stack.callback(self._tensorboard.close)
+
+    def done(self, rank: int) -> bool:
+        return bool(self._reports.get(rank, {}).get("done"))
+
+    def fail(self, rank: int, error: str) -> None:
+        self.error = self.error or (f"Process {rank}: {error}" if self._world > 1 else error)
+        self._stop.set()
+
+    def lost(self, rank: int, message: str) -> None:
+        """A process is gone and will be started again. What it counted still counts."""
+        logger.warning(message)
+        with self._lock:
+            if rank in self._reports:
+                snapshot = self._reports.pop(rank)["snapshot"]
+                snapshot["faults"]["collector"] = 1
+                self._retired.append(snapshot)
+            event = {"time": time.time(), "kind": "collector", "message": message, "process": rank}
+            self._write(append_json, "events.jsonl", event)
+
+    def update(self, rank: int, report: Report) -> None:
+        with self._lock:
+            self._reports[rank] = report
+            for level, message in report["logs"]:
+                logger.log(level, f"[process {rank}] {message}")
+            for event in report["events"]:
+                self._write(append_json, "events.jsonl", {**event, "process": rank})
+            if report.get("error"):
+                self.fail(rank, report["error"])
+            reports = list(self._reports.values())
+            if len(reports) == self._world and all(r["reached"] or r.get("done") for r in reports):
+                self._stop.set()
+            self._show(reports)
+
+    def _show(self, reports: list[Report]) -> None:
+        now = time.monotonic()
+        steps = sum(s["env_steps"] for s in self._snapshots())
+        if not steps:
+            built = sum(report["built"][0] for report in reports)
+            total = self._world * max(report["built"][1] for report in reports)
+            doing = (
+                "resetting and connecting" if built >= total else f"{built} of {total} envs built"
+            )
+            self._display.status(f"Starting: {doing} ({now - self._began:.0f} s)")
+            self._history = deque([(now, 0)])
+            return
+        self._history.append((now, steps))
+        while len(self._history) > 2 and now - self._history[1][0] > _RATE_WINDOW:
+            self._history.popleft()
+        summary, snapshots = self.view()
+        self._display.status(progress_line(summary))
+        if now >= self._note_at:
+            self._note_at = now + min(60.0, max(1.0, (now - self._began) / 300))
+            scalars = {k: v for k, v in summary.items() if not isinstance(v, (list, dict, str))}
+            self._write(append_json, "timeline.jsonl", {"time": time.time(), **scalars})
+            self._write(write_json, "summary.json", summary)
+            if self._tensorboard is not None:
+                self._tensorboard.add(summary, snapshots)
+
+    def _snapshots(self) -> list[dict[str, Any]]:
+        return [self._reports[rank]["snapshot"] for rank in sorted(self._reports)] + self._retired
+
+    def view(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        with self._lock:
+            snapshots = self._snapshots()
+            live = snapshots[: len(self._reports)]
+            (start, before), (end, after) = (
+                (self._history or [(0.0, 0)])[0],
+                (self._history or [(0.0, 0)])[-1],
+            )
+            return {
+                "format_version": FORMAT_VERSION,
+                **summarize(snapshots),
+                "current_steps_per_second": (after - before) / (end - start)
+                if end > start
+                else 0.0,
+                "memory_bytes": sum(report["memory"] for report in self._reports.values()),
+                "steps_by_env": [n for snapshot in live for n in snapshot["steps"]],
+                "seconds_by_env": [t for snapshot in live for t in snapshot["busy"]],
+            }, snapshots
+
+    def finish(self, interrupted: bool) -> dict[str, Any]:
+        self._display.status("")
+        summary, _ = self.view()
+        reports = [self._reports[rank] for rank in sorted(self._reports)]
+        reason = "interrupted" if interrupted else "finished"
+        if any(report.get("reason") == "server stopped" for report in reports):
+            reason = "server stopped"
+        summary |= {"reason": "failed" if self.error else reason, "error": self.error}
+        summary |= {"run_dir": str(self._folder), "notes": self._runner._notes()}
+        if any(report.get("result") is not None for report in reports):
+            summary["results"] = [report.get("result") for report in reports]
+        if any(report.get("evaluated") is not None for report in reports):
+            table = score_table([e for report in reports for e in report.get("evaluated") or ()])
+            summary["evaluation"] = table
+            self._write(write_json, "evaluation.json", {"format_version": FORMAT_VERSION, **table})
+        self._write(write_json, "summary.json", summary)
+        return summary
+
+    def _write(self, write: Callable[[Path, Any], None], name: str, value: Any) -> None:
+        try:
+            write(self._folder / name, value)
+        except OSError as error:  # the collecting itself can go on
+            if not self._complained:
+                logger.warning(f"{self._folder / name} cannot be written: {error}. Going on.")
+            self._complained = True

@@ -1,0 +1,77 @@
+"""Progress on stderr: one live line on a terminal, plain lines now and then elsewhere."""
+
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+
+class Display:
+    def __init__(self) -> None:
+        self._live = sys.stderr.isatty()
+        self._lock = threading.RLock()
+        self._status = ""
+        self._began = time.monotonic()
+        self._due = self._began + 1.0
+
+    def write(self, text: str) -> None:
+        """Print above the live line."""
+        with self._lock, suppress(OSError):  # a closed terminal must not end the run
+            sys.stderr.write(f"\r\x1b[K{text}{self._status}" if self._live else text)
+            sys.stderr.flush()
+
+    def status(self, line: str) -> None:
+        now = time.monotonic()
+        if self._live:
+            self._status = line[: shutil.get_terminal_size().columns - 1]
+            self.write("")
+        elif line and now >= self._due:
+            self._due = now + min(60.0, max(5.0, (now - self._began) / 20))
+            self.write(f"{time.strftime('%H:%M:%S')} {line}\n")
+
+
+def _return(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.1f}"
+
+
+def progress_line(summary: Mapping[str, Any]) -> str:
+    line = (
+        f"{summary['current_steps_per_second']:,.0f} steps/s | {summary['episodes']:,} episodes | "
+        f"return {_return(summary['recent_return'])} | skipped {summary['skipped_share']:.0%} | "
+        f"bottleneck: {summary['bottleneck']} | {summary['env_steps']:,} steps"
+    )
+    for key, label in (
+        ("saved_episodes", "saved"),
+        ("restarts", "restarts"),
+        ("reconnects", "reconnects"),
+    ):
+        if summary[key]:
+            line += f" | {summary[key]:,} {label}"
+    return line
+
+
+def summary_text(summary: Mapping[str, Any]) -> str:
+    scored, episodes = summary["scored_episodes"], summary["episodes"]
+    rows = {
+        "Ended": f"{summary['reason']}, after {timedelta(seconds=round(summary['seconds']))} "
+        f"(and {summary['startup_seconds']:.1f} s to start)",
+        "Env steps": f"{summary['env_steps']:,} ({summary['steps_per_second']:,.0f} per second)",
+        "Episodes": f"{episodes:,}",
+        "Mean return": _return(summary["mean_return"])
+        + (f" over {scored:,} whole games" if scored != episodes else ""),
+        "Skipped": f"{summary['skipped_share']:.1%} of rows",
+        "Bottleneck": summary["bottleneck"],
+    }
+    if summary["restarts"] or summary["reconnects"] or summary["possibly_lost_steps"]:
+        rows["Faults"] = (
+            f"{summary['restarts']} restarts, {summary['reconnects']} reconnects, "
+            f"{summary['possibly_lost_steps']:,} steps that the server did not confirm"
+        )
+    if summary["saved_episodes"]:
+        rows["Saved"] = f"{summary['saved_episodes']:,} episodes, {summary['saved_steps']:,} steps"
+    rows["Run folder"] = summary["run_dir"]
+    return "\n".join([*(f"{label:<12}{text}" for label, text in rows.items()), *summary["notes"]])

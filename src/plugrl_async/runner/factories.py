@@ -1,0 +1,48 @@
+"""Turn options into env factories and engine arguments."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from plugrl_async.envs.family import Family, Spot
+from plugrl_async.envs.wrappers import StepLimit
+from plugrl_async.runner.base import EngineOptions
+
+_PASSED_ON = (
+    *("skip", "max_lag", "backend", "on_error", "max_restarts", "step_timeout", "reset_timeout"),
+    *("start_timeout", "recycle_episodes", "recycle_memory_mb"),
+)
+
+
+def spots(options: EngineOptions, rank: int = 0, world: int = 1) -> list[Spot]:
+    count, told = options.num_envs, options.runner.pass_proc_id
+    process = (rank, world) if told else (None, None)
+    return [Spot(rank * count + i, world * count, i, *process) for i in range(count)]
+
+
+def factory(options: EngineOptions, spot: Spot, lock: Path | None = None) -> Callable[[], Any]:
+    limit = options.runner.max_episode_steps or options.env.max_episode_steps
+    return partial(_make, options.env, spot, limit, lock if options.runner.use_env_lock else None)
+
+
+def _make(family: Family, spot: Spot, limit: int | None, lock: Path | None) -> Any:
+    if lock is None:
+        env = family.make(spot)
+    else:
+        with FileLock(lock):
+            env = family.make(spot)
+    return env if limit is None else StepLimit(env, limit)
+
+
+def engine_arguments(options: EngineOptions, cores: int | None = None) -> dict[str, Any]:
+    arguments = {name: getattr(options, name) for name in _PASSED_ON}
+    arguments |= {"context": options.runner.start_method, "num_workers": cores}
+    arguments |= options.env.engine_options(options.num_envs)
+    if options.num_workers is not None:
+        arguments["num_workers"] = options.num_workers
+    if options.handover != "auto":
+        arguments["handover"] = options.handover == "on"
+    return arguments

@@ -1,0 +1,140 @@
+"""Our own runners: collecting and evaluating over the wire."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, Literal
+
+from plugrl_async.client.options import ClientOptions
+from plugrl_async.errors import ConfigError
+from plugrl_async.loading import require
+from plugrl_async.runner.base import Runner, check_above
+from plugrl_async.server.options import PolicyOptions, ServerOptions
+
+
+class Collect(PolicyOptions, ClientOptions, Runner):
+    """Step envs on a PlugRL server's actions. With no server named, an embedded one runs."""
+
+    server_host: str | None = None
+    """The server's host, or a whole ws:// or wss:// URL."""
+    server_port: int | None = None
+    """The server's port. Default: 8000."""
+
+    @property
+    def _embedded(self) -> bool:
+        return self.server_host is None and self.server_port is None
+
+    def check(self) -> None:
+        from plugrl_async import network
+
+        super().check()
+        self.check_client(self.num_envs)
+        self.check_policy()
+        if self._embedded:
+            if (self.runner.replan_steps or 0) > self.action_horizon:
+                raise ConfigError(
+                    f"--runner.replan-steps {self.runner.replan_steps} exceeds --action-horizon "
+                    f"{self.action_horizon}. Lower the first or raise the second."
+                )
+            return
+        for option in fields(PolicyOptions):
+            if getattr(self, option.name) != option.default:
+                raise ConfigError(
+                    f"--{option.name.replace('_', '-')} is for the embedded server, and another "
+                    "is named. Pass it to `plugrl-async serve-policy`, or name no server."
+                )
+        host = self.server_host or "127.0.0.1"
+        default_port = None if "://" in host else 8000
+        self._url = network.url_for(
+            host, default_port if self.server_port is None else self.server_port
+        )
+
+    def _services(self, stack: Any) -> Callable[[], None]:
+        if not self._embedded:
+            return lambda: None
+        from plugrl_async.server.embedded import EmbeddedServer
+
+        given = {option.name: getattr(self, option.name) for option in fields(PolicyOptions)}
+        # Our own client is trusted with any size, and a frozen one is not the server's to end.
+        options = ServerOptions(**given, seed=self.runner.seed, max_message_mb=2**14)
+        server = stack.enter_context(EmbeddedServer(options))
+        self._url = server.url
+        return server.check
+
+    def _notes(self) -> list[str]:
+        notes = super()._notes()
+        if self._embedded and self.policy is None:
+            notes.insert(
+                0,
+                "The policy is random, from an embedded server. --server-host and --server-port "
+                "name a real one.",
+            )
+        return notes
+
+    def run(self) -> None:
+        envs = self._shard.make_envs(streaming=True, autoreset_mode="SameStep")
+        self._stream(envs, self.seed, self._shard.should_stop, None)
+
+    def _stream(self, envs: Any, seed: Any, should_stop: Callable[[], bool], wanted: Any) -> None:
+        from plugrl_async.client.pipeline import Pipeline
+        from plugrl_async.system import run_loop
+
+        shard = self._shard
+        shard.reset(envs, seed)
+        text, replan = self.env.wire_text(), self.runner.replan_steps
+        pipeline = Pipeline(
+            envs,
+            self._url,
+            self,
+            shard.stats,
+            should_stop,
+            text=text,
+            replan_steps=replan,
+            wanted=wanted,
+        )
+        shard.reason = run_loop(pipeline.run())
+
+
+class Evaluate(Collect):
+    """Score a policy, from a server or --policy, on a fixed set of seeded episodes."""
+
+    on_error: Literal["restart", "raise"] = "raise"
+    """A restart would change the episodes, so evaluation always raises."""
+    render: Literal["none", "human", "gif"] = "none"
+    """Show env 0 in a window, or save its episodes as GIFs in the run folder."""
+    gif_fps: float = 30.0
+
+    def check(self) -> None:
+        super().check()
+        check_above(0, self, "", "gif_fps")
+        if self.num_episodes is None:
+            raise ConfigError("eval needs --num-episodes N.")
+        if self.on_error == "restart":
+            raise ConfigError("eval cannot restart envs: that would change which episodes count.")
+        if self.render == "human":
+            require("classic", "pygame")
+
+    def _notes(self) -> list[str]:
+        return super()._notes()[:-1] if self.dataset is None else super()._notes()
+
+    def run(self) -> None:
+        from plugrl_async.runner.evaluation import Evaluation
+
+        shard = self._shard
+        assert self.num_episodes is not None
+        evaluation = Evaluation(shard, self.num_episodes, self.render, self.gif_fps)
+        if evaluation.envs is not None:
+            shard.finished = lambda: not evaluation.wanted.any()
+            self._stream(evaluation.envs, None, shard.should_stop, evaluation.wanted)
+
+
+class Custom(Runner):
+    """What `plugrl-async run` adds to a user's runner."""
+
+    eval: bool = False
+    """Do not call run: evaluate the runner's `act` on --num-episodes episodes."""
+
+    def _main(self) -> Any:
+        if self.eval:
+            self.evaluate()
+            return None
+        return self.run()

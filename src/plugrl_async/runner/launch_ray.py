@@ -1,0 +1,84 @@
+"""Run a job's processes as Ray actors, and start again those that are lost."""
+
+import copy
+import queue
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from plugrl_async.remote.cluster import RayCluster
+from plugrl_async.runner.base import Runner
+from plugrl_async.runner.board import Board
+from plugrl_async.runner.launch_local import forward_logs
+from plugrl_async.runner.shard import Place, Report, Shard
+
+
+class _Collector:
+    def __init__(self, runner: Runner, place: Place) -> None:
+        self._reports: queue.SimpleQueue[Report] = queue.SimpleQueue()
+        self._stop = threading.Event()
+        shard = Shard(runner, place, self._reports.put, self._stop)
+        forward_logs(shard)
+        threading.Thread(target=shard.run, daemon=True).start()
+
+    def poll(self, stop: bool) -> Report:
+        if stop:
+            self._stop.set()
+        return self._reports.get()
+
+
+def launch_ray(runner: Runner, folder: Path, board: Board, stop: threading.Event) -> None:
+    world = runner.num_procs
+    with RayCluster(runner.ray_address) as cluster:
+        ray = cluster.ray
+        cores, cpus = cluster.share(world, runner.num_workers)
+        if runner.dataset is not None:
+            runner.dataset = runner.dataset.resolve()
+        places = [Place(folder.resolve(), rank, world, cores, alone=True) for rank in range(world)]
+        jobs, last = [runner] * world, dict[int, dict[str, Any]]()
+        failures = [0] * world
+        actors = [cluster.place(_Collector, cpus, runner, place) for place in places]
+        polls = {actor.poll.remote(False): rank for rank, actor in enumerate(actors)}
+        stopped_at = None
+        while polls:
+            for poll in ray.wait(list(polls), timeout=0.2)[0]:
+                rank = polls.pop(poll)
+                try:
+                    report = ray.get(poll)
+                except ray.exceptions.RayError as error:
+                    failures[rank] += 1
+                    if runner.on_error == "raise" or failures[rank] > runner.max_restarts:
+                        board.fail(rank, f"Its Ray actor was lost: {error}")
+                    if stop.is_set():
+                        continue
+                    board.lost(rank, f"Collector {rank} was lost. Starting it again.\n{error}")
+                    places[rank] = replace(places[rank], life=places[rank].life + 1)
+                    jobs[rank] = _what_is_left(jobs[rank], last.pop(rank, None))
+                    actors[rank] = cluster.place(_Collector, cpus, jobs[rank], places[rank])
+                else:
+                    last[rank] = report["snapshot"]
+                    failures[rank] *= not last[rank]["episodes"]
+                    board.update(rank, report)
+                if board.done(rank):
+                    ray.kill(actors[rank])
+                else:
+                    polls[actors[rank].poll.remote(stop.is_set())] = rank
+            if stop.is_set():
+                stopped_at = stopped_at or time.monotonic()
+                if time.monotonic() - stopped_at > 3:  # one that never found a place never answers
+                    polls = {poll: rank for poll, rank in polls.items() if rank in last}
+
+
+def _what_is_left(runner: Runner, done: dict[str, Any] | None) -> Runner:
+    """The same job, with its limits lowered by what a lost process had done."""
+    rest = copy.copy(runner)
+    for limit, key in (
+        ("num_steps", "env_steps"),
+        ("num_episodes", "episodes"),
+        ("duration", "seconds"),
+    ):
+        if done is not None and getattr(rest, limit) is not None:
+            setattr(rest, limit, max(0, getattr(rest, limit) - done[key]))
+    return rest

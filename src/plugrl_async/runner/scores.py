@@ -1,0 +1,82 @@
+"""Evaluation results with 95% confidence intervals."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+_Z = statistics.NormalDist().inv_cdf(0.975)
+_SMALL_T = {1: 12.7062, 2: 4.3027, 3: 3.1824, 4: 2.7764}
+
+
+def _student(freedom: int) -> float:
+    """Student's t at 97.5%, by its series in 1/freedom, which is within 0.1% from 5 on."""
+    z, n = _Z, freedom
+    terms = (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96
+    third = (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384
+    return _SMALL_T.get(n, z + terms[0] / n + terms[1] / n**2 + third / n**3)
+
+
+def mean_interval(values: Sequence[float]) -> list[float] | None:
+    if len(values) < 2 or not all(map(math.isfinite, values)):
+        return None
+    half = _student(len(values) - 1) * statistics.stdev(values) / math.sqrt(len(values))
+    return [statistics.fmean(values) - half, statistics.fmean(values) + half]
+
+
+def wilson_interval(successes: int, count: int) -> list[float]:
+    centre = (successes + _Z**2 / 2) / (count + _Z**2)
+    half = _Z * math.sqrt(successes * (count - successes) / count + _Z**2 / 4) / (count + _Z**2)
+    return [max(0.0, centre - half), min(1.0, centre + half)]
+
+
+def _scores(episodes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    returns = [episode["return"] for episode in episodes]
+    successes = sum(episode["success"] for episode in episodes)
+    scores = {
+        "episodes": len(episodes),
+        "mean_return": statistics.fmean(returns),
+        "return_interval": mean_interval(returns),
+        "success_rate": successes / len(episodes),
+        "success_interval": wilson_interval(successes, len(episodes)),
+    }
+    if episodes[0]["normalized"] is not None:
+        normalized = [episode["normalized"] for episode in episodes]
+        scores["normalized_score"] = statistics.fmean(normalized)
+        scores["normalized_interval"] = mean_interval(normalized)
+    return scores
+
+
+def score_table(episodes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    episodes = sorted(episodes, key=lambda episode: episode["seed"])
+    tasks = dict.fromkeys(episode["task"] for episode in episodes)
+    return {
+        "overall": _scores(episodes) if episodes else None,
+        "tasks": {task: _scores([e for e in episodes if e["task"] == task]) for task in tasks},
+        "episodes": episodes,
+    }
+
+
+def format_scores(table: Mapping[str, Any]) -> str:
+    def cell(scores: Mapping[str, Any], key: str, interval: str, form: str) -> str:
+        bounds = scores.get(interval)
+        value = format(scores[key], form) if key in scores else "-"
+        return f"{value} [{bounds[0]:{form}}, {bounds[1]:{form}}]" if bounds else value
+
+    named = dict(table["tasks"])
+    if len(named) > 1:
+        named["all tasks"] = table["overall"]
+    rows = [["task", "episodes", "return [95%]", "success [95%]", "normalised [95%]"]]
+    for task, scores in named.items():
+        rows.append([task, str(scores["episodes"])])
+        rows[-1].append(cell(scores, "mean_return", "return_interval", ".2f"))
+        rows[-1].append(cell(scores, "success_rate", "success_interval", ".0%"))
+        rows[-1].append(cell(scores, "normalized_score", "normalized_interval", ".1f"))
+    return align(
+        [row if "normalized_score" in (table["overall"] or ()) else row[:4] for row in rows]
+    )
+
+
+def align(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

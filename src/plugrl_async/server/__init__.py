@@ -1,0 +1,1 @@
+"""The policy server: a real PlugRL server for trying, testing and small-scale training."""

@@ -1,0 +1,215 @@
+"""Count what an engine delivers, and merge the counts of several processes into a summary."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from plugrl_async.vector.base import SkippingVectorEnv
+from plugrl_async.vector.source import Fault, Tap
+from plugrl_async.vector.table import Extras
+
+BUCKETS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 60.0, 600.0)
+"""Upper bounds, in seconds, of the step and round-trip histograms."""
+_BOUNDS = np.array(BUCKETS)
+_SUMMED = (
+    *("env_steps", "episodes", "scored", "score_sum", "successes", "rows", "skipped"),
+    *("env_wait", "network", "server_wait", "disk_wait", "sent_bytes"),
+    *("reconnects", "possibly_lost", "markers", "saved_episodes", "saved_steps"),
+)
+
+
+@dataclass(frozen=True)
+class Episode:
+    env_id: int
+    number: int  # among its env's episodes, from 0
+    length: int
+    episode_return: float
+    success: bool
+    score: float | None  # what people are shown: the return, or for Atari a whole game's
+    info: dict[str, Any]
+
+
+class Stats(Tap):
+    def __init__(self, window: int = 100) -> None:
+        self.created = time.monotonic()
+        self.first_step: float | None = None
+        self.last_step = 0.0
+        self.env_steps = self.episodes = self.scored = self.successes = 0
+        self.rows = self.skipped = self.sent_bytes = 0
+        self.reconnects = self.possibly_lost = self.markers = 0
+        self.saved_episodes = self.saved_steps = 0
+        self.score_sum = self.env_wait = self.network = self.server_wait = self.disk_wait = 0.0
+        self.lockstep = False
+        self.num_workers = 0
+        self.faults: Counter[str] = Counter()
+        self.recent_scores: deque[float] = deque(maxlen=window)
+        self.recent_successes: deque[bool] = deque(maxlen=window)
+        self.step_times = np.zeros(len(BUCKETS) + 1, np.int64)
+        self.round_trips = np.zeros(len(BUCKETS) + 1, np.int64)
+        self.round_trip_sum = 0.0
+        self.steps = np.zeros(0, np.int64)  # by env, like `busy`
+        self.busy = np.zeros(0)
+        self.on_event: Callable[[dict[str, Any]], None] = lambda event: None
+        self.on_episode: list[Callable[[Episode], None]] = []
+
+    def attach(self, envs: SkippingVectorEnv, counts_skips: bool = False) -> None:
+        """With `counts_skips`, every env still pending at a delivery counts as skipped."""
+        self._counts_skips = counts_skips
+        source, size = envs._source, envs.num_envs
+        self._table, self._same_step = source.table, source.mode is AutoresetMode.SAME_STEP
+        self._games = bool(envs.metadata.get("scores_games"))
+        self.num_workers = getattr(envs, "num_workers", 1)
+        if len(self.steps) != size:
+            self.busy, self.steps = np.zeros(size), np.zeros(size, np.int64)
+        self._returns, self.last_return = np.zeros((2, size))
+        counters = np.zeros((5, size), np.int64)
+        self._lengths, self.chunks, self.last_length, self.last_chunks, self._numbers = counters
+        self.last_success = np.zeros(size, bool)
+        source.taps.append(self)
+        source.on_fault = self._fault
+
+    def event(self, kind: str, message: str, **details: Any) -> None:
+        self.on_event({"time": time.time(), "kind": kind, "message": message, **details})
+
+    def _fault(self, fault: Fault) -> None:
+        self.faults[fault.kind] += 1
+        self.event(fault.kind, fault.message, env_ids=list(fault.env_ids))
+
+    def accepted(self, ids: np.ndarray, columns: Sequence[np.ndarray], horizon: int) -> None:
+        if self.first_step is None:
+            self.first_step = time.monotonic()
+
+    def delivered(self, ids: np.ndarray, extras: Extras) -> None:
+        if not len(ids):
+            return
+        rows = self._table.rows
+        steps, flags = rows.steps[ids], rows.flags[:, ids]
+        if flags[2].any():
+            fresh = ids[flags[2]]
+            self._returns[fresh] = self._lengths[fresh] = self.chunks[fresh] = 0
+        if self._counts_skips and self.first_step is not None:
+            self.rows += len(ids)
+            self.skipped += int(np.count_nonzero(self._table.pending))
+        stepped = steps > 0
+        seconds = rows.seconds[ids] * stepped
+        self.last_step = time.monotonic()
+        self.env_steps += int(steps.sum())
+        self.steps[ids] += steps
+        self.busy[ids] += seconds
+        self._returns[ids] += rows.reward[ids]
+        self._lengths[ids] += steps
+        self.chunks[ids] += ~flags[2]
+        buckets = _BOUNDS.searchsorted(seconds[stepped] / steps[stepped])
+        self.step_times += np.bincount(buckets, minlength=len(self.step_times))
+        if len(ended := ids[flags[0] | flags[1]]):
+            self.last_return[ended], self.last_length[ended] = (
+                self._returns[ended],
+                self._lengths[ended],
+            )
+            self.last_chunks[ended] = self.chunks[ended]
+            self._returns[ended] = self._lengths[ended] = self.chunks[ended] = 0
+            for i in ended.tolist():
+                self._end_episode(i, extras)
+
+    def _end_episode(self, i: int, extras: Extras) -> None:
+        if self._table.rows.restarted[i]:
+            recovered = len(extras.get(i, {}).get("trace", ()))
+            self.steps[i] += recovered
+            self.env_steps += recovered
+            self.markers += 1
+            self.last_success[i] = False
+            return
+        info = extras[i]["final_info"] if self._same_step else self._table.info_of(i, extras)
+        total = float(self.last_return[i])
+        success = self.last_success[i] = bool(info.get("is_success", False))
+        score = info.get("game_score") if self._games else total
+        self.episodes += 1
+        self.successes += success
+        self.recent_successes.append(success)
+        if score is not None:
+            self.scored += 1
+            self.score_sum += score
+            self.recent_scores.append(score)
+        for listener in self.on_episode:
+            length = int(self.last_length[i])
+            listener(Episode(i, int(self._numbers[i]), length, total, success, score, info))
+        self._numbers[i] += 1
+
+    def exchanged(
+        self, sending: float, waiting: float, reply: Mapping[str, Any], ping: float
+    ) -> None:
+        """Split one round trip between the network and the server."""
+        told = reply.get("server_seconds")
+        server = min(waiting, told) if isinstance(told, float) and told >= 0 else waiting - ping
+        self.server_wait += max(0.0, server)
+        self.network += sending + waiting - max(0.0, server)
+        self.round_trips[_BOUNDS.searchsorted(sending + waiting)] += 1
+        self.round_trip_sum += sending + waiting
+
+    def reached(self, steps: int | None, episodes: int | None, seconds: float | None) -> bool:
+        running_for = 0.0 if self.first_step is None else time.monotonic() - self.first_step
+        limits = ((self.env_steps, steps), (self.episodes, episodes), (running_for, seconds))
+        return any(limit is not None and value >= limit for value, limit in limits)
+
+    def snapshot(self) -> dict[str, Any]:
+        """Plain data. Another thread may call this."""
+        started = self.first_step
+        return {
+            **{name: getattr(self, name) for name in _SUMMED},
+            "startup": (started or time.monotonic()) - self.created,
+            "seconds": 0.0 if started is None else max(0.0, self.last_step - started),
+            "num_workers": self.num_workers,
+            "faults": dict(self.faults),
+            "recent_scores": list(self.recent_scores),
+            "recent_successes": list(self.recent_successes),
+            "steps": self.steps.tolist(),
+            "busy": self.busy.tolist(),
+            "step_times": self.step_times.tolist(),
+            "round_trips": self.round_trips.tolist(),
+            "round_trip_sum": self.round_trip_sum,
+        }
+
+
+def summarize(snapshots: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    total = {name: sum(s[name] for s in snapshots) for name in _SUMMED}
+    seconds = max((s["seconds"] for s in snapshots), default=0.0)
+    faults = sum((Counter(s["faults"]) for s in snapshots), Counter())
+    recent = [score for s in snapshots for score in s["recent_scores"]]
+    capacity = sum(s["seconds"] * s["num_workers"] for s in snapshots)
+    busy = sum(sum(s["busy"]) for s in snapshots)
+    waits = {"envs": "env_wait", "network": "network", "server": "server_wait", "disk": "disk_wait"}
+    spent = {name: total[key] for name, key in waits.items()}
+    # While the workers have no idle time, waiting for the server costs nothing.
+    saturated = busy > 0.85 * capacity and spent["server"] < 0.85 * sum(spent.values())
+    return {
+        "env_steps": total["env_steps"],
+        "seconds": seconds,
+        "steps_per_second": _ratio(total["env_steps"], seconds) or 0.0,
+        "episodes": total["episodes"],
+        "scored_episodes": total["scored"],
+        "mean_return": _ratio(total["score_sum"], total["scored"]),
+        "recent_return": _ratio(sum(recent), len(recent)),
+        "success_rate": _ratio(total["successes"], total["episodes"]),
+        "skipped_share": _ratio(total["skipped"], total["skipped"] + total["rows"]) or 0.0,
+        "startup_seconds": max((s["startup"] for s in snapshots), default=0.0),
+        "bottleneck": "envs" if saturated else max(spent, key=spent.__getitem__),
+        "seconds_waiting_for": spent,
+        "env_seconds": busy,
+        "sent_bytes": total["sent_bytes"],
+        "faults": dict(faults),
+        "restarts": sum(count for kind, count in faults.items() if kind != "recycle"),
+        "lost_episodes": total["markers"],
+        "reconnects": total["reconnects"],
+        "possibly_lost_steps": total["possibly_lost"],
+        "saved_episodes": total["saved_episodes"],
+        "saved_steps": total["saved_steps"],
+    }
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole and np.isfinite(part) else None
