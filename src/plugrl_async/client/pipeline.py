@@ -9,7 +9,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from itertools import cycle
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -334,6 +334,7 @@ class Pipeline:
         order = np.argsort(rank[ids], kind="stable")
         chunk = actions[: self._replan, order]
         self._owed[ids] = True
+        self._source.tolerance = None if group.members is self._all else group.may_skip
         if len(chunk) == 1:
             self._source.submit(ids[order], [chunk[0]], 0)
         else:

@@ -101,6 +101,7 @@ class RemoteSource(Source):
             Tree(rebuild(first[key])) for key in ("observation_space", "action_space")
         )
         self.mode, self.render_mode = AutoresetMode(first["autoreset_mode"]), first["render_mode"]
+        self.tracks_ends = self.mode is AutoresetMode.DISABLED
         self.metadata = wire.from_data(first["metadata"])
         self.hosts, heads, size = [], [], 0
         for hello in hellos:

@@ -7,7 +7,7 @@ from typing import Any
 import cloudpickle
 
 HEADER = struct.Struct("=Q")  # payload length * 2, plus 1 if it is a pickle
-STEP = struct.Struct("=HI?x")  # action region, chunk length (0 for a plain step), barrier
+STEP = struct.Struct("=H?xIi")  # action region, barrier, chunk length or 0, tolerance or -1
 BELL = b"\0"  # any other byte on that socket is part of a stack dump
 
 

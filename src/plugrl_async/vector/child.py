@@ -28,6 +28,10 @@ def main(
     commands: socket.socket, results: socket.socket, arena_path: str | None, inherited: Any
 ) -> None:
     _limit_threads()
+    with suppress(OSError, AttributeError):
+        # A worker that wakes must not take the core from a parent that has others to wake.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     commands.setblocking(True)
     faulthandler.enable(commands.fileno())
     if DUMP_SIGNAL is not None:

@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces
 
 from plugrl_async.errors import ConfigError
-from plugrl_async.system import tuned, usable_cores
+from plugrl_async.system import usable_cores
 from plugrl_async.vector.base import SkippingVectorEnv, check_skipping
 from plugrl_async.vector.pool import Pool
 from plugrl_async.vector.settings import Settings
@@ -95,7 +95,6 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv):
             handover=False if max_concurrency else handover,
             restart=on_error == "restart",
             own_process=own_process,
-            spin=own_process and tuned() and self.num_workers <= cores,
         )
         limits = Limits(
             step_timeout,

@@ -47,6 +47,10 @@ class Pool(Source):
                 "free. Use fewer workers, or raise the limit (ulimit -n)."
             )
         self.settings, self.mode = settings, settings.mode
+        self.tracks_ends = self.mode is AutoresetMode.DISABLED or (
+            self.mode is AutoresetMode.NEXT_STEP
+            and bool(settings.restart or limits.recycle_episodes or limits.recycle_memory_mb)
+        )
         self.seats = [s.tolist() for s in np.array_split(np.arange(len(factories)), num_workers)]
         self.resets: dict[int, bytes] = {}  # the argument of each unit's running reset job
         self.replies: dict[int, tuple[bool, Any]] = {}
@@ -154,7 +158,9 @@ class Pool(Source):
         where = slice(None) if barrier else ids
         for target, column in zip(shared, columns, strict=True):
             target[slice(horizon) if horizon else 0, where] = column
-        header = channel.STEP.pack(number, horizon, barrier)
+        header = channel.STEP.pack(
+            number, barrier, horizon, -1 if self.tolerance is None else self.tolerance
+        )
         if barrier and not objects:
             # Without skipping, the same two sets of messages take turns for ever.
             key = header + table.shown.tobytes()

@@ -16,12 +16,16 @@ from plugrl_async.vector.alarm import make_alarm
 from plugrl_async.vector.layout import Rows, cells
 from plugrl_async.vector.outbox import Outbox
 
-Job = tuple[Callable[[int, Any], bytes | None], int, Any]  # method, row, argument
+Job = tuple[Callable[[int, Any], bytes | None], int, Any, bool]
+"""A slot's method, its row and argument, and whether the parent may be waiting for its result."""
 
 _FIRST_PATIENCE = 0.02  # before any step has been timed
 _MIN_PATIENCE = 0.0004
 _OVERRUN = 2.5  # times the usual step
-_FLUSH_EVERY = 0.00015
+_CALM_PATIENCE = 0.003  # while no straggler has been seen: setting the alarm often is not free
+_ALERT_FOR = 5.0  # seconds after a straggler
+_FLUSH_EVERY = 0.0001
+_HOLD_AT_MOST = 0.05
 _NEVER = float("inf")
 
 
@@ -48,7 +52,7 @@ class Relay:
         self._spares = 0
         self._threads = 1
         self._started = 0.0
-        self._usual = 0.0
+        self._usual = self._alert_until = 0.0
         self._patience = _FIRST_PATIENCE
 
     def serve(self, as_spare: bool = False) -> None:
@@ -96,14 +100,13 @@ class Relay:
         since, seconds, clock = self._since, self._seconds, time.monotonic
         barrier, handover = self.barrier, self.handover
         # Without a spare to publish for it, a result must be out before the next job can block.
-        interval = _NEVER if barrier else _FLUSH_EVERY if handover else 0.0
-        now = clock()
-        flush_at = now + interval
+        interval = _FLUSH_EVERY if handover else 0.0
+        now = flushed = clock()
         arm_at = 0.0 if handover else _NEVER
         took = 0.0
         while self._runner == me:
             try:
-                method, row, argument = pop()
+                method, row, argument, due = pop()
             except IndexError:
                 break
             if now >= arm_at:
@@ -120,22 +123,25 @@ class Relay:
                 since[i] = 0.0
                 seconds[i] = took = now - then
                 finish(token)
-            if now >= flush_at:
-                flush()
-                now = clock()
-                flush_at = now + interval
+            if now - flushed >= (interval if due else _HOLD_AT_MOST) and self.queue:
+                flush(barrier)
+                now = flushed = clock()
         flush(barrier)
         if handover:
             self._learn(took)
-            if self._runner != me and self._outbox.unheard:
-                self._outbox.ring()
+            if self._runner != me:
+                if took > 3 * max(_CALM_PATIENCE, _OVERRUN * self._usual):
+                    self._alert_until = now + _ALERT_FOR
+                if self._outbox.unheard:
+                    self._outbox.ring()
 
     def _learn(self, took: float) -> None:
         """Track the lower envelope of step times: stragglers barely move it."""
         if took:
             usual = self._usual or took
             self._usual = usual = (usual + took) / 2 if took < usual else min(took, usual * 1.05)
-            self._patience = max(_MIN_PATIENCE, _OVERRUN * usual)
+            least = _MIN_PATIENCE if self._started < self._alert_until else _CALM_PATIENCE
+            self._patience = max(least, _OVERRUN * usual)
 
     def _arm(self, now: float, took: float) -> float:
         """Set the alarm with some slack, so that it need not be set at every job."""

@@ -12,4 +12,3 @@ class Settings:
     handover: bool | None
     restart: bool
     own_process: bool
-    spin: bool  # each worker has a core, so it may poll briefly before it sleeps

@@ -57,6 +57,7 @@ class Source(ABC):
     heads: np.ndarray | None = None  # with blocks: the first env id of each env's block
     offline: np.ndarray | None = None  # envs whose host is away
 
+    tracks_ends = False  # whether anything reads `table.ended`
     tolerance: int | None = None  # how many envs the wait after this submit will leave running
 
     def __init__(self) -> None:
@@ -108,7 +109,7 @@ class Source(ABC):
         """Deliver finished envs; see `Table.take`."""
         table = self.table
         ids, extras = table.take(among)
-        if self.mode is not AutoresetMode.SAME_STEP:
+        if self.tracks_ends:
             rows = table.rows
             table.ended[ids] = (rows.terminated | rows.truncated)[ids]
         for tap in self.taps:
@@ -123,7 +124,8 @@ class Source(ABC):
     def wait(self, missing: Missing, timeout: float | None = None) -> bool:
         """False if the time ran out."""
         deadline = None if timeout is None else time.monotonic() + timeout
-        self.absorb()
+        if timeout is not None or missing() <= 0:
+            self.absorb()
         while (short := missing()) > 0:
             left = TICK if deadline is None else min(TICK, deadline - time.monotonic())
             if left <= 0:

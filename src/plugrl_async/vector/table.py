@@ -101,6 +101,8 @@ class Table:
         """Gymnasium's batched infos, with env `ids[k]` in row `positions[k]` of `size`."""
         if not extras and not self.schemas:
             return {}
+        if not extras and len(self.schemas) == 1 and ids is positions:
+            return self._one_schema(ids)
         place = np.empty(self.size, np.intp)
         place[ids] = positions
         entries, blocks = [], []
@@ -117,6 +119,20 @@ class Table:
         packed = self._packed_infos(ids, positions, size, entries) if self.schemas else {}
         merged = {**packed, **infos.merge(size, entries)} if entries else packed
         return infos.join(size, [*blocks, (np.arange(size), merged)]) if blocks else merged
+
+    def _one_schema(self, ids: np.ndarray) -> dict[str, Any]:
+        """The usual case, in few array operations: each costs microseconds in a cold parent."""
+        (schema,) = self.schemas.values()
+        mask = np.zeros(self.size, bool)
+        mask[ids] = self.rows.schema[ids]
+        if not np.count_nonzero(mask):
+            return {}
+        batched = {}
+        for key, _, column in schema.columns:
+            batched[key] = values = np.zeros(self.size, column.dtype)
+            np.copyto(values, column, where=mask)
+            batched["_" + key] = mask.copy()
+        return batched
 
     def _packed_infos(
         self, ids: np.ndarray, positions: np.ndarray, size: int, entries: list[tuple[int, Any]]

@@ -2,14 +2,13 @@
 
 import os
 import pickle
-import select
 import socket
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -21,12 +20,11 @@ from plugrl_async.vector.infos import InfoPacker
 from plugrl_async.vector.layout import STEPPING, Rows
 from plugrl_async.vector.memory import Arena, Region
 from plugrl_async.vector.outbox import Outbox
+from plugrl_async.vector.poller import poller
 from plugrl_async.vector.relay import Relay
 from plugrl_async.vector.settings import Settings
 from plugrl_async.vector.slot import Bench, EnvSlot, Slot
 from plugrl_async.vector.tree import Tree
-
-_SPIN_SECONDS = 0.0004  # waking a halted core costs about as much as a batch of cheap steps
 
 
 class Worker:
@@ -51,10 +49,7 @@ class Worker:
         self._steppers: dict[int, Any] = {}  # by row
         self._actions: list[list[np.ndarray]] = []
         self._relay: Relay | None = None
-        self._poller = select.poll() if settings.spin else None
-        if self._poller:
-            self._poller.register(commands, select.POLLIN)
-        self._brisk = False  # the last command came soon enough to be worth polling for
+        self._poll = poller([commands.fileno()])
         self.finished = threading.Event()
 
     def run(self) -> None:
@@ -70,18 +65,9 @@ class Worker:
             self._on_close()
 
     def _refill(self) -> None:
-        if self._outbox.unheard and not (self._poller and self._poller.poll(0)):
+        if self._outbox.unheard and not self._poll(0):
             self._outbox.ring()  # about to go idle, so the parent had better look
-        if self._poller is None:
-            self._read()
-            return
-        start = time.monotonic()
-        if self._brisk:
-            poll, end = self._poller.poll, start + _SPIN_SECONDS
-            while not poll(0) and time.monotonic() < end:
-                os.sched_yield()
         self._read()
-        self._brisk = time.monotonic() - start < 2 * _SPIN_SECONDS
 
     def _read(self) -> None:
         data = self._commands.recv(1 << 16)
@@ -152,7 +138,7 @@ class Worker:
         self._actions.append(self._arena.map(region))
 
     def _on_step(self, payload: bytes, objects: Sequence[np.ndarray] = ()) -> None:
-        region, horizon, barrier = channel.STEP.unpack_from(payload)
+        region, barrier, horizon, tolerance = channel.STEP.unpack_from(payload)
         rows = np.frombuffer(payload, np.int32, offset=channel.STEP.size)
         row_list, tree, relay = rows.tolist(), self._action_tree, self._relay
         assert relay is not None
@@ -181,7 +167,10 @@ class Worker:
             methods: Any = [self._slots[row >> 1].chunk for row in row_list]
         else:
             methods = map(self._steppers.__getitem__, row_list)
-        relay.queue.extend(zip(methods, row_list, actions, strict=True))
+        # The parent cannot use any of these results while more than `tolerance` jobs are left.
+        held = len(row_list) - tolerance - 1 if tolerance >= 0 and not self._blocks else 0
+        due = chain(repeat(False, held), repeat(True))
+        relay.queue.extend(zip(methods, row_list, actions, due))
 
     def _on_jobs(self, method: str, jobs: Sequence[tuple[int, bytes]]) -> None:
         """Arguments come pickled apart, so that each env has its own copy of reset options."""
@@ -189,7 +178,7 @@ class Worker:
         self._relay.barrier = False
         for row, argument in jobs:
             run = getattr(self._slots[row >> 1], method)
-            self._relay.queue.append((self._control, row, (run, argument)))
+            self._relay.queue.append((self._control, row, (run, argument), True))
 
     def _control(self, row: int, job: tuple[Any, bytes]) -> bytes | None:
         return job[0](row, pickle.loads(job[1]))

@@ -1,0 +1,186 @@
+"""Each generator builds one way of stepping envs, then yields the real env steps of every call.
+
+Rows that are dummies or only resets are not steps. Actions are drawn beforehand.
+"""
+
+import multiprocessing
+import multiprocessing.connection
+from functools import partial
+from itertools import cycle
+
+import gymnasium as gym
+import numpy as np
+
+from perf import workloads
+from perf.harness import time_calls
+from plugrl_async import AsyncVectorEnvWithSkipping
+from plugrl_async.system import usable_cores
+
+count = np.count_nonzero
+
+
+def factories(env, num_envs):
+    return [partial(workloads.make, env, index) for index in range(num_envs)]
+
+
+def actions(space, rows):
+    space = gym.vector.utils.batch_space(space, rows)
+    space.seed(0)
+    return cycle([space.sample() for _ in range(97)])
+
+
+def drive(envs):
+    envs.reset(seed=0)
+    for batch in actions(envs.single_action_space, envs.num_envs):
+        infos = envs.step(batch)[4]
+        yield count(infos["valid"]) - count(infos["reset_only"]) - count(infos["restarted"])
+
+
+def ours(env, num_envs, **options):
+    yield from drive(AsyncVectorEnvWithSkipping(factories(env, num_envs), **options))
+
+
+def ours_blocks(num_envs, blocks):
+    make = partial(gym.make_vec, "CartPole-v1", num_envs // blocks, "vector_entry_point")
+    yield from drive(AsyncVectorEnvWithSkipping([make] * blocks))
+
+
+def _bare_loop(fns, pipe):
+    def calls():
+        envs = [fn() for fn in fns]
+        for seed, env in enumerate(envs):
+            env.reset(seed=seed)
+        for batch in actions(envs[0].action_space, len(envs)):
+            for env, action in zip(envs, batch):
+                _, _, terminated, truncated, _ = env.step(action)
+                if terminated or truncated:
+                    env.reset()
+            yield len(envs)
+
+    loop = calls()
+    while True:
+        pipe.send(time_calls(loop, pipe.recv())["rate"])
+
+
+def limit(env, num_envs):
+    """One bare loop per core over the same envs, with no communication."""
+    fns, cores, pipes = factories(env, num_envs), usable_cores(), []
+    for core in range(cores):
+        ours, theirs = multiprocessing.Pipe()
+        multiprocessing.Process(target=_bare_loop, args=(fns[core::cores], theirs)).start()
+        pipes.append(ours)
+    seconds = yield None
+    while True:
+        for pipe in pipes:
+            pipe.send(seconds)
+        seconds = yield {"rate": sum(pipe.recv() for pipe in pipes)}
+
+
+def _next_step_rows(envs):
+    for batch in actions(envs.single_action_space, envs.num_envs):
+        _, _, terminated, truncated, _ = envs.step(batch)
+        yield envs.num_envs - count(terminated | truncated)  # each end costs one reset row
+
+
+def gymnasium(env, num_envs, kind):
+    envs = getattr(gym.vector, f"{kind}VectorEnv")(factories(env, num_envs), copy=False)
+    envs.reset(seed=0)
+    yield from _next_step_rows(envs)
+
+
+def sb3(env, num_envs):
+    from stable_baselines3.common.vec_env import SubprocVecEnv
+
+    envs = SubprocVecEnv(factories(env, num_envs), "fork")
+    envs.reset()
+    for batch in actions(envs.action_space, num_envs):
+        envs.step(batch)
+        yield num_envs
+
+
+def _polled_env(make, pipe):
+    env = make()
+    pipe.send(env.action_space)
+    env.reset()
+    while True:
+        obs, reward, terminated, truncated, info = env.step(pipe.recv())
+        if terminated or truncated:
+            obs, _ = env.reset()
+        pipe.send((obs, reward, terminated, truncated, info))
+
+
+def polling(env, num_envs, skip):
+    """A process per env. Poll all pipes, and return once all but a share have answered."""
+    pipes = {}
+    for index, make in enumerate(factories(env, num_envs)):
+        ours, theirs = multiprocessing.Pipe()
+        multiprocessing.Process(target=_polled_env, args=(make, theirs)).start()
+        pipes[ours] = index
+    space = [pipe.recv() for pipe in pipes].pop()
+    idle, busy = list(pipes), set()
+    for batch in actions(space, num_envs):
+        for pipe in idle:
+            pipe.send(batch[pipes[pipe]])
+        busy.update(idle)
+        idle, results = [], []
+        while len(busy) > int(skip * num_envs):
+            for pipe in multiprocessing.connection.wait(busy):
+                results.append(pipe.recv())
+                busy.remove(pipe)
+                idle.append(pipe)
+        np.stack([result[0] for result in results])
+        yield len(idle)
+
+
+def envpool(env, num_envs, batch_size):
+    import envpool
+
+    options = {"num_envs": num_envs, "batch_size": batch_size, "num_threads": usable_cores()}
+    if env == "atari":
+        env = "Breakout-v5"
+        options |= {"episodic_life": True, "reward_clip": False, "repeat_action_probability": 0.0}
+    pool = envpool.make(env, "gymnasium", **options)
+    pool.async_reset()
+    for batch in actions(pool.action_space, batch_size):
+        _, _, terminated, truncated, info = pool.recv()
+        pool.send(batch, info["env_id"])
+        yield batch_size - count(terminated | truncated)
+
+
+def ale(num_envs, batch_size):
+    from ale_py.vector_env import AtariVectorEnv
+
+    options = {"episodic_life": True, "reward_clipping": False, "num_threads": usable_cores()}
+    envs = AtariVectorEnv("breakout", num_envs, batch_size=batch_size, **options)
+    envs.reset(seed=0)
+    for batch in actions(envs.single_action_space, batch_size):
+        _, _, terminated, truncated, _ = envs.step(batch)
+        yield batch_size - count(terminated | truncated)
+
+
+def _puffer_env(env, buf=None, seed=0):
+    import pufferlib.emulation
+
+    made = gym.Wrapper(workloads.make(env))  # hides a buffer method that PufferLib does not use
+    return pufferlib.emulation.GymnasiumPufferEnv(env=made, buf=buf)
+
+
+def puffer(env, num_envs, workers, batch_size):
+    import pufferlib.vector
+
+    envs = pufferlib.vector.make(
+        partial(_puffer_env, env),
+        backend=pufferlib.vector.Multiprocessing,
+        num_envs=num_envs,
+        num_workers=workers,
+        batch_size=batch_size,
+        overwork=True,
+        zero_copy=batch_size in (num_envs, num_envs // workers),
+        sync_traj=False,
+    )
+    envs.async_reset(0)
+    for batch in actions(envs.single_action_space, batch_size):
+        _, _, terminated, truncated, *_ = envs.recv()
+        ended = count(terminated | truncated)
+        envs.send(batch)
+        yield batch_size - ended

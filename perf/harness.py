@@ -1,0 +1,199 @@
+"""Run contestants in processes of their own, and measure them in turn.
+
+Every contestant is built once and then frozen, so nothing else runs while one is measured.
+"""
+
+import json
+import os
+import platform
+import select
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from functools import cache
+from importlib import import_module, metadata
+from pathlib import Path
+
+import psutil
+
+from plugrl_async.system import tree_memory, usable_cores
+
+ROOT = Path(__file__).parent.parent
+RESULTS = ROOT / "perf" / "results"
+START_LIMIT = 900
+
+
+class Frozen:
+    """A process tree that runs only while it is measured."""
+
+    def __init__(self, command, **options):
+        environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+        self.process = subprocess.Popen(command, env=environment, text=True, **options)
+
+    def signal(self, number):
+        with suppress(psutil.Error):
+            top = psutil.Process(self.process.pid)
+            for process in (top, *top.children(recursive=True)):
+                with suppress(psutil.Error):
+                    process.send_signal(number)
+
+    def measure(self, seconds):
+        self.signal(signal.SIGCONT)
+        try:
+            return self.run_for(seconds)
+        finally:
+            self.signal(signal.SIGSTOP)
+
+    def close(self):
+        self.signal(signal.SIGKILL)
+        self.process.wait()
+
+
+class Contestant(Frozen):
+    """Runs `perf.<module>:<generator>(**arguments)`, which yields the real steps of each call."""
+
+    def __init__(self, target, python=sys.executable, prefix=(), **arguments):
+        command = [*prefix, str(python), "-m", "perf.harness", target, json.dumps(arguments)]
+        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def run_for(self, seconds):
+        print(seconds, file=self.process.stdin, flush=True)
+        if not select.select([self.process.stdout], [], [], START_LIMIT)[0]:
+            raise TimeoutError(self.process.args)
+        if not (line := self.process.stdout.readline()):
+            raise RuntimeError(f"{self.process.args} ended")
+        return json.loads(line)
+
+
+class Command(Frozen):
+    """The real command line. Its rate comes from the timeline in its run folder."""
+
+    def __init__(self, folder, *arguments):
+        folder.mkdir(exist_ok=True)
+        self.timeline = folder / "run" / "timeline.jsonl"
+        command = [sys.executable, "-m", "plugrl_async", *arguments, "--exp-name", "run"]
+        super().__init__([*command, "--runs-dir", str(folder)], stderr=subprocess.DEVNULL)
+
+    def _next_row(self):
+        def rows():
+            return self.timeline.read_text().split("\n")[:-1] if self.timeline.exists() else []
+
+        seen, deadline = len(rows()), time.monotonic() + START_LIMIT
+        while len(found := rows()) == seen:
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"{self.process.args} ended or never started")
+            time.sleep(0.1)
+        return json.loads(found[-1])
+
+    def run_for(self, seconds):
+        time.sleep(0.7)  # past the row that is written on waking
+        first = self._next_row()
+        time.sleep(max(0, seconds - 0.5))
+        last = self._next_row()
+        assert not last["restarts"] and not last["reconnects"], "the freeze disturbed the run"
+        rate = (last["env_steps"] - first["env_steps"]) / (last["seconds"] - first["seconds"])
+        return {"rate": rate, "startup_seconds": last["startup_seconds"]}
+
+
+def compete(entries, seconds=2.0, repeats=5):
+    """`entries` maps a name to a function that starts a contestant. Returns their figures."""
+    with ExitStack() as stack:
+        running, samples, memory = {}, {name: [] for name in entries}, {}
+        for name, start in entries.items():
+            running[name] = start()
+            stack.callback(running[name].close)
+            running[name].measure(0.5)  # build, and warm up
+        names = list(running)
+        for repeat in range(repeats):
+            for name in names[:: -1 if repeat % 2 else 1]:
+                samples[name].append(running[name].measure(seconds))
+        for name in names:
+            memory[name] = tree_memory(running[name].process.pid) / 1e6
+    results = {}
+    for name, found in samples.items():
+        rates = [sample["rate"] for sample in found]
+        medians = {key: statistics.median(sample[key] for sample in found) for key in found[0]}
+        results[name] = {**medians, "rates": rates, "pss_mb": memory[name]}
+        print(
+            f"  {name:<44}{medians['rate']:>12,.0f}  ({min(rates):,.0f} to {max(rates):,.0f})",
+            flush=True,
+        )
+    return results
+
+
+def ratio(results, ours, *others):
+    """The median over rounds of ours to the best of the others, and its range."""
+    best = max(others, key=lambda name: results[name]["rate"])
+    ratios = [a / b for a, b in zip(results[ours]["rates"], results[best]["rates"])]
+    found = {"of": ours, "to": best, "median": statistics.median(ratios)}
+    print(
+        f"  {ours} / {best} = {found['median']:.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+        flush=True,
+    )
+    return {**found, "min": min(ratios), "max": max(ratios)}
+
+
+@cache
+def machine():
+    versions = {}
+    for package in (
+        "gymnasium",
+        "numpy",
+        "ale-py",
+        "envpool",
+        "mujoco",
+        "stable-baselines3",
+        "rlmesh",
+    ):
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    cpu = next((line.split(": ")[1] for line in lines if line.startswith("model name")), "")
+    return {"cpu": cpu, "cores": usable_cores(), "python": platform.python_version(), **versions}
+
+
+def save(name, results):
+    def rounded(text):
+        return float(f"{float(text):.5g}")
+
+    RESULTS.mkdir(exist_ok=True)
+    data = json.loads(json.dumps({"machine": machine(), **results}), parse_float=rounded)
+    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in data.items())
+    (RESULTS / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def _serve(target, arguments):
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # simulators print
+    module, name = target.split(":")
+    calls = getattr(import_module(f"perf.{module}"), name)(**json.loads(arguments))
+    timed_itself = next(calls) is None  # it then takes a duration and gives its own figures
+    for line in sys.stdin:
+        seconds = float(line)
+        figures = calls.send(seconds) if timed_itself else time_calls(calls, seconds)
+        print(json.dumps(figures), file=answers, flush=True)
+
+
+def time_calls(calls, seconds):
+    for _ in range(3):  # past work that was finished before the clock starts
+        next(calls)
+    steps, durations, cpu = 0, [], time.process_time()
+    began = now = time.perf_counter()
+    while now - began < seconds:
+        steps += next(calls)
+        now, before = time.perf_counter(), now
+        durations.append(now - before)
+    durations.sort()
+    return {
+        "rate": int(steps) / (now - began),
+        "call_median_ms": 1e3 * durations[len(durations) // 2],
+        "call_p99_ms": 1e3 * durations[len(durations) * 99 // 100],
+        "parent_us_per_step": 1e6 * (time.process_time() - cpu) / max(1, int(steps)),
+    }
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

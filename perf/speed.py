@@ -1,0 +1,217 @@
+"""Ours beside every peer: `python -m perf.speed [SUITE ...]`. Results go to perf/results."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+from perf.harness import ROOT, Command, Contestant, compete, ratio, save
+from perf.wire import cpu_share
+from plugrl_async.system import tree_memory, usable_cores
+
+PUFFER_PYTHON = ROOT / ".venv-puffer" / "bin" / "python"
+SKIPS = (0, 0.05, 0.1, 0.25, 0.5)
+ATARI_ROW = 4 * 84 * 84
+MAIN_JOB = ("atari-v1", "--num-envs", "256", "--skip", "0.1")
+
+
+def entry(target, **arguments):
+    return partial(Contestant, target if ":" in target else f"contestants:{target}", **arguments)
+
+
+def field(env, num_envs, skip, limit_env=None, puffer=((2, 2), (4, 2))):
+    """Ours, the limit, and the peers that take any Python env.
+
+    Those with a process per env get 32 envs, and so does a second copy of ours. `puffer` lists
+    settings to try: workers per two cores, and batches in flight.
+    """
+    if not PUFFER_PYTHON.exists():
+        raise SystemExit(f"PufferLib needs its own venv at {PUFFER_PYTHON}. perf/run makes it.")
+    small = {"env": env, "num_envs": 32}
+    entries = {
+        "ours": entry("ours", env=env, num_envs=num_envs, skip=skip),
+        "limit": entry("limit", env=limit_env or env, num_envs=num_envs),
+        "ours, 32 envs": entry("ours", **small, skip=skip),
+        "Gymnasium Sync": entry("gymnasium", **small, kind="Sync"),
+        "Gymnasium Async": entry("gymnasium", **small, kind="Async"),
+        "SB3 Subproc": entry("sb3", **small),
+        "polling": entry("polling", **small, skip=skip),
+    }
+    size = min(num_envs, 64)
+    for workers, batches in puffer:
+        workers = min(size, workers * usable_cores() // 2)
+        entries[f"PufferLib, {workers} workers, batch {size // batches}"] = entry(
+            "puffer",
+            python=PUFFER_PYTHON,
+            env=env,
+            num_envs=size,
+            workers=workers,
+            batch_size=size // batches,
+        )
+    return entries
+
+
+def envpool(env, num_envs):
+    return {
+        "EnvPool sync": entry("envpool", env=env, num_envs=num_envs, batch_size=num_envs),
+        "EnvPool async": entry("envpool", env=env, num_envs=num_envs, batch_size=num_envs // 2),
+    }
+
+
+def usual_ratios(results):
+    puffers = [name for name in results if name.startswith("PufferLib")]
+    return [
+        ratio(results, "ours", "limit"),
+        ratio(results, "ours", *puffers),
+        *(
+            ratio(results, "ours, 32 envs", peer)
+            for peer in ("Gymnasium Async", "SB3 Subproc", "polling")
+        ),
+    ]
+
+
+def cartpole():
+    results = compete(field("CartPole-v1", 64, 0) | envpool("CartPole-v1", 64), 0.4, 15)
+    return results, [*usual_ratios(results), ratio(results, "ours", *envpool("", 0))]
+
+
+def halfcheetah():
+    results = compete(field("HalfCheetah-v5", 64, 0.1) | envpool("HalfCheetah-v5", 64), 0.4, 15)
+    return results, [*usual_ratios(results), ratio(results, "ours", *envpool("", 0))]
+
+
+def stragglers():
+    settings = ((2, 2), (16, 16), (32, 32))
+    results = compete(field("stragglers", 64, 0.1, "no-waits", settings), 1.0, 5)
+    return results, usual_ratios(results)
+
+
+def atari():
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        natives = envpool("atari", 256) | {"ALE async": entry("ale", num_envs=256, batch_size=128)}
+        entries = field("atari", 256, 0.1, puffer=[(2, 2)]) | natives
+        entries["Gymnasium Async, plain wrappers"] = entry(
+            "gymnasium", env="atari-wrappers", num_envs=32, kind="Async"
+        )
+        entries["main job, 32 envs"] = partial(Command, folder / "a", *MAIN_JOB, "--num-envs", "32")
+        results = compete(entries, 1.0, 9)
+    return results, [
+        *usual_ratios(results),
+        ratio(results, "ours", *natives),
+        ratio(results, "main job, 32 envs", "Gymnasium Async"),
+        ratio(results, "main job, 32 envs", "Gymnasium Async, plain wrappers"),
+    ]
+
+
+def _rom_load_seconds():
+    """One load, while every core is loading."""
+    script = (
+        "import time, ale_py; from ale_py import roms; path = roms.get_rom_path('breakout')\n"
+        "ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error); began = time.time()\n"
+        "kept = [(ale := ale_py.ALEInterface(), ale.loadROM(path)) for _ in range(16)]\n"
+        "print((time.time() - began) / 16)"
+    )
+    command = [sys.executable, "-c", script]
+    loaders = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(usable_cores())]
+    return sum(float(loader.communicate()[0]) for loader in loaders) / len(loaders)
+
+
+def main_job():
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, facts = Path(scratch), {}
+
+        def first_and_alone():
+            before, job = _rom_load_seconds(), Command(folder / "a", *MAIN_JOB)
+            facts["startup_seconds"] = job.measure(3.0)["startup_seconds"]
+            facts["pss_mb"] = tree_memory(job.process.pid) / 1e6  # with no others to share pages
+            facts["rom_loads_seconds"] = (before + _rom_load_seconds()) / 2 * 256 / usable_cores()
+            return job
+
+        entries = {
+            "main job": first_and_alone,
+            "main job, recording": partial(
+                Command, folder / "b", *MAIN_JOB, "--dataset", folder / "data"
+            ),
+            "engine alone": entry("ours", env="atari", num_envs=256, skip=0.1),
+        }
+        results = compete(entries, 2.0, 9)
+    print(f"  {facts}")
+    ratios = [
+        ratio(results, "main job", "engine alone"),
+        ratio(results, "main job, recording", "main job"),
+    ]
+    return results | {"facts": facts}, ratios
+
+
+def pipeline():
+    # A row costs the envs 1 ms of one core, and so 1 / cores ms of wall time.
+    overlap = {"env": "steady", "num_envs": 256, "inference_ms_per_row": 1 / usable_cores()}
+    results = compete(
+        {
+            "pipeline 1": entry("wire:streamed", **overlap, pipeline=1),
+            "pipeline 2": entry("wire:streamed", **overlap, pipeline=2),
+            "free Atari rows": entry("wire:streamed", env="free", num_envs=256),
+            "bare websockets": entry("wire:bare_socket", rows=128, row_bytes=ATARI_ROW),
+            "small rows": entry("wire:streamed", env="CartPole-v1", num_envs=256),
+        }
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = "classic-v1", "--num-envs", "256", "--skip", "0.1", "--inference-ms", "3600000"
+        paused = Command(Path(scratch), *arguments)
+        try:
+            time.sleep(6)
+            share = cpu_share(paused.process.pid, 15)
+        finally:
+            paused.close()
+    print(f"  waiting for a paused server: {share:.1%} of a core")
+    ratios = [
+        ratio(results, "pipeline 2", "pipeline 1"),
+        ratio(results, "free Atari rows", "bare websockets"),
+    ]
+    return results | {"facts": {"paused_cpu_share": share}}, ratios
+
+
+def scale():
+    sizes = (256, 1280, 2560)
+    entries = {f"{n} envs": entry("ours", env="CartPole-v1", num_envs=n) for n in sizes}
+    entries |= {
+        f"limit, {n} envs": entry("limit", env="CartPole-v1", num_envs=n) for n in sizes[::2]
+    }
+    results = compete(entries, 0.5, 11)
+    return results, [ratio(results, f"{p}256 envs", f"{p}2560 envs") for p in ("", "limit, ")]
+
+
+def native():
+    springs = {"env": "springs", "num_envs": 64}
+    natives = envpool("CartPole-v1", 4096)
+    entries = {
+        "threads": entry("ours", **springs, backend="thread"),
+        "threads, skip 0.1": entry("ours", **springs, backend="thread", skip=0.1),
+        "processes": entry("ours", **springs),
+        "limit": entry("limit", **springs),
+        "CartPole blocks": entry("ours_blocks", num_envs=4096, blocks=usable_cores()),
+    }
+    results = compete(entries | natives, 0.4, 11)
+    ratios = [ratio(results, name, "limit") for name in list(entries)[:3]]
+    return results, [*ratios, ratio(results, "CartPole blocks", *natives)]
+
+
+def skips():
+    results = {}
+    for env in ("stragglers", "cpu-stalls", "slow-resets", "log-normal", "one-slow"):
+        entries = {f"{env}, skip {s}": entry("ours", env=env, num_envs=64, skip=s) for s in SKIPS}
+        results |= compete(entries, 1.2, 3)
+    return results, []
+
+
+SUITES = (cartpole, halfcheetah, stragglers, pipeline, scale, native, skips, main_job, atari)
+
+if __name__ == "__main__":
+    by_name = {suite.__name__: suite for suite in SUITES}
+    for name in sys.argv[1:] or by_name:
+        print(name, flush=True)
+        results, ratios = by_name[name]()
+        save(name, {**results, "ratios": ratios})

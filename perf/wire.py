@@ -1,0 +1,79 @@
+"""Contestants that cross a WebSocket."""
+
+import asyncio
+import multiprocessing
+import time
+
+import psutil
+from loguru import logger
+from websockets.asyncio.client import connect
+from websockets.asyncio.server import serve
+
+from perf.contestants import factories
+from plugrl_async import AsyncVectorEnvWithSkipping, collect, network
+from plugrl_async.server.embedded import EmbeddedServer
+from plugrl_async.server.options import ServerOptions
+from plugrl_async.system import run_loop
+
+
+def streamed(env, num_envs, pipeline=2, skip=0.0, num_workers=None, **server_options):
+    logger.remove()
+    fns = factories(env, num_envs)
+    envs = AsyncVectorEnvWithSkipping(
+        fns, skip=skip, num_workers=num_workers, autoreset_mode="SameStep"
+    )
+    server = EmbeddedServer(ServerOptions(**server_options))
+    seconds = yield None
+    while True:
+        cpu = time.process_time()
+        summary = collect(envs, server.url, pipeline=pipeline, duration=seconds)
+        seconds = yield {
+            "rate": summary["steps_per_second"],
+            "bytes_per_second": summary["sent_bytes"] / summary["seconds"],
+            "parent_us_per_step": 1e6 * (time.process_time() - cpu) / summary["env_steps"],
+        }
+
+
+def _sink(sock):
+    async def answer(client):
+        async for _ in client:
+            await client.send(b"\0")
+
+    async def main():
+        async with serve(answer, sock=sock, compression=None, max_size=None):
+            await asyncio.Future()
+
+    run_loop(main())
+
+
+def bare_socket(rows, row_bytes):
+    """Send one prepared message, await a one-byte answer, repeat. Its rate is in rows."""
+    sock = network.listen("127.0.0.1", 0)
+    multiprocessing.Process(target=_sink, args=(sock,)).start()
+    message, url = b"\1" * (rows * row_bytes), f"ws://127.0.0.1:{sock.getsockname()[1]}"
+
+    async def loop(seconds):
+        async with connect(url, compression=None, max_size=None, proxy=None) as link:
+            began, sent = time.perf_counter(), 0
+            while (elapsed := time.perf_counter() - began) < seconds:
+                await link.send(message)
+                await link.recv()
+                sent += rows
+        return {"rate": sent / elapsed, "bytes_per_second": sent * row_bytes / elapsed}
+
+    seconds = yield None
+    while True:
+        seconds = yield run_loop(loop(seconds))
+
+
+def cpu_share(pid, seconds):
+    """The share of one core that a process and its descendants use."""
+    top = psutil.Process(pid)
+    tree = [top, *top.children(recursive=True)]
+
+    def used():
+        return sum(sum(process.cpu_times()[:2]) for process in tree)
+
+    before = used()
+    time.sleep(seconds)
+    return (used() - before) / seconds

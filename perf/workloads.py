@@ -1,0 +1,126 @@
+"""The envs that the benchmarks step. `make(name, index)` builds one."""
+
+import ctypes
+import subprocess
+import tempfile
+import time
+from functools import cache
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+
+from plugrl_async.envs import Spot
+from plugrl_async.envs.atari import Atari
+from plugrl_async.envs.gym import make_gym
+
+STEP_CPU = 200e-6
+STALL = 0.05
+
+
+def burn(seconds):
+    """Use this much CPU time, however long a busy machine takes to grant it."""
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+
+
+class Timed(gym.Env):
+    """200 µs of CPU a step, and episodes of 200 steps. `kind` adds one sort of slowness."""
+
+    observation_space = gym.spaces.Box(-1, 1, (17,), np.float32)
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, kind, index):
+        self.kind, self.index = kind, index
+        self.rng = np.random.default_rng()
+        self.obs = np.zeros(17, np.float32)
+        self.t = int(self.rng.integers(200))  # so that episodes do not end together
+
+    def reset(self, *, seed=None, options=None):
+        if self.kind == "slow-resets" and not self.t:
+            time.sleep(2 * STALL)
+        return self.obs, {}
+
+    def step(self, action):
+        kind, cpu = self.kind, STEP_CPU
+        if kind == "stragglers" and self.rng.random() < 0.01:
+            time.sleep(STALL)
+        elif kind == "cpu-stalls" and self.rng.random() < 0.01:
+            cpu += STALL
+        elif kind == "log-normal":
+            cpu *= self.rng.lognormal(-(1.5**2) / 2, 1.5)  # the same mean
+        elif kind == "one-slow" and self.index == 0:
+            cpu *= 10
+        burn(cpu)
+        self.t = (self.t + 1) % 200
+        return self.obs, 1.0, False, not self.t, {}
+
+
+class Free(gym.Env):
+    """Atari-sized rows that cost nothing to make."""
+
+    observation_space = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    action_space = gym.spaces.Discrete(4)
+
+    def set_observation_buffer(self, buffer):
+        self.obs = buffer
+
+    def reset(self, *, seed=None, options=None):
+        return self.obs, {}
+
+    def step(self, action):
+        return self.obs, 0.0, False, False, {}
+
+
+class Steady(Timed):
+    def step(self, action):
+        burn(0.001)
+        return self.obs, 1.0, False, False, {}
+
+
+@cache
+def native_library():
+    folder = tempfile.TemporaryDirectory()
+    target = Path(folder.name) / "springs.so"
+    source = Path(__file__).with_name("springs.c")
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", target, "-lm"], check=True)
+    library = ctypes.CDLL(str(target))  # ctypes releases the GIL around each call
+    library.step.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p]
+    library.step.restype = ctypes.c_double
+    return library
+
+
+class Springs:
+    """A compiled env that is neither a `gymnasium.Env` nor picklable."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (64,), np.float32)
+    action_space = gym.spaces.Discrete(3)
+
+    def __init__(self):
+        self.native_step = native_library().step
+        self.state, self.obs = np.zeros(128), np.zeros(64, np.float32)
+        self.pointers = self.state.ctypes.data, self.obs.ctypes.data
+
+    def reset(self, seed=None):
+        self.state[:] = self.obs[:] = self.t = 0
+        return self.obs, {}
+
+    def step(self, action):
+        reward = self.native_step(self.pointers[0], int(action), self.pointers[1])
+        self.t += 1
+        return self.obs, reward, False, self.t == 500, {}
+
+
+def make(name, index=0):
+    if name == "atari":
+        return Atari().make(Spot(index))
+    if name == "atari-wrappers":
+        from tests.atari_reference import reference_env
+
+        return reference_env("BreakoutNoFrameskip-v4")
+    if name.endswith(("-v1", "-v5")):
+        return make_gym(name, render=False)
+    if name in ("free", "springs"):
+        return Free() if name == "free" else Springs()
+    return (Steady if name == "steady" else Timed)(name, index)
