@@ -156,7 +156,9 @@ def pipeline():
             "free Atari rows": entry("wire:streamed", env="free", num_envs=256),
             "bare websockets": entry("wire:bare_socket", rows=128, row_bytes=ATARI_ROW),
             "small rows": entry("wire:streamed", env="CartPole-v1", num_envs=256),
-        }
+        },
+        5.0,
+        3,
     )
     with tempfile.TemporaryDirectory() as scratch:
         arguments = "classic-v1", "--num-envs", "256", "--skip", "0.1", "--inference-ms", "3600000"

@@ -13,11 +13,12 @@ from perf.contestants import factories
 from plugrl_async import AsyncVectorEnvWithSkipping, collect, network
 from plugrl_async.server.embedded import EmbeddedServer
 from plugrl_async.server.options import ServerOptions
-from plugrl_async.system import run_loop
+from plugrl_async.system import keep_large_buffers, run_loop
 
 
 def streamed(env, num_envs, pipeline=2, skip=0.0, num_workers=None, **server_options):
     logger.remove()
+    keep_large_buffers()  # as the command line does
     fns = factories(env, num_envs)
     envs = AsyncVectorEnvWithSkipping(
         fns, skip=skip, num_workers=num_workers, autoreset_mode="SameStep"
@@ -48,6 +49,7 @@ def _sink(sock):
 
 def bare_socket(rows, row_bytes):
     """Send one prepared message, await a one-byte answer, repeat. Its rate is in rows."""
+    keep_large_buffers()
     sock = network.listen("127.0.0.1", 0)
     multiprocessing.Process(target=_sink, args=(sock,)).start()
     message, url = b"\1" * (rows * row_bytes), f"ws://127.0.0.1:{sock.getsockname()[1]}"

@@ -88,3 +88,18 @@ def process_age() -> float:
         ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
         return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
     return time.time() - psutil.Process().create_time()
+
+
+def keep_large_buffers() -> None:
+    """Have glibc reuse freed megabyte buffers, instead of mapping and faulting them in anew.
+
+    Every message of images passes through several. Only for processes that are wholly ours.
+    """
+    if tuned():
+        import ctypes
+
+        trim_threshold, mmap_threshold = -1, -3
+        with suppress(OSError, AttributeError):
+            mallopt = ctypes.CDLL(None).mallopt
+            mallopt(mmap_threshold, 32 << 20)
+            mallopt(trim_threshold, 128 << 20)

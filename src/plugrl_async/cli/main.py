@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from plugrl_async import __version__
 from plugrl_async.errors import ConfigError, PlugRLAsyncError
+from plugrl_async.system import keep_large_buffers
 
 _USAGE = """\
 Step many envs without waiting for the slowest, and stream them to a PlugRL server.
@@ -55,6 +56,7 @@ def _start(words: list[str]) -> None:
     from plugrl_async.runner.base import Runner
 
     command, family = parse(words)
+    keep_large_buffers()
     if isinstance(command, Runner):
         command.check()
         from plugrl_async.runner.session import execute

@@ -16,7 +16,7 @@ from plugrl_async.process import Helper, explain_exit, socket_pair
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.board import Board
 from plugrl_async.runner.shard import Place, Report, Shard
-from plugrl_async.system import usable_cores
+from plugrl_async.system import keep_large_buffers, usable_cores
 
 
 def share_of(cores: int, rank: int, ranks: int) -> int:
@@ -86,6 +86,7 @@ def _main(line: socket.socket, payload: bytes) -> None:
         line.sendall(json.dumps(report).encode() + b"\n")
 
     threading.Thread(target=await_stop, daemon=True).start()
+    keep_large_buffers()
     runner, place = pickle.loads(payload)
     shard = Shard(runner, place, publish, stop)
     forward_logs(shard)

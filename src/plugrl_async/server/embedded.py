@@ -14,7 +14,7 @@ from plugrl_async import network
 from plugrl_async.errors import PlugRLAsyncError, ServerError
 from plugrl_async.process import Helper, explain_exit, socket_pair
 from plugrl_async.server.options import ServerOptions
-from plugrl_async.system import run_loop
+from plugrl_async.system import keep_large_buffers, run_loop
 
 _MAX_RESTARTS = 5  # within a minute of one another
 
@@ -98,6 +98,7 @@ def _main(control: socket.socket, listener: socket.socket, payload: bytes) -> No
         await server.serve(listener)
 
     log_to_stderr()
+    keep_large_buffers()
     try:
         run_loop(serve())
     except PlugRLAsyncError as error:

@@ -1,0 +1,213 @@
+"""The client against a server that knows only plain PlugRL."""
+
+import threading
+from functools import partial
+
+import numpy as np
+import pytest
+
+from perf.soak import Relay, free_port
+from plugrl_async import collect
+from plugrl_async.client import link
+from plugrl_async.errors import ConfigError, EnvError, ProtocolError, ServerError
+from tests.plain_server import PlainServer, pack
+from tests.toys import Counter, Faulty, until
+
+REUSE = ["reuse-feedback-obs"]
+FNS = [
+    partial(Counter, n, delays=[0, 0, 0, 0.004], truncates=n == 4) for n in (1, 3, 4, 7, 9, 2, 5)
+]
+
+
+@pytest.mark.parametrize(
+    ("server", "options"),
+    [
+        ({}, {"pipeline": 1}),
+        ({"features": REUSE}, {"skip": 0.5}),
+        ({"features": REUSE, "horizon": 4}, {"skip": 0.5, "pipeline": 3, "max_lag": 1}),
+        ({"horizon": 4, "used": 3}, {"skip": 1.0, "replan_steps": 3}),
+        ({"horizon": 2}, {"skip": 0.9, "pipeline": 4, "min_batch": 3}),
+        ({"lockstep": True, "horizon": 3, "features": [*REUSE, "masked-slots"]}, {"skip": 0.5}),
+    ],
+)
+def test_every_step_arrives_once_and_no_dummy_does(server, options, logs):
+    with PlainServer(10**9, **server) as server:
+        summary = collect(FNS, server.url, num_steps=300, **options)
+        until(lambda: server.closes)
+    assert summary["env_steps"] == server.steps >= 300 and server.closes == [1000]
+    assert summary["episodes"] == sum(
+        done for chain in server.transitions.values() for _, done in chain
+    )
+    assert min(len(infer["env_indices"]) for infer in server.infers) >= options.get("min_batch", 1)
+    assert all(len(feedback["env_indices"]) for feedback in server.feedbacks)
+    assert any(infer.get("reuse", np.zeros(1)).any() for infer in server.infers) == (
+        "features" in server.metadata
+    )
+    assert ("lockstep" in "".join(logs)) == ("lockstep" in server.metadata)
+    assert "Sec-WebSocket-Extensions" not in server.requests[0].headers
+
+
+def test_one_group_simulates_while_the_other_is_with_the_server(gate):
+    def meddle(server, link, exchange):
+        if exchange == 2:  # group 0 is here, so the server now withholds its answer
+            gate.await_arrival()
+            gate.open()
+
+    with PlainServer(5, meddle=meddle) as server:
+        summary = collect([Counter, partial(Counter, gate=gate)], server.url, num_workers=2)
+    assert summary["reason"] == "server stopped"
+    assert [infer["env_indices"].tolist() for infer in server.infers[:4]] == [[0, 1], [0], [1], [0]]
+
+
+@pytest.mark.parametrize(
+    "close",
+    [
+        (1001, "plugrl-server-resync"),
+        (1001, "Feedback timeout"),
+        (1011, "Internal server error."),
+        None,
+    ],
+)
+def test_reconnects_repeat_nothing_and_report_what_may_be_lost(close):
+    def meddle(server, link, exchange):
+        if exchange % 7 == 0:
+            link.close(*close) if close else link.socket.shutdown(2)
+            return True
+
+    with PlainServer(30, horizon=2, features=REUSE, meddle=meddle) as server:
+        summary = collect(FNS, server.url, skip=0.5)
+    assert summary["reconnects"] == 4 and summary["reason"] == "server stopped"
+    assert 0 < summary["env_steps"] - server.steps <= summary["possibly_lost_steps"]
+
+
+def test_a_chunk_from_before_a_reconnect_is_never_fed_back(gate):
+    def meddle(server, link, exchange):
+        if exchange == 4:
+            link.close(1001, "plugrl-server-resync")
+            return True
+        if exchange == 6:
+            gate.open()
+
+    fns = [partial(Counter, 999, gate), partial(Counter, 999, delays=[0.002])]
+    with PlainServer(60, meddle=meddle) as server:
+        collect(fns, server.url, skip=0.5, pipeline=1, num_workers=2, max_lag=20)
+    first = next(infer for infer in server.infers[1:] if 0 in infer["env_indices"])
+    assert first["data"]["states"]["obs"][0, 1] == 1 and (1, 0) not in server.transitions
+
+
+def test_waits_for_a_server_that_is_down_and_for_its_next_run(logs, monkeypatch):
+    monkeypatch.setenv("PLUGRL_API_KEY", "secret")
+    port, stop, found = free_port(), threading.Event(), {}
+    options = {"stop": stop, "reconnect_on_server_stop": True, "backend": "thread"}
+    client = threading.Thread(
+        target=lambda: found.update(collect(FNS, f"127.0.0.1:{port}", **options))
+    )
+    client.start()
+    for run in (1, 2):
+        with PlainServer(5, port=port) as server:
+            until(
+                lambda run=run: "".join(logs).count("Waiting for another") >= run and server.steps
+            )
+    stop.set()
+    client.join()
+    assert (
+        found["reason"] == "finished"
+        and server.requests[0].headers["Authorization"] == "Api-Key secret"
+    )
+
+
+@pytest.mark.parametrize(
+    ("reply", "error", "says"),
+    [
+        ("Traceback: out of memory", ServerError, "out of memory"),
+        (b"\xc1", ProtocolError, "msgpack"),
+        (
+            pack({"message_type": "action", "data": {"action": np.full((1, 2), 100)}}),
+            ProtocolError,
+            "outside",
+        ),
+    ],
+)
+def test_a_bad_reply_is_fatal_and_steps_no_env(engine, reply, error, says):
+    envs = engine([Counter] * 2, autoreset_mode="SameStep")
+    with (
+        PlainServer(meddle=lambda _, link, __: link.send(reply)) as server,
+        pytest.raises(error, match=says),
+    ):
+        collect(envs, server.url)
+    assert envs.get_attr("t") == (0, 0) and not server.feedbacks and len(server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [({"batching": "padded"}, "masked-slots"), ({"replan_steps": 2}, "only 1 steps")],
+)
+def test_options_that_this_server_cannot_honour(options, says):
+    with PlainServer() as server, pytest.raises(ConfigError, match=says):
+        collect([Counter], server.url, backend="thread", **options)
+    assert not server.infers
+
+
+def test_a_long_wait_is_explained_and_outlasts_the_ping_timeout(logs, monkeypatch):
+    monkeypatch.setattr(link, "WARN_AFTER", 0.75)
+
+    def meddle(server, link, exchange):
+        until(lambda: "".join(logs).count("mini-infer-batch-size") >= 3)
+
+    with PlainServer(2, meddle=meddle) as server:
+        assert collect([Counter], server.url, ping_timeout=1.0)["reconnects"] == 0
+
+
+def test_a_half_open_link_is_noticed(logs):
+    def meddle(server, link, exchange):
+        if exchange == 3:
+            relay.flowing.clear()
+            until(lambda: "ping timeout" in "".join(logs))
+            relay.flowing.set()
+
+    with PlainServer(8, meddle=meddle) as server:
+        relay = Relay(server.port)
+        summary = collect([Counter], f"127.0.0.1:{relay.port}", ping_timeout=0.5)
+        relay.close()
+    assert summary["reconnects"] >= 1 and summary["reason"] == "server stopped"
+
+
+def test_a_slow_restart_trips_no_timer_and_ends_its_episode_as_truncated(gate):
+    class BreaksOnce(Faulty):
+        def __init__(self):
+            super().__init__(length=99)
+            self.healthy = gate.path.with_suffix(".broke").exists()
+            if self.healthy:
+                gate.wait()
+
+        def step(self, action):
+            if self.t == 2 and not self.healthy:
+                gate.path.with_suffix(".broke").touch()
+                self.commit()
+            return super().step(action)
+
+    def open_after_an_empty_feedback():
+        until(lambda: any(not len(feedback["env_indices"]) for feedback in server.feedbacks))
+        gate.open()
+
+    with PlainServer(8) as server:
+        threading.Thread(target=open_after_an_empty_feedback, daemon=True).start()
+        summary = collect([BreaksOnce], server.url, on_error="restart", stuck_timeout=1.0)
+    assert (summary["reconnects"], summary["restarts"], summary["lost_episodes"]) == (0, 1, 1)
+    assert server.transitions[1, 0] == [(1, False), (1, False), (0, True)]
+    assert len(server.transitions[1, 1]) >= 3  # the same env, under a fresh index
+
+
+def test_an_env_failure_ends_a_wait_for_the_server(gate):
+    class Breaks(Faulty):
+        def step(self, action):
+            gate.wait()
+            self.commit()
+
+    def meddle(server, link, exchange):
+        if exchange == 2:
+            gate.open()
+            link.recv()
+
+    with PlainServer(meddle=meddle) as server, pytest.raises(EnvError, match="Env 1 raised"):
+        collect([Counter, Breaks], server.url, num_workers=2)

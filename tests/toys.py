@@ -1,0 +1,161 @@
+"""Small envs for the tests. Workers import this module, so it stays light."""
+
+import ctypes
+import os
+import time
+from copy import deepcopy
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.003)
+    return value
+
+
+class Gate:
+    """Holds whoever passes it, in any process, until it is opened."""
+
+    def __init__(self, path):
+        self.path = Path(path)
+
+    def wait(self):
+        self.path.with_suffix(".reached").touch()
+        until(self.path.exists, 170)
+
+    def await_arrival(self):
+        until(self.path.with_suffix(".reached").exists)
+
+    def open(self):
+        self.path.touch()
+
+    def close(self):
+        self.path.unlink()
+
+
+class Counter(gym.Env):
+    """Observes (episode, step, last action, a random number). The reward is the step's number."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (4,), np.float64)
+    action_space = spaces.Discrete(100)
+    metadata = {"render_modes": ["rgb_array"]}
+
+    def __init__(self, length=3, gate=None, delays=None, truncates=False, render_mode=None):
+        self.length, self.gate, self.truncates = length, gate, truncates
+        self.delays, self.render_mode = delays, render_mode
+        self.clock = np.random.default_rng()
+        self.episode, self.t = -1, 0
+
+    def observe(self, action):
+        return np.array([self.episode, self.t, action, self.np_random.random()], float)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.episode, self.t = 0 if seed is not None else self.episode + 1, 0
+        return self.observe(-1), dict(options or {"fresh": True})
+
+    def step(self, action):
+        if self.gate is not None:
+            self.gate.wait()
+        if self.delays is not None and (delay := self.clock.choice(self.delays)):
+            time.sleep(delay)
+        self.t += 1
+        done = self.t >= self.length
+        flags = done and not self.truncates, done and self.truncates
+        return self.observe(action), float(self.t), *flags, {"t": self.t}
+
+    def render(self):
+        return np.full((4, 6, 3), self.t, np.uint8)
+
+    def pid(self):
+        return os.getpid()
+
+
+class Faulty(Counter):
+    """Commits `fault` on the action 99, or in a reset while the file `trap` exists."""
+
+    def __init__(self, fault="raise", trap=None, **options):
+        super().__init__(**options)
+        self.fault, self.trap = fault, trap
+
+    def commit(self):
+        if self.fault == "segfault":
+            ctypes.string_at(0)
+        if self.fault == "kill":
+            os.kill(os.getpid(), 9)
+        if self.fault == "exit":
+            raise SystemExit(3)
+        if self.fault == "hang":
+            time.sleep(1000)
+        if self.fault == "hang with the GIL":
+            ctypes.PyDLL(None).sleep(1000)
+        raise ZeroDivisionError("the simulator broke")
+
+    def reset(self, **kwargs):
+        if self.trap is not None and self.trap.exists():
+            self.trap.unlink()
+            self.commit()
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        if action == 99:
+            self.commit()
+        return super().step(action)
+
+
+class Sampled(gym.Env):
+    """Observes samples of any space, and echoes its action in its info."""
+
+    def __init__(self, space):
+        self.observation_space, self.action_space = deepcopy(space), deepcopy(space)
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.observation_space.seed(seed)
+        self.t = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        self.t += 1
+        return self.observation_space.sample(), 1, self.t == 2, False, {"action": [action]}
+
+
+class Scripted:
+    """Not a `gymnasium.Env`. Its step returns whatever `script(self, action)` does."""
+
+    observation_space = spaces.Box(0, 9, (2,), np.int32)
+    action_space = spaces.Box(-9, 9, (2,), np.float32)
+
+    def __init__(self, script, observation_space=None):
+        self.script = script
+        self.observation_space = observation_space or self.observation_space
+
+    def reset(self, seed=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.script(self, action)
+
+
+def alternate(request):
+    """A deterministic CartPole policy."""
+    return (request.obs["states"]["obs"] @ [0, 0.05, 1, 0.02] > 0).astype(np.int64)
+
+
+def explode(request):
+    raise ArithmeticError("bad weights")
+
+
+def noop(request):
+    return np.zeros((len(request.mask), *request.action_space.shape), request.action_space.dtype)
+
+
+def uneven(spot):
+    """Lengths 5 and 50 in turn."""
+    return Counter(length=(5, 50)[spot.index % 2])
