@@ -93,7 +93,8 @@ class Command(Frozen):
         first = self._next_row()
         time.sleep(max(0, seconds - 0.5))
         last = self._next_row()
-        assert not last["restarts"] and not last["reconnects"], "the freeze disturbed the run"
+        # A long freeze trips the server's feedback timer, but that is over by the first row.
+        assert not last["restarts"] and last["reconnects"] == first["reconnects"]
         rate = (last["env_steps"] - first["env_steps"]) / (last["seconds"] - first["seconds"])
         return {"rate": rate, "startup_seconds": last["startup_seconds"]}
 

@@ -1,12 +1,12 @@
 import asyncio
 import gc
-import re
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -14,6 +14,7 @@ import pytest
 from loguru import logger
 
 from plugrl_async import AsyncVectorEnvWithSkipping, RemoteVectorEnv, network
+from plugrl_async.errors import EnvError
 from plugrl_async.remote.host import EnvHost
 from plugrl_async.server.options import ServerOptions
 from plugrl_async.server.server import PolicyServer
@@ -85,7 +86,8 @@ def in_thread(serve, stop, port=0):
 
     async def main():
         loops.append(asyncio.get_running_loop())
-        await serve(sock)
+        with suppress(EnvError):  # a host ends with its envs, after telling its client
+            await serve(sock)
 
     thread = threading.Thread(target=run_loop, args=(main(),), daemon=True)
     thread.start()

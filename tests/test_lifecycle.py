@@ -78,7 +78,7 @@ def test_a_factory_that_cannot_travel_fails_by_name(engine):
         (lambda: 1 / 0, EnvError, r"(?s)Env 1 .*ZeroDivisionError"),
         (object, EnvError, "without reset, step"),
         (lambda: os.kill(os.getpid(), 9), WorkerDied, "SIGKILL.*env 1"),
-        (lambda: time.sleep(1000), EnvHung, "(?s)Env 1 .*start_timeout.*test_lifecycle"),
+        (lambda: time.sleep(1000), EnvHung, "(?s)Env 1 .*start_timeout.*<lambda>"),
     ],
 )
 def test_a_failed_start_is_named(engine, factory, error, says):
