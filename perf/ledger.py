@@ -29,7 +29,7 @@ class StampedEnv(gym.Env):
     observation_space = gym.spaces.Box(0, 2**62, (WIDTH,), np.int64)
     action_space = gym.spaces.Discrete(4)
 
-    def __init__(self, spot=None, pause=0.004):
+    def __init__(self, spot=None, pause=0.02):
         self.life, self.episode, self.pause = int.from_bytes(os.urandom(5)), 0, pause
         self.order = spot and Path(os.environ[FOLDER_VARIABLE]) / f"fault-{spot.index}"
 

@@ -93,7 +93,7 @@ def soak(folder, faults, gap, seed):
     def await_flow():
         path, deadline = folder / f"server-{server.pid}.txt", time.monotonic() + 90
         size = path.stat().st_size if path.exists() else 0
-        while not path.exists() or path.stat().st_size < size + 4000 or any(folder.glob("fault-*")):
+        while not path.exists() or path.stat().st_size < size + 2000 or any(folder.glob("fault-*")):
             assert collector.poll() is None and time.monotonic() < deadline, (
                 folder / "log"
             ).read_text()[-3000:]
@@ -160,7 +160,7 @@ def soak(folder, faults, gap, seed):
     }
 
 
-def main(faults: int = 240, gap: float = 4.6, seed: int = 0, keep: Path | None = None):
+def main(faults: int = 210, gap: float = 5.4, seed: int = 0, keep: Path | None = None):
     """`keep` names a new folder in which to leave the run and its dataset."""
     with tempfile.TemporaryDirectory() as scratch:
         (folder := keep or Path(scratch)).mkdir(exist_ok=True)

@@ -16,7 +16,7 @@ from tests.atari_reference import reference_env
         ("BreakoutNoFrameskip-v4", 500, 108_000, True),
         ("BreakoutNoFrameskip-v4", 250, 108_000, False),
         ("MsPacmanNoFrameskip-v4", 300, 1001, True),  # no FIRE; truncated in mid-skip
-        ("RiverraidNoFrameskip-v4", 250, 108_000, True),  # the whole screen scrolls
+        ("RiverraidNoFrameskip-v4", 250, 800, True),  # the whole screen scrolls
         ("AirRaidNoFrameskip-v4", 150, 402, True),  # PAL colours, a taller screen
         ("ALE/Breakout-v5", 200, 108_000, True),  # sticky actions
     ],

@@ -89,5 +89,5 @@ def test_a_block_is_skipped_and_restarted_whole(engine, gate):
 
 
 def test_a_block_in_another_mode_is_refused(engine):
-    with pytest.raises(ConfigError, match="Pass autoreset_mode=AutoresetMode.NEXT_STEP"):
+    with pytest.raises(ConfigError, match=r"Pass autoreset_mode=AutoresetMode\.NEXT_STEP"):
         engine([numpy_cartpole], autoreset_mode="SameStep")

@@ -1,5 +1,6 @@
 """Small env wrappers that the families share. They wrap anything with an env's methods."""
 
+import secrets
 from typing import Any
 
 import numpy as np
@@ -48,8 +49,10 @@ class WithFrame(_Observing):
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
-        env.reset()  # only a frame tells its size
+        # Only a frame tells its size. Seeded, because MuJoCo aims its camera at the first scene.
+        env.reset(seed=0)
         image = spaces.Box(0, 255, np.shape(env.render()), np.uint8)
+        env.reset(seed=secrets.randbits(30))
         self.observation_space = spaces.Dict(env=image, obs=env.observation_space)
 
     def observe(self, obs: Any) -> Any:

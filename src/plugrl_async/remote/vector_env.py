@@ -66,6 +66,9 @@ class RemoteVectorEnv(SkippingVectorEnv):
         pictures = (self.render_png(i) for i in range(self.num_envs))
         return tuple(np.asarray(Image.open(io.BytesIO(png), formats=["PNG"])) for png in pictures)
 
+    def _call(self, verb: str, name: str, args: Any, kwargs: Any, ids: Any = None) -> list[Any]:
+        return self._source.call(verb, name, args, kwargs, ids)  # which refuses, without waiting
+
     def shutdown(self, timeout: float | None = 10.0) -> None:
         """End the hosts, which must have been started with --allow-shutdown, and close."""
         source = self._open("shutdown")

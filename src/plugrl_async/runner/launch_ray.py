@@ -2,8 +2,10 @@
 
 import copy
 import queue
+import sys
 import threading
 import time
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,7 +33,7 @@ class _Collector:
 
 def launch_ray(runner: Runner, folder: Path, board: Board, stop: threading.Event) -> None:
     world = runner.num_procs
-    with RayCluster(runner.ray_address) as cluster:
+    with redirect_stdout(sys.stderr), RayCluster(runner.ray_address) as cluster:  # Ray prints
         ray = cluster.ray
         cores, cpus = cluster.share(world, runner.num_workers)
         if runner.dataset is not None:
@@ -53,8 +55,9 @@ def launch_ray(runner: Runner, folder: Path, board: Board, stop: threading.Event
                         board.fail(rank, f"Its Ray actor was lost: {error}")
                     if stop.is_set():
                         continue
+                    ray.kill(actors[rank])  # it may only be out of reach
                     board.lost(rank, f"Collector {rank} was lost. Starting it again.\n{error}")
-                    places[rank] = replace(places[rank], life=places[rank].life + 1)
+                    places[rank] = replace(places[rank], life=places[rank].life + (rank in last))
                     jobs[rank] = _what_is_left(jobs[rank], last.pop(rank, None))
                     actors[rank] = cluster.place(_Collector, cpus, jobs[rank], places[rank])
                 else:

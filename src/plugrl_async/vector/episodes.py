@@ -51,7 +51,7 @@ class EpisodeLog:
         """Count delivered rows in. Returns, by env, the episode that its row belongs to."""
         rows = table.rows
         for i in sorted(ids[rows.reset_only[ids]].tolist()):
-            if self._open[i]:  # reset() cut it short
+            if self._open[i] and self._steps[i]:  # reset() cut it short
                 self._finished.append(self._record(i, False, True, now, {}))
             self._begin(i, now)
         self._steps[ids] += rows.steps[ids]
