@@ -1,6 +1,7 @@
 """PPO behind the policy server, fed by the command line over the wire. It needs torch.
 
-    plugrl-async serve-policy --port 8000 --policy examples/served_ppo.py:act --hook examples/served_ppo.py:learn
+    plugrl-async serve-policy --port 8000 --policy examples/served_ppo.py:act \\
+        --hook examples/served_ppo.py:learn
     plugrl-async classic-v1 --num-envs 32 --skip 0.1 --server-port 8000
 
 The server calls both functions on one thread. It ends the run after `Args.total_steps`.

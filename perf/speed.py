@@ -73,12 +73,12 @@ def usual_ratios(results):
 
 
 def cartpole():
-    results = compete(field("CartPole-v1", 64, 0) | envpool("CartPole-v1", 64), 0.4, 15)
+    results = compete(field("CartPole-v1", 64, 0) | envpool("CartPole-v1", 64), 0.4, 9)
     return results, [*usual_ratios(results), ratio(results, "ours", *envpool("", 0))]
 
 
 def halfcheetah():
-    results = compete(field("HalfCheetah-v5", 64, 0.1) | envpool("HalfCheetah-v5", 64), 0.4, 15)
+    results = compete(field("HalfCheetah-v5", 64, 0.1) | envpool("HalfCheetah-v5", 64), 0.4, 9)
     return results, [*usual_ratios(results), ratio(results, "ours", *envpool("", 0))]
 
 
@@ -97,7 +97,7 @@ def atari():
             "gymnasium", env="atari-wrappers", num_envs=32, kind="Async"
         )
         entries["main job, 32 envs"] = partial(Command, folder / "a", *MAIN_JOB, "--num-envs", "32")
-        results = compete(entries, 1.0, 9)
+        results = compete(entries, 1.0, 7)
     return results, [
         *usual_ratios(results),
         ratio(results, "ours", *natives),
@@ -137,7 +137,7 @@ def main_job():
             ),
             "engine alone": entry("ours", env="atari", num_envs=256, skip=0.1),
         }
-        results = compete(entries, 2.0, 9)
+        results = compete(entries, 1.5, 7)
     print(f"  {facts}")
     ratios = [
         ratio(results, "main job", "engine alone"),
@@ -182,7 +182,7 @@ def scale():
     entries |= {
         f"limit, {n} envs": entry("limit", env="CartPole-v1", num_envs=n) for n in sizes[::2]
     }
-    results = compete(entries, 0.5, 11)
+    results = compete(entries, 0.4, 9)
     return results, [ratio(results, f"{p}256 envs", f"{p}2560 envs") for p in ("", "limit, ")]
 
 
@@ -205,7 +205,7 @@ def skips():
     results = {}
     for env in ("stragglers", "cpu-stalls", "slow-resets", "log-normal", "one-slow"):
         entries = {f"{env}, skip {s}": entry("ours", env=env, num_envs=64, skip=s) for s in SKIPS}
-        results |= compete(entries, 1.2, 3)
+        results |= compete(entries, 1.0, 3)
     return results, []
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from contextlib import ExitStack, contextmanager, suppress
+from ctypes.util import find_library
 from pathlib import Path
 
 import psutil
@@ -176,3 +177,8 @@ def logged(process, pattern):
 def run(spawn):
     """Runs the command to its end, and returns its summary."""
     return lambda *arguments, **options: summary_of(spawn(*arguments, "--json", **options))
+
+
+needs_gl = pytest.mark.skipif(
+    not (find_library("EGL") or find_library("OSMesa")), reason="needs EGL or OSMesa"
+)

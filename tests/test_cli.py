@@ -214,7 +214,8 @@ def test_a_finished_process_closes_at_once_except_in_lockstep(run, lockstep):
 def test_one_failed_process_ends_all(spawn):
     Path("half.py").write_text(
         "from tests.toys import Counter\n"
-        "def make(spot):\n    assert (spot.process_id, spot.num_processes) != (1, 2)\n    return Counter()\n"
+        "def make(spot):\n    assert (spot.process_id, spot.num_processes) != (1, 2)\n"
+        "    return Counter()\n"
     )
     process = spawn(
         "--env.factory", "half:make", "--num-procs", 2, "--runner.pass-proc-id", "--json"

@@ -26,7 +26,7 @@ ISOLATED = [
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("scenario", ["collectors", "vector_env", "local_cluster"])
 def test_ray(scenario):
-    """A Ray head probes cloud metadata addresses as it starts, so it gets no network but its own."""
+    """A Ray head probes cloud metadata addresses as it starts, so it gets only its own network."""
     pytest.importorskip("ray")
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("needs network namespaces")

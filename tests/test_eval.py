@@ -8,6 +8,7 @@ from PIL import Image
 from scipy import stats
 
 from plugrl_async.runner.scores import mean_interval, wilson_interval
+from tests.conftest import needs_gl
 
 CARTPOLE = ("eval", "classic-v1", "--policy", "tests.toys:alternate", "--runner.seed", 5)
 
@@ -68,6 +69,7 @@ def test_atari_is_scored_by_whole_games(run):
     assert summary["evaluation"]["overall"]["episodes"] == 2 and summary["episodes"] >= 10
 
 
+@needs_gl
 def test_a_gif_and_normalised_scores(run):
     limit = ("--num-episodes", 1, "--env.max-episode-steps", 4, "--exp-name", "x")
     table = run("eval", "d4rl-v1", *limit, "--render", "gif", "--gif-fps", 10)["evaluation"][

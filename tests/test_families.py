@@ -18,7 +18,7 @@ from plugrl_async.envs import Spot, d4rl, find_family
 from plugrl_async.envs.gym import MuJoCo
 from plugrl_async.envs.outside_env import JsonSplitter, OutsideEnv
 from plugrl_async.errors import ProtocolError
-from tests.conftest import ROOT, logged, summary_of
+from tests.conftest import ROOT, logged, needs_gl, summary_of
 from tests.toys import noop, until
 
 FRAME = (84, 84, 1)
@@ -79,6 +79,7 @@ def test_probe_envs_end_at_3_5_and_7_and_show_their_last_action():
         assert (results[-1][0]["t"][0], results[-1][0]["a"][2]) == (length, 10 * (length - 1))
 
 
+@needs_gl
 def test_mujoco_envs_of_one_worker_each_render_their_own_scene(engine):
     make = partial(MuJoCo(name="InvertedPendulum-v5", render=True).make, Spot())
     frames = []

@@ -56,7 +56,8 @@ def test_factories_from_an_unguarded_main_and_ids_registered_at_run_time():
 def test_named_start_methods(context):
     body = f"""
         if __name__ == "__main__":
-            envs = AsyncVectorEnvWithSkipping([lambda: Counter()] * 3, context="{context}", on_error="restart")
+            fns = [lambda: Counter()] * 3
+            envs = AsyncVectorEnvWithSkipping(fns, context="{context}", on_error="restart")
             envs.reset(seed=0)
             os.kill(envs.call("pid")[0], 9)
             print(*envs.step([1, 2, 3])[4]["restarted"][:1], envs.step([1, 2, 3])[0][2, 2])

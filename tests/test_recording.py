@@ -68,7 +68,8 @@ def test_metrics_and_report_keep_users_text_as_text(spawn, capsys):
     Path("broken.py").write_text(
         "from tests.toys import Counter\n"
         "class Env(Counter):\n    def step(self, action):\n"
-        "        assert self.episode < 200, '<script>alert(1)</script>'\n        return super().step(action)\n"
+        "        assert self.episode < 200, '<script>alert(1)</script>'\n"
+        "        return super().step(action)\n"
     )
     process = spawn(
         "--env.factory", "broken:Env", "--metrics-port", 0, "--exp-name", name, "--json"

@@ -173,7 +173,8 @@ def test_a_lost_host_raises_in_the_end(spawn, remote, on_error, says):
 @pytest.fixture
 def certificate(tmp_path):
     path = tmp_path / "own.pem"
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
+    request += " -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(
         [*request.split(), "-keyout", path, "-out", path], check=True, capture_output=True
     )

@@ -1,1 +1,1 @@
-"""Tests of extras whose pins conflict. tests/robots/run gives each its own venv."""
+"""Tests of extras whose pins conflict. tests/run.py gives each its own venv."""

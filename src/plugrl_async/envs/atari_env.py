@@ -20,7 +20,7 @@ _STACK = 4
 _MAX_NOOPS = 30
 _ORDERS = [np.roll(np.arange(_STACK), -k - 1) for k in range(_STACK)]
 _OBSERVATIONS = spaces.Box(0, 255, (_STACK, SIDE, SIDE), np.uint8)
-_rom_path = cache(roms.get_rom_path)
+_rom_path: Any = cache(roms.get_rom_path)
 _action_sets: dict[str, list[Any]] = {}
 
 

@@ -39,7 +39,9 @@ def make_gym(name: str, render: bool, **kwargs: Any) -> Any:
     spec = find_spec(name)
     if _uses_mujoco(spec):
         tame_mujoco_warnings()
-    env = gymnasium.make(spec.id, **({"render_mode": "rgb_array"} if render else {}), **kwargs)
+    if render:
+        kwargs["render_mode"] = "rgb_array"
+    env = gymnasium.make(spec.id, **kwargs)
     if render:
         from plugrl_async.envs.wrappers import OwnContext
 

@@ -68,7 +68,7 @@ def rebuild(data: Any, max_elements: int = _MAX_ELEMENTS) -> Any:
 def _rebuild(data: Any, budget: list[int], depth: int) -> Any:
     if depth > _MAX_DEPTH or not isinstance(data, dict):
         raise ValueError("it is nested too deeply, or not a map")
-    shape = data.get("shape", data["n"] if data["type"] == "MultiBinary" else [])
+    shape: Any = data.get("shape", data["n"] if data["type"] == "MultiBinary" else [])
     budget[0] -= math.prod(max(1, int(n)) for n in (shape if isinstance(shape, list) else [shape]))
     if budget[0] < 0:
         raise ValueError("it is too large")
@@ -83,7 +83,7 @@ def _rebuild(data: Any, budget: list[int], depth: int) -> Any:
             )
             return spaces.Box(low.copy(), high.copy(), tuple(shape), np.dtype(dtype).type)
         case "Discrete":
-            typed = {} if dtype == "int64" else {"dtype": dtype}
+            typed: Any = {} if dtype == "int64" else {"dtype": dtype}
             return spaces.Discrete(data["n"], start=data["start"], **typed)
         case "MultiDiscrete":
             return spaces.MultiDiscrete(data["nvec"], dtype, start=data["start"])

@@ -26,7 +26,8 @@ p,th{color:var(--soft)}
 .tiles div{border:1px solid var(--line);border-radius:8px;padding:.6em .8em}
 .tiles b{display:block;font-size:1.4em}
 table{border-collapse:collapse;width:100%}
-td,th{text-align:left;padding:.25em .8em .25em 0;border-bottom:1px solid var(--line);vertical-align:top}
+td,th{text-align:left;padding:.25em .8em .25em 0;border-bottom:1px solid var(--line);
+vertical-align:top}
 .bar{background:var(--mark);height:.9em;border-radius:2px}
 td:has(.bar){width:40%;vertical-align:middle}
 pre{white-space:pre-wrap;overflow-wrap:anywhere;font-size:.85em}

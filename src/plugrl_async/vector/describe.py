@@ -35,11 +35,16 @@ def describe(env: Any) -> Description:
     size = block_size(env)
     prefix = "single_" if size and hasattr(env, "single_action_space") else ""
     return Description(
-        spaces=(getattr(env, f"{prefix}observation_space"), getattr(env, f"{prefix}action_space")),
+        spaces=(_space(env, f"{prefix}observation_space"), _space(env, f"{prefix}action_space")),
         block=(size, block_mode(env)) if size else None,
         metadata=dict(getattr(env, "metadata", None) or {}),
         render_mode=getattr(env, "render_mode", None),
     )
+
+
+def _space(env: Any, name: str) -> Any:
+    space = getattr(env, name)  # rlmesh's envs have spaces of their own, which can convert
+    return space.to_gymnasium_space() if hasattr(space, "to_gymnasium_space") else space
 
 
 def renders(env: Any) -> bool:

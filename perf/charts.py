@@ -1,0 +1,84 @@
+"""Draw perf/results into docs/images: `python -m perf.charts`."""
+
+import json
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from perf.harness import RESULTS, ROOT
+from plugrl_async.runner.scores import mean_interval
+
+
+def load(name):
+    return json.loads((RESULTS / f"{name}.json").read_text())
+
+
+def peers(figure):
+    titles = {
+        "atari": "Atari Breakout",
+        "halfcheetah": "HalfCheetah-v5",
+        "cartpole": "CartPole-v1",
+        "stragglers": "1% of steps wait 50 ms",
+    }
+    for axes, (name, title) in zip(figure.subplots(2, 2).flat, titles.items()):
+        best = {}
+        for label, found in load(name).items():
+            if "rates" in found and not label.startswith("main job"):
+                peer = (
+                    label.split()[0].strip(",")
+                    if label.startswith(("Puffer", "EnvPool"))
+                    else label
+                )
+                best[peer] = max(best.get(peer, found), found, key=lambda entry: entry["rate"])
+        labels = sorted(best, key=lambda label: best[label]["rate"])
+        middle = np.array([best[label]["rate"] for label in labels])
+        quartiles = np.array([np.percentile(best[label]["rates"], [25, 75]) for label in labels]).T
+        colours = [
+            {"ours": "#2563eb", "limi": "#d0d5dd"}.get(label[:4], "#667085") for label in labels
+        ]
+        axes.barh(labels, middle, xerr=np.abs(quartiles - middle), color=colours)
+        axes.set(title=title, xlabel="env steps per second (median, quartiles)")
+        axes.locator_params(axis="x", nbins=5)
+
+
+def skips(figure):
+    by_env = {}
+    for label, found in load("skips").items():
+        if "rates" in found:
+            env, skip = label.split(", skip ")
+            by_env.setdefault(env, {})[float(skip)] = found
+    keys = {
+        "rate": "env steps per second",
+        "call_median_ms": "median call (ms)",
+        "call_p99_ms": "99th percentile call (ms)",
+    }
+    for axes, (key, label) in zip(figure.subplots(1, 3), keys.items()):
+        for env, found in by_env.items():
+            axes.plot(list(found), [point[key] for point in found.values()], "o-", label=env)
+        axes.set(xlabel="skip", ylabel=label, yscale="linear" if key == "rate" else "log")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=5)
+
+
+def learning(figure):
+    results = load("learning")
+    for row, (env, target) in zip(figure.subplots(2, 2), results["targets"].items()):
+        arms = {k.split(": ")[1]: v["curves"] for k, v in results.items() if k.startswith(env)}
+        for column, (axes, unit) in enumerate(zip(row, ("env steps", "seconds"))):
+            for number, (arm, curves) in enumerate(arms.items()):
+                curves = [np.array(curve) for curve in curves]
+                grid = np.linspace(0, min(curve[-1, column] for curve in curves), 40)
+                values = np.array([np.interp(grid, c[:, column], c[:, 2]) for c in curves])
+                band = np.array([mean_interval(list(point)) for point in values.T]).T
+                axes.plot(grid, values.mean(0), label=arm, color=f"C{number}")
+                axes.fill_between(grid, *band, alpha=0.12, color=f"C{number}")
+            axes.axhline(target, color="gray", linestyle=":")
+            axes.set(title=env, xlabel=unit, ylabel="return (mean, 95% band)")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
+
+
+if __name__ == "__main__":
+    (images := ROOT / "docs" / "images").mkdir(exist_ok=True)
+    for draw, size in ((peers, (11, 6)), (skips, (11, 3.6)), (learning, (11, 7))):
+        figure = Figure(figsize=size, layout="constrained")
+        draw(figure)
+        figure.savefig(images / f"{draw.__name__}.png", dpi=90)

@@ -1,0 +1,45 @@
+"""Install what the tests need into .venv, and run them: `python tests/run.py [pytest options]`.
+
+`--suite NAME` runs instead the tests that need a venv of their own, because their pins conflict.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+PYTEST = ["pytest", "pytest-timeout"]
+# Each suite: its pip commands, and its tests.
+SUITES = {
+    None: ([["-e", ".[test]"]], ["-n", "2"]),
+    "oldest-gymnasium": (
+        [["-e", ".", "gymnasium==1.1.0", *PYTEST]],
+        ["tests/test_contract.py", "tests/test_engine.py", "-k", "not portable and not process"],
+    ),
+    "d4rl": ([["-e", ".[d4rl]", *PYTEST]], ["tests/robots/test_d4rl.py"]),
+    "robomimic": ([["-e", ".[robomimic]", *PYTEST]], ["tests/robots/test_robomimic.py"]),
+    "libero": (
+        # Without LIBERO's own requirements, which are mostly for training and bring torch.
+        [
+            ["-e", ".", "robosuite==1.4.0", "mujoco<3.4", "termcolor", *PYTEST],
+            ["--no-deps", "hf-libero<0.2"],
+        ],
+        ["tests/robots/test_libero.py"],
+    ),
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suite", choices=[name for name in SUITES if name])
+    options, extra = parser.parse_known_args()
+    installs, tests = SUITES[options.suite]
+    home = ROOT / (f".venv-{options.suite}" if options.suite else ".venv")
+    python = home / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    if not python.exists():
+        venv.create(home, with_pip=True)
+    for arguments in installs:
+        subprocess.run([python, "-m", "pip", "install", "-q", *arguments], cwd=ROOT, check=True)
+    sys.exit(subprocess.run([python, "-m", "pytest", "-q", *tests, *extra], cwd=ROOT).returncode)
