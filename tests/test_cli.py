@@ -14,12 +14,12 @@ import psutil
 import pytest
 from loguru import logger
 
-from perf.soak import free_port
 from plugrl_async.bench.command import _table
 from plugrl_async.cli.main import main
 from plugrl_async.cli.parse import parse
 from tests.conftest import ROOT, living, logged, summary_of
 from tests.plain_server import PlainServer
+from tests.relay import free_port
 from tests.toys import until
 
 COUNTERS = ("gym-v1", "--env.factory", "tests.toys:Counter")

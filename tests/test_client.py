@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 import pytest
 
-from perf.soak import Relay, free_port
 from plugrl_async import collect
 from plugrl_async.client import link
 from plugrl_async.errors import ConfigError, EnvError, ProtocolError, ServerError
 from tests.plain_server import PlainServer, pack
+from tests.relay import Relay, free_port
 from tests.toys import Counter, Faulty, until
 
 REUSE = ["reuse-feedback-obs"]

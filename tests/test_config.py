@@ -24,7 +24,7 @@ YAML = """---
 family: dummy-v1
 num_envs: 8
 --num-steps: 1e6
-skip: .25
+skip:\xa0.25
 json: Yes
 runner.seed: "3"
 duration:
@@ -74,6 +74,7 @@ def test_every_spelling_gives_the_same_options(name, text, encoding, newline):
         ("a.yaml", "env:\n\tname: x", "line 2"),
         ("a.yaml", "skip: 0\n---\nskip: 1", "several documents"),
         ("a.toml", "skip = 0,1", "line 1"),
+        ("a.toml", "", "by name"),
         ("a.ini", "", ".toml"),
     ],
 )

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from perf.soak import free_port
 from plugrl_async import StopServing, loading
 from plugrl_async.cli.main import main
 from plugrl_async.envs import Spot, d4rl, find_family
@@ -19,6 +18,7 @@ from plugrl_async.envs.gym import MuJoCo
 from plugrl_async.envs.outside_env import JsonSplitter, OutsideEnv
 from plugrl_async.errors import ProtocolError
 from tests.conftest import ROOT, logged, needs_gl, summary_of
+from tests.relay import free_port
 from tests.toys import noop, until
 
 FRAME = (84, 84, 1)

@@ -5,6 +5,7 @@ import signal
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 
 from plugrl_async.errors import EnvError, EnvHung, WorkerDied
@@ -183,3 +184,15 @@ def test_recycling_loses_no_episode(engine, mode, limit):
     assert until(
         lambda: not len(envs.recv(timeout=0.01)) and not os.path.exists(f"/proc/{min(pids)}")
     )
+
+
+def test_a_limit_that_every_worker_exceeds_starts_one_successor_which_may_die(engine, logs):
+    envs = engine([partial(Counter, 2)], recycle_memory_mb=1, on_error="restart")
+    envs.reset()
+    first = envs.call("pid")[0]
+    assert not len(envs.recv(1, timeout=1.5))
+    (successor,) = (child for child in psutil.Process().children() if child.pid != first)
+    successor.kill()
+    until(lambda: not len(envs.recv(timeout=0.01)) and "Restarting" in "".join(logs))
+    assert [envs.step([0])[0][0, 1] for _ in range(4)] == [1, 2, 0, 1]
+    assert envs.call("pid")[0] not in (first, successor.pid)

@@ -11,12 +11,12 @@ from PIL import Image
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from perf.soak import Relay, free_port
 from plugrl_async import RemoteVectorEnv, collect, errors, network
 from plugrl_async.protocol import codec
 from plugrl_async.remote import host, wire
 from tests.conftest import logged
 from tests.plain_server import PlainServer
+from tests.relay import Relay, free_port
 from tests.test_contract import step_until_valid
 from tests.toys import Counter, until
 

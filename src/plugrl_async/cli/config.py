@@ -2,6 +2,7 @@
 
 import codecs
 import dataclasses
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
@@ -27,7 +28,7 @@ def read_config(path: Path) -> dict[str, Any]:
         tree = tomllib.loads(text) if ".toml" in kinds else _read_yaml(text)
     except ValueError as error:
         raise ConfigError(f"{path} cannot be parsed: {' '.join(str(error).split())}") from None
-    if not isinstance(tree, dict):
+    if not isinstance(tree, dict) or not tree:
         raise ConfigError(f"{path} must hold options by name, such as `num_envs: 8`.")
     flat: dict[str, Any] = {}
     for key, value in _flatten(tree, ""):
@@ -45,6 +46,8 @@ def _decode(data: bytes) -> str:
             text = data.decode("utf-8-sig")
         except UnicodeDecodeError:
             text = data.decode("cp1252", errors="replace")
+    # Pasted from a web page, the spaces around a key may be non-breaking.
+    text = re.sub(r"(?m)^[\w\s.-]*[:=][ \xa0]*", lambda key: key[0].replace("\xa0", " "), text)
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a\0")
 
 

@@ -25,6 +25,7 @@ p,th{color:var(--soft)}
 .tiles{display:grid;grid-template-columns:repeat(auto-fit,minmax(170px,1fr));gap:.7em}
 .tiles div{border:1px solid var(--line);border-radius:8px;padding:.6em .8em}
 .tiles b{display:block;font-size:1.4em}
+time{white-space:nowrap}
 table{border-collapse:collapse;width:100%}
 td,th{text-align:left;padding:.25em .8em .25em 0;border-bottom:1px solid var(--line);
 vertical-align:top}
@@ -162,6 +163,6 @@ def _faults(events: Sequence[Mapping[str, Any]]) -> str:
         text = escape(head)
         if rest:
             text = f"<details><summary>{text}</summary><pre>{escape(rest)}</pre></details>"
-        when = datetime.fromtimestamp(event["time"]).strftime("%m-%d&nbsp;%H:%M:%S")
-        rows.append(f"<tr><td>{when}<td>{escape(event['kind'])}<td>{text}")
+        when = datetime.fromtimestamp(event["time"]).strftime("%m-%d %H:%M:%S")
+        rows.append(f"<tr><td><time>{when}</time><td>{escape(event['kind'])}<td>{text}")
     return f"<table><tr><th>When<th>Kind<th>What{''.join(rows)}</table>" if rows else "<p>None.</p>"

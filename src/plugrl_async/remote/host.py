@@ -105,7 +105,7 @@ class _Driver:
             raise NotReady(f"Envs {ids[~self._ready[ids]].tolist()} need a reset first.")
         if type(horizon) is not int or not 0 <= horizon <= wire.MAX_CHUNK:
             raise InvalidAction(f"A chunk has at most {wire.MAX_CHUNK} steps.")
-        tolerance = None if tolerance is None else max(0, int(tolerance))
+        tolerance = None if tolerance is None else min(max(0, int(tolerance)), self._table.size)
         tree = self._source.actions
         if len(request["actions"]) != len(tree.leaves):
             raise InvalidAction(f"The action space has {len(tree.leaves)} parts.")
@@ -113,6 +113,7 @@ class _Driver:
         columns = self._envs._columns(actions, (horizon, len(ids)) if horizon else (len(ids),))
         wire.check_action_values(tree, columns)
         self._envs._check_ended(ids)
+        self._source.tolerance = tolerance
         self._source.submit(ids, columns, horizon)
         self._tolerance = tolerance
         self._source.look_again()

@@ -109,9 +109,10 @@ class Supervisor:
         code = handle.helper.exit_code(1.0) if handle.helper else None
         self._pool.crew.read(handle)
         units = self._units(handle)
-        if not units:
+        if not units and handle.draining:
             self._dismiss(handle)
             return
+        units = units or self._pool.seats[handle.seat]  # a successor that no env has reached yet
         rows = self._table.rows
         busy = [first for first in units if rows.since[first]]
         during = ", ".join(f"env {i} was in {_DOING[rows.phase[i]][0]}" for i in busy)
@@ -219,7 +220,7 @@ class Supervisor:
         logger.warning(f"{error}\nRestarting.")
 
     def _recycle(self, handle: Handle, why: str) -> None:
-        if handle.draining:
+        if handle.draining or not self._units(handle):  # a successor that no env has reached yet
             return
         handle.draining = True
         message = f"Recycling worker {handle.seat} {why}. Its envs move as their episodes end."
