@@ -95,7 +95,11 @@ class Agent(nn.Module):
 
 
 def train(envs, args):
-    """Yields (env steps, seconds, mean return of the last 32 episodes) after each update."""
+    """Yields (env steps, seconds, return) after each update.
+
+    The return is the mean of the last 32 episodes. Episodes under way count once they exceed it,
+    or a policy that has stopped failing would seem to have stopped improving.
+    """
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)
     statistics = RecordEpisodeStatistics(envs, buffer_length=32)
@@ -110,7 +114,8 @@ def train(envs, args):
         weights = r.equal_share_weights() if args.equal_shares else np.ones(len(r))
         agent.learn(r.observations, r.actions, r.log_probs, r.advantages, r.returns, weights)
         steps += len(r)
-        yield steps, time.perf_counter() - began, float(np.mean(statistics.return_queue or [0]))
+        recent = np.maximum(statistics.episode_returns, np.mean(statistics.return_queue or [0]))
+        yield steps, time.perf_counter() - began, float(recent.mean())
 
 
 if __name__ == "__main__":

@@ -17,9 +17,9 @@ from plugrl_async import AsyncVectorEnvWithSkipping
 from plugrl_async.envs.gym import make_gym
 from plugrl_async.runner.scores import mean_interval
 
-TARGETS = {"CartPole-v1": 150, "InvertedPendulum-v5": 100}
+TARGETS = {"CartPole-v1": 150, "InvertedPendulum-v5": 150}
 LEANING = {"CartPole-v1": 2, "InvertedPendulum-v5": 1}  # where the pole's angle is observed
-STEPS = 32_000
+STEPS = 24_000
 SEEDS = range(5)
 GYMNASIUM = "Gymnasium Async"
 

@@ -46,9 +46,9 @@ def _decode(data: bytes) -> str:
             text = data.decode("utf-8-sig")
         except UnicodeDecodeError:
             text = data.decode("cp1252", errors="replace")
+    text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a\0")
     # Pasted from a web page, the spaces around a key may be non-breaking.
-    text = re.sub(r"(?m)^[\w\s.-]*[:=][ \xa0]*", lambda key: key[0].replace("\xa0", " "), text)
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a\0")
+    return re.sub(r"(?m)^[\w \xa0.-]*[:=][ \xa0]*", lambda key: key[0].replace("\xa0", " "), text)
 
 
 def _read_yaml(text: str) -> Any:
