@@ -160,7 +160,7 @@ def test_make_vec_under_gymnasiums_wrappers():
     def wrap(envs):
         vector = gym.wrappers.vector
         envs = vector.NormalizeObservation(vector.RecordEpisodeStatistics(envs))
-        return vector.DictInfoToList(vector.NormalizeReward(envs))
+        return vector.NormalizeReward(envs)
 
     limit = partial(gym.wrappers.TimeLimit, max_episode_steps=4)
     with make_vec("Pendulum-v1", 3, wrappers=[limit], env_kwargs={"g": 5.0}) as plain:
@@ -173,7 +173,8 @@ def test_make_vec_under_gymnasiums_wrappers():
             actions = np.full((3, 1), t / 7)
             a, b = ours.step(actions), theirs.step(actions)
             assert_same((*a[:4], {}), (*b[:4], {}))
-            assert a[4][0].get("episode", {}).get("r") == b[4][0].get("episode", {}).get("r")
+            assert np.array_equal(*(x[4].get("episode", {}).get("r") for x in (a, b)))
+        assert gym.wrappers.vector.DictInfoToList(plain).step(actions)[4][0]["valid"]
 
 
 def test_zero_copy_in_and_out(engine):

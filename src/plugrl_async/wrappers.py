@@ -59,6 +59,7 @@ class RecordEpisodeStatistics(VectorWrapper):
             times = np.round(time.perf_counter() - self.episode_start_times, 6)
             columns = {"r": self.episode_returns, "l": self.episode_lengths, "t": times}
             infos[self._key] = {key: np.where(ended, column, 0) for key, column in columns.items()}
+            infos[self._key] |= {f"_{key}": ended.copy() for key in columns}
             infos[f"_{self._key}"] = ended
             self.episode_count += int(ended.sum())
             queues: Any = self.return_queue, self.length_queue, self.time_queue
