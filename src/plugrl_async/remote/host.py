@@ -31,6 +31,7 @@ from plugrl_async.protocol import codec
 from plugrl_async.protocol.spaces import describe
 from plugrl_async.remote import wire
 from plugrl_async.system import run_loop
+from plugrl_async.vector import checks
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
 
 MAX_CONNECTIONS = 8
@@ -74,7 +75,7 @@ class _Driver:
 
     def _idle(self, request: Mapping[str, Any]) -> np.ndarray:
         ids = wire.check_ids(request["ids"], self._table.size)
-        self._envs._check_whole_blocks(ids)
+        checks.whole_blocks(self._source.heads, ids)
         if (busy := ids[(self._table.pending & ~self._stale)[ids]]).size:
             raise NotReady(f"Envs {busy.tolist()} have a result pending.")
         return ids
@@ -93,7 +94,7 @@ class _Driver:
         if not (options is None or isinstance(options, dict)):
             raise ProtocolError("options must be a map.")
         by_env = dict(zip(ids.tolist(), given, strict=True))
-        seeds = self._envs._seeds([by_env.get(i) for i in range(self._table.size)])
+        seeds = checks.seed_list([by_env.get(i) for i in range(self._table.size)], self._table.size)
         self._source.take(await self._settle(ids) & self._stale)
         self._stale[ids], self._ready[ids], self._tolerance = False, True, None
         self._source.reset(ids, seeds, options)
@@ -110,7 +111,9 @@ class _Driver:
         if len(request["actions"]) != len(tree.leaves):
             raise InvalidAction(f"The action space has {len(tree.leaves)} parts.")
         actions = tree.nest([wire.from_data(column) for column in request["actions"]])
-        columns = self._envs._columns(actions, (horizon, len(ids)) if horizon else (len(ids),))
+        columns = checks.action_columns(
+            self._source.actions, actions, (horizon, len(ids)) if horizon else (len(ids),)
+        )
         wire.check_action_values(tree, columns)
         self._envs._check_ended(ids)
         self._source.tolerance = tolerance

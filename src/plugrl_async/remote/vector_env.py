@@ -15,7 +15,8 @@ from plugrl_async.errors import ConfigError
 from plugrl_async.remote import wire
 from plugrl_async.remote.links import Links
 from plugrl_async.remote.source import RemoteSource
-from plugrl_async.vector.base import SkippingVectorEnv, check_skipping
+from plugrl_async.vector import checks
+from plugrl_async.vector.base import SkippingVectorEnv
 
 
 class RemoteVectorEnv(SkippingVectorEnv):
@@ -43,7 +44,7 @@ class RemoteVectorEnv(SkippingVectorEnv):
 
         A host that is silent for `host_timeout` seconds counts as lost.
         """
-        check_skipping(skip, max_lag, dummy)
+        checks.check_skipping(skip, max_lag, dummy)
         listed = [addresses] if isinstance(addresses, str) else list(addresses)
         if not listed or on_error not in ("raise", "restart"):
             raise ConfigError("Give at least one address, and on_error 'raise' or 'restart'.")
@@ -58,7 +59,7 @@ class RemoteVectorEnv(SkippingVectorEnv):
     def render_png(self, env_id: int, timeout: float | None = None) -> bytes:
         """One env's picture. If it is in a step, the picture is from after that step."""
         self._open("render")
-        ids = self._ids([env_id])
+        ids = checks.env_id_array([env_id], self.num_envs)
         host = next(host for host in self._source.hosts if host.own(ids).all())
         return self._source.ask(host, {"type": "render", "ids": ids - host.first}, timeout)["png"]
 

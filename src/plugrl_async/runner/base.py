@@ -4,7 +4,7 @@ This module and its imports stay light, so that `--help` is instant.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import MISSING, Field, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, dataclass_transform
 
@@ -39,7 +39,11 @@ class _Options:
     """Makes every subclass a dataclass, whose fields become command-line options."""
 
     def __init_subclass__(cls) -> None:
+        own = {name: value for name, value in vars(cls).items() if isinstance(value, Field)}
         dataclass(cls, kw_only=True)
+        for name, value in own.items():
+            if value.default is MISSING:  # put back, for a subclass that says @dataclass itself
+                setattr(cls, name, value)
 
 
 class EngineOptions(_Options):

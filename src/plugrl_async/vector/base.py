@@ -1,7 +1,6 @@
 """The skipping vector env, whatever its source: masks, dummies, `step`, `send` and `recv`."""
 
 import math
-import operator
 import os
 import time
 import warnings
@@ -16,6 +15,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, create_empty_array
 
 from plugrl_async.errors import CallTimeout, ConfigError, InvalidAction, NotReady, WrongCount
+from plugrl_async.vector import checks
 from plugrl_async.vector.episodes import EpisodeLog, EpisodeRecord
 from plugrl_async.vector.source import Missing, Source
 from plugrl_async.vector.table import Extras
@@ -44,17 +44,6 @@ class Batch:
 def skip_count(skip: float, size: int) -> int:
     """floor(skip * size), without the float error that makes 0.29 * 100 come to 28."""
     return math.floor(skip * size + 1e-9)
-
-
-def check_skipping(skip: float, max_lag: int | None, dummy: str) -> None:
-    if not isinstance(skip, (int, float, np.number)) or not 0 <= skip <= 1:
-        percent = isinstance(skip, (int, float)) and 1 < skip <= 100
-        hint = f" Did you mean {skip / 100:g}?" if percent else ""
-        raise ConfigError(f"skip is a share from 0 to 1, not {skip!r}.{hint}")
-    if max_lag is not None and max_lag < 0:
-        raise ConfigError(f"max_lag must be 0 or more, or None for no limit, not {max_lag}.")
-    if dummy not in ("last", "zeros"):
-        raise ConfigError(f"dummy must be 'last' or 'zeros', not {dummy!r}.")
 
 
 class SkippingVectorEnv(VectorEnv):
@@ -125,7 +114,7 @@ class SkippingVectorEnv(VectorEnv):
         timeout: float | None = None,
     ) -> None:
         source = self._open("reset")
-        seeds = self._seeds(seed)
+        seeds = checks.seed_list(seed, self.num_envs)
         mask = self._all
         if options is not None and "reset_mask" in options:
             options = dict(options)
@@ -160,7 +149,7 @@ class SkippingVectorEnv(VectorEnv):
     def step_async(self, actions: Any) -> None:
         source = self._steppable("step")
         table = source.table
-        columns = self._columns(actions, (self.num_envs,))
+        columns = checks.action_columns(self._source.actions, actions, (self.num_envs,))
         ids = self._turn if self._turn is not None else np.flatnonzero(~table.pending)
         self._check_ended(ids)
         source.tolerance = self._allowed
@@ -221,7 +210,7 @@ class SkippingVectorEnv(VectorEnv):
         worker, stops at its episode's end, and gives one row with the summed reward.
         """
         source = self._steppable("send")
-        ids = self._ids(env_ids)
+        ids = checks.env_id_array(env_ids, self.num_envs)
         if (busy := ids[source.table.pending[ids]]).size:
             raise NotReady(f"Envs {busy.tolist()} have a result pending. recv() it first.")
         horizon = 0
@@ -232,9 +221,11 @@ class SkippingVectorEnv(VectorEnv):
                 horizon = 0
             if not horizon:
                 raise InvalidAction("A chunk is [steps, rows, ...], with at least one step.")
-        columns = self._columns(actions, (horizon, len(ids)) if chunk else (len(ids),))
+        columns = checks.action_columns(
+            self._source.actions, actions, (horizon, len(ids)) if chunk else (len(ids),)
+        )
         self._check_ended(ids)
-        self._check_whole_blocks(ids)
+        checks.whole_blocks(self._source.heads, ids)
         source.tolerance = None
         if len(ids):
             source.submit(ids, columns, horizon)
@@ -266,8 +257,8 @@ class SkippingVectorEnv(VectorEnv):
         among = self._all
         if env_ids is not None:
             among = np.zeros(self.num_envs, bool)
-            among[ids := self._ids(env_ids)] = True
-            self._check_whole_blocks(ids)
+            among[ids := checks.env_id_array(env_ids, self.num_envs)] = True
+            checks.whole_blocks(self._source.heads, ids)
         table = source.table
         pending = int(np.count_nonzero(table.pending & among))
         if timeout is None and (min_ready or 1) > pending and min_ready != 0:
@@ -307,7 +298,9 @@ class SkippingVectorEnv(VectorEnv):
         tree = self._open("use_buffers").table.tree
         try:
             buffers = [
-                _view(x.pick(observations, "observations"), x.name("observations"), size, x.dtype)
+                checks.buffer_view(
+                    x.pick(observations, "observations"), x.name("observations"), size, x.dtype
+                )
                 for x in tree.leaves
                 for size in [(self.num_envs, *x.shape)]
             ]
@@ -315,7 +308,7 @@ class SkippingVectorEnv(VectorEnv):
             raise ConfigError(f"{error}.") from None
         given = {"rewards": rewards, "terminated": terminated, "truncated": truncated}
         self._outputs = {
-            name: _view(buffer, name, (self.num_envs,), None)
+            name: checks.buffer_view(buffer, name, (self.num_envs,), None)
             for name, buffer in given.items()
             if buffer is not None
         }
@@ -431,20 +424,6 @@ class SkippingVectorEnv(VectorEnv):
             raise NotReady(f"{what}() came before reset(). Call reset() first.")
         return source
 
-    def _columns(self, actions: Any, lead: tuple[int, ...]) -> list[np.ndarray]:
-        tree = self._source.actions
-        try:
-            return tree.columns(actions, "actions", lead)
-        except Misfit as error:
-            kind = InvalidAction
-            try:
-                column = tree.leaves[0].pick(actions, "actions")
-                if len(column[0] if len(lead) > 1 else column) != lead[-1]:
-                    kind = WrongCount
-            except (Misfit, TypeError):
-                pass
-            raise kind(f"{error}. No env was stepped.") from None
-
     def _check_ended(self, ids: np.ndarray) -> None:
         if self.autoreset_mode is AutoresetMode.DISABLED:
             ended = ids[self._source.table.ended[ids]]
@@ -453,47 +432,6 @@ class SkippingVectorEnv(VectorEnv):
                     f"Envs {sorted(ended.tolist())} have ended, and autoreset is disabled. "
                     "Call reset(options={'reset_mask': mask}) first."
                 )
-
-    def _check_whole_blocks(self, ids: np.ndarray) -> None:
-        heads = self._source.heads
-        if heads is not None and np.isin(heads, heads[ids]).sum() != len(ids):
-            raise WrongCount("The rows of a batched env go together. Name whole blocks.")
-
-    def _ids(self, env_ids: Any) -> np.ndarray:
-        if env_ids is None:
-            return self._source.table.everyone
-        ids = np.asarray(env_ids)
-        listed = ids.tolist()
-        if ids.ndim != 1 or (
-            ids.size
-            and (
-                ids.dtype.kind not in "iu"
-                or min(listed) < 0
-                or max(listed) >= self.num_envs
-                or len(set(listed)) != len(listed)
-            )
-        ):
-            raise InvalidAction(
-                f"env_ids must be distinct integers from 0 to {self.num_envs - 1}, not {ids}."
-            )
-        return ids.astype(np.intp)
-
-    def _seeds(self, seed: Any) -> list[int | None]:
-        if seed is None:
-            return [None] * self.num_envs
-        try:
-            if np.ndim(seed) == 0:
-                seed = range(seed, seed + self.num_envs)
-            seeds = [None if s is None else operator.index(s) for s in seed]
-        except TypeError:
-            raise ConfigError(
-                f"seed must be an int, a list of ints or None, not {seed!r}."
-            ) from None
-        if len(seeds) != self.num_envs:
-            raise WrongCount(f"Got {len(seeds)} seeds for {self.num_envs} envs.")
-        if any(s is not None and s < 0 for s in seeds):
-            raise ConfigError("Seeds must be 0 or more.")
-        return seeds
 
     def _reset_mask(self, mask: Any) -> np.ndarray:
         mask = np.array(mask)
@@ -505,25 +443,8 @@ class SkippingVectorEnv(VectorEnv):
             raise NotReady("The first reset() must cover every env.")
         if self._stepping:
             raise NotReady("A partial reset came while a step is pending. Call step_wait().")
-        self._check_whole_blocks(np.flatnonzero(mask))
+        checks.whole_blocks(self._source.heads, np.flatnonzero(mask))
         return mask
-
-
-def _view(buffer: Any, name: str, shape: tuple[int, ...], dtype: np.dtype | None) -> np.ndarray:
-    try:
-        view = buffer.numpy() if hasattr(buffer, "numpy") else buffer
-    except (TypeError, RuntimeError) as error:
-        raise ConfigError(f"The {name} buffer must be a plain CPU tensor: {error}") from None
-    if not (
-        isinstance(view, np.ndarray)
-        and view.shape == shape
-        and view.flags.writeable
-        and (dtype is None or view.dtype == dtype)
-        and (name != "rewards" or view.dtype.kind == "f")
-    ):
-        kind = dtype or ("float" if name == "rewards" else "bool")
-        raise ConfigError(f"The {name} buffer must be a writable {kind} array of shape {shape}.")
-    return view
 
 
 def _close_if_ours(source: Source, pid: int) -> None:

@@ -10,7 +10,8 @@ from gymnasium.vector.utils import batch_differing_spaces
 
 from plugrl_async.errors import ConfigError
 from plugrl_async.system import usable_cores
-from plugrl_async.vector.base import SkippingVectorEnv, check_skipping
+from plugrl_async.vector.base import SkippingVectorEnv
+from plugrl_async.vector.checks import check_skipping
 from plugrl_async.vector.pool import Pool
 from plugrl_async.vector.settings import Settings
 from plugrl_async.vector.supervisor import Limits

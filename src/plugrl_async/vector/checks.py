@@ -1,0 +1,92 @@
+"""Check what callers pass to a vector env, before anything changes."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from plugrl_async.errors import ConfigError, InvalidAction, WrongCount
+from plugrl_async.vector.tree import Misfit, Tree
+
+
+def check_skipping(skip: float, max_lag: int | None, dummy: str) -> None:
+    if not isinstance(skip, (int, float, np.number)) or not 0 <= skip <= 1:
+        percent = isinstance(skip, (int, float)) and 1 < skip <= 100
+        hint = f" Did you mean {skip / 100:g}?" if percent else ""
+        raise ConfigError(f"skip is a share from 0 to 1, not {skip!r}.{hint}")
+    if max_lag is not None and max_lag < 0:
+        raise ConfigError(f"max_lag must be 0 or more, or None for no limit, not {max_lag}.")
+    if dummy not in ("last", "zeros"):
+        raise ConfigError(f"dummy must be 'last' or 'zeros', not {dummy!r}.")
+
+
+def action_columns(tree: Tree, actions: Any, lead: tuple[int, ...]) -> list[np.ndarray]:
+    try:
+        return tree.columns(actions, "actions", lead)
+    except Misfit as error:
+        kind = InvalidAction
+        try:
+            column = tree.leaves[0].pick(actions, "actions")
+            if len(column[0] if len(lead) > 1 else column) != lead[-1]:
+                kind = WrongCount
+        except (Misfit, TypeError):
+            pass
+        raise kind(f"{error}. No env was stepped.") from None
+
+
+def whole_blocks(heads: np.ndarray | None, ids: np.ndarray) -> None:
+    if heads is not None and np.isin(heads, heads[ids]).sum() != len(ids):
+        raise WrongCount("The rows of a batched env go together. Name whole blocks.")
+
+
+def env_id_array(env_ids: Any, size: int) -> np.ndarray:
+    if env_ids is None:
+        return np.arange(size)
+    ids = np.asarray(env_ids)
+    listed = ids.tolist()
+    if ids.ndim != 1 or (
+        ids.size
+        and (
+            ids.dtype.kind not in "iu"
+            or min(listed) < 0
+            or max(listed) >= size
+            or len(set(listed)) != len(listed)
+        )
+    ):
+        raise InvalidAction(f"env_ids must be distinct integers from 0 to {size - 1}, not {ids}.")
+    return ids.astype(np.intp)
+
+
+def seed_list(seed: Any, size: int) -> list[int | None]:
+    if seed is None:
+        return [None] * size
+    try:
+        if np.ndim(seed) == 0:
+            seed = range(seed, seed + size)
+        seeds = [None if s is None else operator.index(s) for s in seed]
+    except TypeError:
+        raise ConfigError(f"seed must be an int, a list of ints or None, not {seed!r}.") from None
+    if len(seeds) != size:
+        raise WrongCount(f"Got {len(seeds)} seeds for {size} envs.")
+    if any(s is not None and s < 0 for s in seeds):
+        raise ConfigError("Seeds must be 0 or more.")
+    return seeds
+
+
+def buffer_view(
+    buffer: Any, name: str, shape: tuple[int, ...], dtype: np.dtype | None
+) -> np.ndarray:
+    try:
+        view = buffer.numpy() if hasattr(buffer, "numpy") else buffer
+    except (TypeError, RuntimeError) as error:
+        raise ConfigError(f"The {name} buffer must be a plain CPU tensor: {error}") from None
+    if not (
+        isinstance(view, np.ndarray)
+        and view.shape == shape
+        and view.flags.writeable
+        and (dtype is None or view.dtype == dtype)
+        and (name != "rewards" or view.dtype.kind == "f")
+    ):
+        kind = dtype or ("float" if name == "rewards" else "bool")
+        raise ConfigError(f"The {name} buffer must be a writable {kind} array of shape {shape}.")
+    return view
