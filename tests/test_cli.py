@@ -252,7 +252,8 @@ def test_bench(spawn):
 def test_a_runner_may_call_itself_a_dataclass():
     Path("decorated.py").write_text(
         "from dataclasses import dataclass, field\nfrom plugrl_async import Runner\n"
-        "@dataclass\nclass Job(Runner):\n    sizes: list[int] = field(default_factory=lambda: [3])\n"
+        "@dataclass\nclass Job(Runner):\n"
+        "    sizes: list[int] = field(default_factory=lambda: [3])\n"
         "    def run(self): ...\n"
     )
     assert parse(["run", "decorated.py", "probe-v1"])[0].sizes == [3]
