@@ -183,7 +183,8 @@ def test_close_ends_hung_envs_and_their_children_with_large_infos_unread(engine)
 )
 def test_nothing_outlives_the_parent(number, portable, tmp_path):
     body = f"""
-        import subprocess
+        import signal, subprocess
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         def make():
             subprocess.Popen(["sleep", "1000"])
             return Faulty("{"hang" if portable == "1" else "hang with the GIL"}")
