@@ -114,6 +114,8 @@ if __name__ == "__main__":
                 print(env_id, seed, arm, curves[arm][-1][-1], flush=True)
         for arm in ARMS:
             found = digest(curves[arm], target)
+            if arm == GYMNASIUM:  # its curves stop early
+                del found["mean_return_over_steps"], found["interval"]
             print(env_id, arm, found, flush=True)
             results[f"{env_id}: {arm}"] = {**found, "curves": curves[arm]}
     save("learning", results)

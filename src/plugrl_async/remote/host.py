@@ -36,6 +36,7 @@ from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
 
 MAX_CONNECTIONS = 8
 _HELLO_SECONDS = 10.0
+_STALLED = 0.005
 _LINGER = 0.002  # for more rows to join a message that is due
 
 
@@ -65,10 +66,20 @@ class _Driver:
             pending = int(np.count_nonzero(ours))
             return max(1, 0 if self._tolerance is None else pending - self._tolerance) - ready
 
+        def running() -> int:
+            return int(np.count_nonzero(table.running()))
+
         while True:
             await source.wait_async(missing)
-            if len(table.finished) <= 2 and np.count_nonzero(table.pending) > len(table.finished):
-                await source.wait_async(lambda: int(np.count_nonzero(table.running())), _LINGER)
+            if self._tolerance == table.size:
+                # The client could skip this whole host, so it sets no size for a message. Row by
+                # row would cost more than the envs do, so wait while results keep coming.
+                seen = 0
+                while seen < len(table.finished):
+                    seen = len(table.finished)
+                    await source.wait_async(running, _STALLED)
+            elif len(table.finished) <= 2:
+                await source.wait_async(running, _LINGER)
             ids, extras = source.take(~self._stale)
             if len(ids):
                 await self.send(wire.pack_rows(table, ids, extras, self._told))
