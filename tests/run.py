@@ -17,7 +17,12 @@ SUITES = {
     None: ([["-e", ".[test]"]], ["-n", "2"]),
     "oldest-gymnasium": (
         [["-e", ".", "gymnasium==1.1.0", *PYTEST]],
-        ["tests/test_contract.py", "tests/test_engine.py", "-k", "not (portable or process or stress or alone)"],
+        [
+            "tests/test_contract.py",
+            "tests/test_engine.py",
+            "-k",
+            "not (portable or process or stress or alone)",
+        ],
     ),
     "d4rl": ([["-e", ".[d4rl]", *PYTEST]], ["tests/robots/test_d4rl.py"]),
     "robomimic": ([["-e", ".[robomimic]", *PYTEST]], ["tests/robots/test_robomimic.py"]),
