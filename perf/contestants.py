@@ -14,7 +14,7 @@ import numpy as np
 from perf import workloads
 from perf.harness import time_calls
 from plugrl_async import AsyncVectorEnvWithSkipping
-from plugrl_async.system import usable_cores
+from plugrl_async._base.system import usable_cores
 
 count = np.count_nonzero
 

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from plugrl_async.system import tree_memory, usable_cores
+from plugrl_async._base.system import tree_memory, usable_cores
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "perf" / "results"

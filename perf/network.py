@@ -19,7 +19,7 @@ from perf import ledger
 from perf.contestants import actions, drive, factories
 from perf.harness import Contestant, compete, ratio, save
 from plugrl_async import AsyncVectorEnvWithSkipping, RemoteVectorEnv, serve_envs
-from plugrl_async.system import keep_large_buffers
+from plugrl_async._base.system import keep_large_buffers
 from plugrl_async.wrappers import transitions
 
 HOSTS = range(4)

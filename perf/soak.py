@@ -21,7 +21,7 @@ import tyro
 
 from perf import ledger
 from perf.harness import ROOT, save
-from plugrl_async.system import tree_memory
+from plugrl_async._base.system import tree_memory
 from tests.relay import Relay, free_port
 
 FAULTS = ("exception", "segfault", "hang", "worker kill", "server kill", "dropped connection")

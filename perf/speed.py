@@ -9,7 +9,7 @@ from pathlib import Path
 
 from perf.harness import ROOT, Command, Contestant, compete, ratio, save
 from perf.wire import cpu_share
-from plugrl_async.system import tree_memory, usable_cores
+from plugrl_async._base.system import tree_memory, usable_cores
 
 PUFFER_PYTHON = ROOT / ".venv-puffer" / "bin" / "python"
 SKIPS = (0, 0.05, 0.1, 0.25, 0.5)

@@ -10,10 +10,11 @@ from websockets.asyncio.client import connect
 from websockets.asyncio.server import serve
 
 from perf.contestants import factories
-from plugrl_async import AsyncVectorEnvWithSkipping, collect, network
+from plugrl_async import AsyncVectorEnvWithSkipping, collect
+from plugrl_async._base import network
+from plugrl_async._base.system import keep_large_buffers, run_loop
 from plugrl_async.server.embedded import EmbeddedServer
 from plugrl_async.server.options import ServerOptions
-from plugrl_async.system import keep_large_buffers, run_loop
 
 
 def streamed(env, num_envs, pipeline=2, skip=0.0, num_workers=None, **server_options):

@@ -14,12 +14,13 @@ import psutil
 import pytest
 from loguru import logger
 
-from plugrl_async import AsyncVectorEnvWithSkipping, RemoteVectorEnv, network
+from plugrl_async import AsyncVectorEnvWithSkipping, RemoteVectorEnv
+from plugrl_async._base import network
+from plugrl_async._base.system import run_loop
 from plugrl_async.errors import EnvError
 from plugrl_async.remote.host import EnvHost
 from plugrl_async.server.options import ServerOptions
 from plugrl_async.server.server import PolicyServer
-from plugrl_async.system import run_loop
 from tests.toys import Gate, until
 
 ROOT = Path(__file__).parent.parent

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import ConfigError, ProtocolError
 from plugrl_async.protocol import codec, messages
 from plugrl_async.protocol.observation import WireFormat
 from plugrl_async.protocol.spaces import from_header, to_header
-from plugrl_async.vector.tree import Tree
 from tests import hostile
 
 

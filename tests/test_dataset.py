@@ -14,7 +14,7 @@ from perf.soak import soak
 from plugrl_async.envs import Spot
 from plugrl_async.envs.atari import Atari
 from plugrl_async.recording import backlog, dataset
-from plugrl_async.stats import Stats
+from plugrl_async.recording.stats import Stats
 from tests.conftest import logged, summary_of
 from tests.test_contract import ARRAYS
 from tests.toys import Counter, Faulty, Sampled, until

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from plugrl_async import StopServing, loading
+from plugrl_async import StopServing
+from plugrl_async._base import loading
 from plugrl_async.cli.main import main
 from plugrl_async.envs import Spot, d4rl, find_family
 from plugrl_async.envs.gym import MuJoCo

@@ -11,7 +11,8 @@ from PIL import Image
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from plugrl_async import RemoteVectorEnv, collect, errors, network
+from plugrl_async import RemoteVectorEnv, collect, errors
+from plugrl_async._base import network
 from plugrl_async.protocol import codec
 from plugrl_async.remote import host, wire
 from tests.conftest import logged

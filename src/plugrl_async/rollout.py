@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import ConfigError
-from plugrl_async.vector.tree import Tree
 from plugrl_async.wrappers import transitions
 
 __all__ = ["Rollout", "RolloutCollector"]

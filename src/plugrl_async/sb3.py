@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from plugrl_async._base.loading import require
 from plugrl_async.errors import ConfigError
-from plugrl_async.loading import require
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
 from plugrl_async.vector.pool import PerEnv
 from plugrl_async.vector.source import Tap

@@ -8,16 +8,16 @@ from typing import Any
 
 from loguru import logger
 
+from plugrl_async._base.loading import require
+from plugrl_async._base.system import usable_cores
 from plugrl_async.bench import trials
 from plugrl_async.errors import ConfigError
-from plugrl_async.loading import require
 from plugrl_async.recording.files import plain
 from plugrl_async.runner import factories
-from plugrl_async.runner.base import EngineOptions
+from plugrl_async.runner.options import EngineOptions
 from plugrl_async.runner.scores import align
 from plugrl_async.server.embedded import EmbeddedServer
 from plugrl_async.server.options import ServerOptions
-from plugrl_async.system import usable_cores
 from plugrl_async.vector.base import skip_count
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import tyro
 
-from plugrl_async.runner.base import EngineOptions, check_above
+from plugrl_async.runner.options import EngineOptions, check_above
 from plugrl_async.server.options import ServerOptions
 
 
@@ -19,9 +19,9 @@ class ServePolicy(ServerOptions):
 
         from loguru import logger
 
-        from plugrl_async import network
+        from plugrl_async._base import network
+        from plugrl_async._base.system import run_loop
         from plugrl_async.server.server import PolicyServer
-        from plugrl_async.system import run_loop
 
         check_above(0, self, "", "action_dim", "discrete_actions", "max_message_mb")
         check_above(0, self, "", "feedback_timeout", "ping_timeout")

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Sequence
 
 from plugrl_async import __version__
+from plugrl_async._base.system import keep_large_buffers
 from plugrl_async.errors import ConfigError, PlugRLAsyncError
-from plugrl_async.system import keep_large_buffers
 
 _USAGE = """\
 Step many envs without waiting for the slowest, and stream them to a PlugRL server.
@@ -59,11 +59,11 @@ def _start(words: list[str]) -> None:
     keep_large_buffers()
     if isinstance(command, Runner):
         command.check()
-        from plugrl_async.runner.session import execute
+        from plugrl_async.runner.launcher.run import execute
 
         execute(command, family)
     else:
-        from plugrl_async.logs import log_to_stderr
+        from plugrl_async._base.logs import log_to_stderr
 
         log_to_stderr()
         command.start()
@@ -71,6 +71,6 @@ def _start(words: list[str]) -> None:
 
 def _end_other_ranks() -> None:
     if "mpi4py.MPI" in sys.modules:
-        from plugrl_async.runner.launch_mpi import abort_if_joined
+        from plugrl_async.runner.launcher.mpi import abort_if_joined
 
         abort_if_joined()

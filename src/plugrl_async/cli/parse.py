@@ -9,11 +9,11 @@ from typing import Any
 import cloudpickle
 import tyro
 
+from plugrl_async._base.loading import load_file
 from plugrl_async.cli import commands
 from plugrl_async.cli.config import as_arguments, read_config
 from plugrl_async.envs import find_family
 from plugrl_async.errors import ConfigError
-from plugrl_async.loading import load_file
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.jobs import Collect, Custom, Evaluate
 

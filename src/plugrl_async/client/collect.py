@@ -6,12 +6,12 @@ from contextlib import ExitStack
 from dataclasses import fields
 from typing import Any
 
-from plugrl_async import network
+from plugrl_async._base import network
+from plugrl_async._base.system import run_loop
 from plugrl_async.client.options import ClientOptions
 from plugrl_async.client.pipeline import Pipeline
 from plugrl_async.errors import ConfigError
-from plugrl_async.stats import Stats, summarize
-from plugrl_async.system import run_loop
+from plugrl_async.recording.stats import Stats, summarize
 from plugrl_async.vector.base import SkippingVectorEnv
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
 

@@ -7,7 +7,7 @@ import numpy as np
 from plugrl_async.client.plan import Plan
 from plugrl_async.protocol import codec
 from plugrl_async.protocol.observation import WireFormat
-from plugrl_async.stats import Stats
+from plugrl_async.recording.stats import Stats
 from plugrl_async.vector.table import Table
 
 

@@ -12,7 +12,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.protocol import State
 
-from plugrl_async import network
+from plugrl_async._base import network
 from plugrl_async.client.options import ClientOptions
 from plugrl_async.errors import ConfigError, ServerError
 from plugrl_async.protocol import codec, messages

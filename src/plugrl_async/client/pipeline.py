@@ -15,7 +15,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from loguru import logger
 
-from plugrl_async import network
+from plugrl_async._base import network
 from plugrl_async.client.framing import Framer
 from plugrl_async.client.link import Disconnected, Link, ServerStopped
 from plugrl_async.client.options import ClientOptions
@@ -25,7 +25,7 @@ from plugrl_async.errors import ConfigError, ProtocolError
 from plugrl_async.protocol import messages
 from plugrl_async.protocol.observation import WireFormat
 from plugrl_async.protocol.spaces import check_action_space
-from plugrl_async.stats import Stats
+from plugrl_async.recording.stats import Stats
 from plugrl_async.vector.base import SkippingVectorEnv
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ Steps are counted per env from the start of the run. Feedback is confirmed by th
 
 import numpy as np
 
-from plugrl_async.stats import Stats
+from plugrl_async.recording.stats import Stats
 
 
 class Receipts:

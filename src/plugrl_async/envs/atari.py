@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from plugrl_async._base.loading import require
 from plugrl_async.envs.family import Family, Spot, unknown
-from plugrl_async.loading import require
 
 
 @dataclass(kw_only=True)

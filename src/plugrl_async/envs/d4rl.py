@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from plugrl_async._base.loading import require
 from plugrl_async.envs.family import Family, Spot, unknown
 from plugrl_async.envs.gym import make_gym
-from plugrl_async.loading import require
 
 
 @dataclass(frozen=True)

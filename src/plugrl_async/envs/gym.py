@@ -5,9 +5,9 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
+from plugrl_async._base.loading import load_callable, require, search_here
 from plugrl_async.envs.family import Family, Spot, render_headless, tame_mujoco_warnings, unknown
 from plugrl_async.errors import ConfigError
-from plugrl_async.loading import load_callable, require, search_here
 
 
 def find_spec(name: str) -> Any:

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from plugrl_async._base.loading import require
 from plugrl_async.envs.family import Family, Spot, render_headless, unknown
 from plugrl_async.errors import ConfigError
-from plugrl_async.loading import require
 
 STEP_LIMITS = {
     "libero_spatial": 220,

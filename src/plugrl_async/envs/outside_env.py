@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from plugrl_async import network
+from plugrl_async._base import network
 from plugrl_async.errors import ProtocolError
 
 _MAX_COUNT = 1 << 22

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from plugrl_async._base.loading import require
 from plugrl_async.envs.family import Family, Spot, render_headless, unknown
 from plugrl_async.errors import ConfigError
-from plugrl_async.loading import require
 
 TASKS = {
     "lift": "Lift",

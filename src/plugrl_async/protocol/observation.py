@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from plugrl_async._base.spaces import Leaf, Tree
 from plugrl_async.errors import ConfigError
 from plugrl_async.protocol.codec import Gather
-from plugrl_async.vector.tree import Leaf, Tree
 
 _MAX_STACK = 16
 

@@ -18,7 +18,7 @@ from gymnasium.vector import AutoresetMode
 from plugrl_async.errors import ConfigError
 from plugrl_async.recording.backlog import Backlog
 from plugrl_async.recording.minari_store import MinariStore
-from plugrl_async.stats import Stats
+from plugrl_async.recording.stats import Stats
 from plugrl_async.vector.pool import Pool
 from plugrl_async.vector.source import Tap
 from plugrl_async.vector.table import Extras

@@ -20,9 +20,9 @@ from filelock import FileLock, Timeout
 from gymnasium import spaces
 from minari.serialization import serialize_space
 
+from plugrl_async._base.spaces import Leaf, Tree
 from plugrl_async.errors import StorageError
 from plugrl_async.recording.files import FORMAT_VERSION, replace_text
-from plugrl_async.vector.tree import Leaf, Tree
 
 _MINARI_VERSION = "0.5.4"  # the release whose layout this module writes
 _VERSION_KEY = "plugrl_async_format"

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from plugrl_async._base.loading import require
 from plugrl_async.errors import ConfigError
-from plugrl_async.loading import require
 
 
 @dataclass(kw_only=True)

@@ -11,8 +11,8 @@ from plugrl_async.protocol.observation import WireFormat
 from plugrl_async.recording.backlog import Backlog
 from plugrl_async.recording.files import append_json, write_json
 from plugrl_async.recording.options import RecorderOptions
+from plugrl_async.recording.stats import Episode, Stats
 from plugrl_async.recording.video import Videos, file_name, grid, picture
-from plugrl_async.stats import Episode, Stats
 from plugrl_async.vector.source import Source, Tap
 from plugrl_async.vector.table import Extras
 

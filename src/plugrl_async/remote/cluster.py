@@ -10,11 +10,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from plugrl_async import network
+from plugrl_async._base import network
+from plugrl_async._base.loading import require
+from plugrl_async._base.system import run_loop, usable_cores
 from plugrl_async.errors import ConfigError, EnvError, ServerError
-from plugrl_async.loading import require
 from plugrl_async.remote.vector_env import RemoteVectorEnv
-from plugrl_async.system import run_loop, usable_cores
 
 
 class RayCluster:

@@ -18,7 +18,8 @@ from PIL import Image
 from websockets.asyncio.server import ServerConnection, serve
 from websockets.exceptions import ConnectionClosed
 
-from plugrl_async import network
+from plugrl_async._base import network
+from plugrl_async._base.system import run_loop
 from plugrl_async.errors import (
     ConfigError,
     InvalidAction,
@@ -30,7 +31,6 @@ from plugrl_async.errors import (
 from plugrl_async.protocol import codec
 from plugrl_async.protocol.spaces import describe
 from plugrl_async.remote import wire
-from plugrl_async.system import run_loop
 from plugrl_async.vector import checks
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
 

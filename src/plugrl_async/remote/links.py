@@ -14,11 +14,11 @@ from typing import Any
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
-from plugrl_async import network
+from plugrl_async._base import network
+from plugrl_async._base.system import run_loop
 from plugrl_async.errors import PlugRLAsyncError, ServerError
 from plugrl_async.protocol import codec
 from plugrl_async.remote import wire
-from plugrl_async.system import run_loop
 
 
 class Links:

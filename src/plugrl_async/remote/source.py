@@ -15,6 +15,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from loguru import logger
 
+from plugrl_async._base.polling import poller
+from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import (
     CallTimeout,
     ConfigError,
@@ -28,10 +30,8 @@ from plugrl_async.protocol.spaces import rebuild
 from plugrl_async.remote import wire
 from plugrl_async.remote.links import Links
 from plugrl_async.vector.layout import Rows
-from plugrl_async.vector.poller import poller
 from plugrl_async.vector.source import TICK, Fault, Source, fresh_seed
 from plugrl_async.vector.table import Table
-from plugrl_async.vector.tree import Tree
 
 
 @dataclass

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from PIL import Image
 
-from plugrl_async import network
+from plugrl_async._base import network
 from plugrl_async.errors import ConfigError
 from plugrl_async.remote import wire
 from plugrl_async.remote.links import Links

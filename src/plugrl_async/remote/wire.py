@@ -8,12 +8,12 @@ import numpy as np
 from gymnasium.spaces import GraphInstance
 
 from plugrl_async import errors
+from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import InvalidAction, ProtocolError
 from plugrl_async.protocol import codec
 from plugrl_async.protocol.messages import check_actions
 from plugrl_async.vector.infos import PACKED_TYPES, Schema, object_column
 from plugrl_async.vector.table import Extras, Table
-from plugrl_async.vector.tree import Tree
 
 VERSION = 1
 TOKEN_VARIABLE = "PLUGRL_ENV_TOKEN"

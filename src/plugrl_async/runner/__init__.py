@@ -1,1 +1,1 @@
-"""Everything around a job: options, processes, signals, the run folder and the display."""
+"""Jobs of the command line. The modules here serve every process, and each folder serves one."""

@@ -5,11 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
-from plugrl_async.envs.family import Family, Spot
-from plugrl_async.envs.wrappers import StepLimit
-from plugrl_async.runner.base import EngineOptions
+from plugrl_async.envs.family import Spot
+from plugrl_async.runner.options import EngineOptions
+from plugrl_async.runner.workers.building import build_env
 
 _PASSED_ON = (
     *("skip", "max_lag", "backend", "on_error", "max_restarts", "step_timeout", "reset_timeout"),
@@ -25,16 +23,8 @@ def spots(options: EngineOptions, rank: int = 0, world: int = 1) -> list[Spot]:
 
 def factory(options: EngineOptions, spot: Spot, lock: Path | None = None) -> Callable[[], Any]:
     limit = options.runner.max_episode_steps or options.env.max_episode_steps
-    return partial(_make, options.env, spot, limit, lock if options.runner.use_env_lock else None)
-
-
-def _make(family: Family, spot: Spot, limit: int | None, lock: Path | None) -> Any:
-    if lock is None:
-        env = family.make(spot)
-    else:
-        with FileLock(lock):
-            env = family.make(spot)
-    return env if limit is None else StepLimit(env, limit)
+    locking = options.runner.use_env_lock
+    return partial(build_env, options.env, spot, limit, lock if locking else None)
 
 
 def engine_arguments(options: EngineOptions, cores: int | None = None) -> dict[str, Any]:

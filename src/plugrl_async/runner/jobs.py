@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from plugrl_async._base.loading import require
 from plugrl_async.client.options import ClientOptions
 from plugrl_async.errors import ConfigError
-from plugrl_async.loading import require
-from plugrl_async.runner.base import Runner, check_above
+from plugrl_async.runner.base import Runner
+from plugrl_async.runner.options import check_above
 from plugrl_async.server.options import PolicyOptions, ServerOptions
+
+if TYPE_CHECKING:
+    from plugrl_async.runner.collector.collector import Collector
 
 
 class Collect(PolicyOptions, ClientOptions, Runner):
@@ -19,12 +23,17 @@ class Collect(PolicyOptions, ClientOptions, Runner):
     server_port: int | None = None
     """The server's port. Default: 8000."""
 
+    if TYPE_CHECKING:
+
+        @property
+        def _collector(self) -> Collector: ...
+
     @property
     def _embedded(self) -> bool:
         return self.server_host is None and self.server_port is None
 
     def check(self) -> None:
-        from plugrl_async import network
+        from plugrl_async._base import network
 
         super().check()
         self.check_client(self.num_envs)
@@ -71,27 +80,27 @@ class Collect(PolicyOptions, ClientOptions, Runner):
         return notes
 
     def run(self) -> None:
-        envs = self._shard.make_envs(streaming=True, autoreset_mode="SameStep")
-        self._stream(envs, self.seed, self._shard.should_stop, None)
+        envs = self._collector.make_envs(streaming=True, autoreset_mode="SameStep")
+        self._stream(envs, self.seed, self._collector.should_stop, None)
 
     def _stream(self, envs: Any, seed: Any, should_stop: Callable[[], bool], wanted: Any) -> None:
+        from plugrl_async._base.system import run_loop
         from plugrl_async.client.pipeline import Pipeline
-        from plugrl_async.system import run_loop
 
-        shard = self._shard
-        shard.reset(envs, seed)
+        collector = self._collector
+        collector.reset(envs, seed)
         text, replan = self.env.wire_text(), self.runner.replan_steps
         pipeline = Pipeline(
             envs,
             self._url,
             self,
-            shard.stats,
+            collector.stats,
             should_stop,
             text=text,
             replan_steps=replan,
             wanted=wanted,
         )
-        shard.reason = run_loop(pipeline.run())
+        collector.reason = run_loop(pipeline.run())
 
 
 class Evaluate(Collect):
@@ -117,14 +126,12 @@ class Evaluate(Collect):
         return super()._notes()[:-1] if self.dataset is None else super()._notes()
 
     def run(self) -> None:
-        from plugrl_async.runner.evaluation import Evaluation
-
-        shard = self._shard
+        collector = self._collector
         assert self.num_episodes is not None
-        evaluation = Evaluation(shard, self.num_episodes, self.render, self.gif_fps)
-        if evaluation.envs is not None:
-            shard.finished = lambda: not evaluation.wanted.any()
-            self._stream(evaluation.envs, None, shard.should_stop, evaluation.wanted)
+        evaluation, envs = collector.start_evaluation(self.num_episodes, self.render, self.gif_fps)
+        if envs is not None:
+            collector.finished = lambda: not evaluation.wanted.any()
+            self._stream(envs, None, collector.should_stop, evaluation.wanted)
 
 
 class Custom(Runner):

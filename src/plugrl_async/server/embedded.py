@@ -10,11 +10,11 @@ from typing import Any, Self
 import cloudpickle
 from loguru import logger
 
-from plugrl_async import network
+from plugrl_async._base import network
+from plugrl_async._base.processes import Helper, explain_exit, socket_pair
+from plugrl_async._base.system import keep_large_buffers, run_loop
 from plugrl_async.errors import PlugRLAsyncError, ServerError
-from plugrl_async.process import Helper, explain_exit, socket_pair
 from plugrl_async.server.options import ServerOptions
-from plugrl_async.system import keep_large_buffers, run_loop
 
 _MAX_RESTARTS = 5  # within a minute of one another
 
@@ -83,7 +83,7 @@ class EmbeddedServer:
 def _main(control: socket.socket, listener: socket.socket, payload: bytes) -> None:
     import asyncio
 
-    from plugrl_async.logs import log_to_stderr
+    from plugrl_async._base.logs import log_to_stderr
     from plugrl_async.server.server import PolicyServer
 
     async def serve() -> None:

@@ -16,9 +16,10 @@ from loguru import logger
 from websockets.asyncio.server import ServerConnection, serve
 from websockets.exceptions import ConnectionClosed
 
-from plugrl_async import __version__, network
+from plugrl_async import __version__
+from plugrl_async._base import network
+from plugrl_async._base.loading import load_callable
 from plugrl_async.errors import ProtocolError, ServerError
-from plugrl_async.loading import load_callable
 from plugrl_async.protocol import codec, messages
 from plugrl_async.protocol.spaces import from_header
 from plugrl_async.protocol.turns import Turns

@@ -6,7 +6,7 @@ import struct
 import threading
 import time
 
-from plugrl_async.system import tuned
+from plugrl_async._base.system import tuned
 
 
 class ConditionAlarm:

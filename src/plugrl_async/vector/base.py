@@ -14,12 +14,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, create_empty_array
 
+from plugrl_async._base.spaces import Misfit
 from plugrl_async.errors import CallTimeout, ConfigError, InvalidAction, NotReady, WrongCount
 from plugrl_async.vector import checks
 from plugrl_async.vector.episodes import EpisodeLog, EpisodeRecord
 from plugrl_async.vector.source import Missing, Source
 from plugrl_async.vector.table import Extras
-from plugrl_async.vector.tree import Misfit
 
 StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 _MASKS = ("valid", "reset_only", "restarted")

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from plugrl_async._base.spaces import Misfit, Tree
 from plugrl_async.errors import ConfigError, InvalidAction, WrongCount
-from plugrl_async.vector.tree import Misfit, Tree
 
 
 def check_skipping(skip: float, max_lag: int | None, dummy: str) -> None:

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from plugrl_async._base.polling import poller
 from plugrl_async.vector import channel
 from plugrl_async.vector.launch import Handle
-from plugrl_async.vector.poller import poller
 
 _READ = 1 << 16
 

@@ -8,8 +8,8 @@ import gymnasium
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces
 
+from plugrl_async._base.system import usable_cores
 from plugrl_async.errors import ConfigError
-from plugrl_async.system import usable_cores
 from plugrl_async.vector.base import SkippingVectorEnv
 from plugrl_async.vector.checks import check_skipping
 from plugrl_async.vector.pool import Pool

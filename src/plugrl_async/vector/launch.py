@@ -14,8 +14,8 @@ from typing import Any
 import cloudpickle
 import gymnasium
 
+from plugrl_async._base.processes import Helper, socket_pair
 from plugrl_async.errors import ConfigError
-from plugrl_async.process import Helper, socket_pair
 from plugrl_async.vector import channel
 from plugrl_async.vector.child import DUMP_SIGNAL
 from plugrl_async.vector.memory import Arena

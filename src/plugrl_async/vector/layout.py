@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from plugrl_async._base.spaces import OBJECT, Tree
 from plugrl_async.vector.memory import Field
-from plugrl_async.vector.tree import OBJECT, Tree
 
 INFO_BYTES = 192
 STEPPING, RESETTING, BUILDING, CALLING = range(4)

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
+from plugrl_async._base.system import tuned
 from plugrl_async.errors import ConfigError
-from plugrl_async.system import tuned
 
 Field = tuple[tuple[int, ...], str]  # shape and dtype
 _CACHE_LINE = 64

@@ -9,8 +9,9 @@ import cloudpickle
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from plugrl_async._base.spaces import Tree
+from plugrl_async._base.system import free_descriptors
 from plugrl_async.errors import ConfigError, EnvError, InvalidAction
-from plugrl_async.system import free_descriptors
 from plugrl_async.vector import channel, startup
 from plugrl_async.vector.crew import Crew
 from plugrl_async.vector.infos import Schema
@@ -21,7 +22,6 @@ from plugrl_async.vector.settings import Settings
 from plugrl_async.vector.source import TICK, Source
 from plugrl_async.vector.supervisor import Limits, Supervisor
 from plugrl_async.vector.table import Extras, Table
-from plugrl_async.vector.tree import Tree
 
 
 class PerEnv(list[Any]):

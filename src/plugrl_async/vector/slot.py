@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from plugrl_async._base.spaces import Tree
 from plugrl_async.vector import channel, layout
 from plugrl_async.vector.infos import InfoPacker
 from plugrl_async.vector.layout import cells
 from plugrl_async.vector.outbox import Outbox
 from plugrl_async.vector.settings import Settings
-from plugrl_async.vector.tree import Tree
 
 _ndarray = np.ndarray
 

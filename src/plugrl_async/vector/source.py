@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import CallTimeout
 from plugrl_async.vector.table import Extras, Table
-from plugrl_async.vector.tree import Tree
 
 TICK = 0.1  # seconds between health checks
 

@@ -7,13 +7,13 @@ from typing import Any
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector import AutoresetMode
 
+from plugrl_async._base.processes import explain_exit
+from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import ConfigError, EnvError, EnvHung, WorkerDied
-from plugrl_async.process import explain_exit
 from plugrl_async.vector.crew import Crew
 from plugrl_async.vector.describe import Description
 from plugrl_async.vector.launch import Handle
 from plugrl_async.vector.source import TICK
-from plugrl_async.vector.tree import Tree
 
 
 def build_envs(

@@ -16,8 +16,8 @@ import psutil
 from gymnasium.vector import AutoresetMode
 from loguru import logger
 
+from plugrl_async._base.processes import explain_exit
 from plugrl_async.errors import EnvError, EnvHung, WorkerDied
-from plugrl_async.process import explain_exit
 from plugrl_async.vector import layout
 from plugrl_async.vector.launch import Handle
 from plugrl_async.vector.source import Fault, fresh_seed

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from plugrl_async._base.spaces import Tree
 from plugrl_async.vector import infos
 from plugrl_async.vector.layout import Rows
-from plugrl_async.vector.tree import Tree
 
 Extras = dict[int, dict[str, Any]]
 """By env id, the parts of a result that have no shared row: `info`, `final_info`, `block_info`,

@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from plugrl_async._base.polling import poller
+from plugrl_async._base.spaces import Tree
 from plugrl_async.vector import channel
 from plugrl_async.vector.block import BlockSlot
 from plugrl_async.vector.describe import describe, renders
@@ -20,11 +22,9 @@ from plugrl_async.vector.infos import InfoPacker
 from plugrl_async.vector.layout import STEPPING, Rows
 from plugrl_async.vector.memory import Arena, Region
 from plugrl_async.vector.outbox import Outbox
-from plugrl_async.vector.poller import poller
 from plugrl_async.vector.relay import Relay
 from plugrl_async.vector.settings import Settings
 from plugrl_async.vector.slot import Bench, EnvSlot, Slot
-from plugrl_async.vector.tree import Tree
 
 
 class Worker:

@@ -18,11 +18,11 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from plugrl_async.system import tuned
+from plugrl_async._base.system import tuned
 
 _BOOT = """import pickle, sys
 sys.path[:], sys.argv[:] = pickle.load(sys.stdin.buffer)
-from plugrl_async.process import _boot
+from plugrl_async._base.processes import _boot
 _boot(*pickle.load(sys.stdin.buffer))"""
 
 _parent_ends: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()

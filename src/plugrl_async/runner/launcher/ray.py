@@ -12,18 +12,18 @@ from typing import Any
 
 from plugrl_async.remote.cluster import RayCluster
 from plugrl_async.runner.base import Runner
-from plugrl_async.runner.board import Board
-from plugrl_async.runner.launch_local import forward_logs
-from plugrl_async.runner.shard import Place, Report, Shard
+from plugrl_async.runner.collector.collector import Collector
+from plugrl_async.runner.launcher.progress import Progress
+from plugrl_async.runner.messages import Place, Report
 
 
-class _Collector:
+class _Actor:
     def __init__(self, runner: Runner, place: Place) -> None:
         self._reports: queue.SimpleQueue[Report] = queue.SimpleQueue()
         self._stop = threading.Event()
-        shard = Shard(runner, place, self._reports.put, self._stop)
-        forward_logs(shard)
-        threading.Thread(target=shard.run, daemon=True).start()
+        collector = Collector(runner, place, self._reports.put, self._stop)
+        collector.forward_logs()
+        threading.Thread(target=collector.run, daemon=True).start()
 
     def poll(self, stop: bool) -> Report:
         if stop:
@@ -31,7 +31,7 @@ class _Collector:
         return self._reports.get()
 
 
-def launch_ray(runner: Runner, folder: Path, board: Board, stop: threading.Event) -> None:
+def launch_ray(runner: Runner, folder: Path, progress: Progress, stop: threading.Event) -> None:
     world = runner.num_procs
     with redirect_stdout(sys.stderr), RayCluster(runner.ray_address) as cluster:  # Ray prints
         ray = cluster.ray
@@ -41,7 +41,7 @@ def launch_ray(runner: Runner, folder: Path, board: Board, stop: threading.Event
         places = [Place(folder.resolve(), rank, world, cores, alone=True) for rank in range(world)]
         jobs, last = [runner] * world, dict[int, dict[str, Any]]()
         failures = [0] * world
-        actors = [cluster.place(_Collector, cpus, runner, place) for place in places]
+        actors = [cluster.place(_Actor, cpus, runner, place) for place in places]
         polls = {actor.poll.remote(False): rank for rank, actor in enumerate(actors)}
         stopped_at = None
         while polls:
@@ -52,19 +52,19 @@ def launch_ray(runner: Runner, folder: Path, board: Board, stop: threading.Event
                 except ray.exceptions.RayError as error:
                     failures[rank] += 1
                     if runner.on_error == "raise" or failures[rank] > runner.max_restarts:
-                        board.fail(rank, f"Its Ray actor was lost: {error}")
+                        progress.fail(rank, f"Its Ray actor was lost: {error}")
                     if stop.is_set():
                         continue
                     ray.kill(actors[rank])  # it may only be out of reach
-                    board.lost(rank, f"Collector {rank} was lost. Starting it again.\n{error}")
+                    progress.lost(rank, f"Collector {rank} was lost. Starting it again.\n{error}")
                     places[rank] = replace(places[rank], life=places[rank].life + (rank in last))
                     jobs[rank] = _what_is_left(jobs[rank], last.pop(rank, None))
-                    actors[rank] = cluster.place(_Collector, cpus, jobs[rank], places[rank])
+                    actors[rank] = cluster.place(_Actor, cpus, jobs[rank], places[rank])
                 else:
                     last[rank] = report["snapshot"]
                     failures[rank] *= not last[rank]["episodes"]
-                    board.update(rank, report)
-                if board.done(rank):
+                    progress.update(rank, report)
+                if progress.done(rank):
                     ray.kill(actors[rank])
                 else:
                     polls[actors[rank].poll.remote(stop.is_set())] = rank

@@ -3,7 +3,7 @@
 import select
 from collections.abc import Callable, Iterable, Sequence
 
-from plugrl_async.system import tuned
+from plugrl_async._base.system import tuned
 
 Poll = Callable[[float], Sequence[tuple[int, int]]]
 

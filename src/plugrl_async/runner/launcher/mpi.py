@@ -1,4 +1,4 @@
-"""Run a job as the ranks of an MPI job. Rank 0 keeps the board.
+"""Run a job as the ranks of an MPI job. Rank 0 is also the launcher.
 
 Ranks exchange JSON by polling: MPI's blocking calls spin, and would take cores from the envs.
 """
@@ -11,19 +11,20 @@ import time
 from pathlib import Path
 from typing import Any
 
+from plugrl_async._base.loading import require
+from plugrl_async._base.system import usable_cores
 from plugrl_async.errors import ConfigError
-from plugrl_async.loading import require
 from plugrl_async.runner.base import Runner
-from plugrl_async.runner.board import Board
-from plugrl_async.runner.launch_local import forward_logs, share_of
-from plugrl_async.runner.shard import Place, Report, Shard
-from plugrl_async.system import usable_cores
+from plugrl_async.runner.collector.collector import Collector
+from plugrl_async.runner.launcher.local import share_of
+from plugrl_async.runner.launcher.progress import Progress
+from plugrl_async.runner.messages import Place, Report
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _POLL = 0.05
 
 
-def join(runner: Runner) -> "World | None":
+def join_mpi(runner: Runner) -> "World | None":
     under_mpirun = any(os.environ.get(name, "1") != "1" for name in _SIZE_VARIABLES)
     if runner.launcher != "mpi" and not (runner.launcher == "auto" and under_mpirun):
         return None
@@ -96,30 +97,32 @@ class World:
                 told = True
                 stop.set()
 
-        shard = Shard(runner, self._place(folder), publish, stop)
-        forward_logs(shard)
-        shard.run()
+        collector = Collector(runner, self._place(folder), publish, stop)
+        collector.forward_logs()
+        collector.run()
         while not told and self._receive() is None:  # rank 0 tells everyone once
             time.sleep(_POLL)
 
-    def lead(self, runner: Runner, folder: Path, board: Board, stop: threading.Event) -> None:
+    def lead(self, runner: Runner, folder: Path, progress: Progress, stop: threading.Event) -> None:
         def listen() -> None:
             untold = list(range(1, self.size))
-            while untold or not (board.error or all(map(board.done, range(self.size)))):
+            while untold or not (progress.error or all(map(progress.done, range(self.size)))):
                 while stop.is_set() and untold:
                     self._send(untold.pop(), "stop")
                 if received := self._receive():
-                    board.update(*received)
+                    progress.update(*received)
                 else:
                     time.sleep(_POLL)
             deadline = time.monotonic() + 15  # after a failure, time for the others to flush
-            while time.monotonic() < deadline and not all(map(board.done, range(self.size))):
+            while time.monotonic() < deadline and not all(map(progress.done, range(self.size))):
                 if received := self._receive():
-                    board.update(*received)
+                    progress.update(*received)
                 time.sleep(_POLL)
 
         listener = threading.Thread(target=listen, daemon=True)
         listener.start()
-        Shard(runner, self._place(folder), lambda report: board.update(0, report), stop).run()
+        Collector(
+            runner, self._place(folder), lambda report: progress.update(0, report), stop
+        ).run()
         while listener.is_alive():
             listener.join(0.2)

@@ -11,16 +11,16 @@ from typing import Any
 from loguru import logger
 
 from plugrl_async.recording.files import FORMAT_VERSION, append_json, write_json
+from plugrl_async.recording.stats import summarize
 from plugrl_async.runner.base import Runner
-from plugrl_async.runner.display import Display, progress_line
+from plugrl_async.runner.launcher.display import Display, progress_line
+from plugrl_async.runner.messages import Report
 from plugrl_async.runner.scores import score_table
-from plugrl_async.runner.shard import Report
-from plugrl_async.stats import summarize
 
 _RATE_WINDOW = 5.0
 
 
-class Board:
+class Progress:
     """Sets `stop` when a process fails, or when all have reached their limits."""
 
     def __init__(

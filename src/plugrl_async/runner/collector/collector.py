@@ -1,4 +1,4 @@
-"""One process's part of a run: its engine, its recorders, and its reports to the board."""
+"""One process's part of a run: its engine, its recorders, and its reports to the launcher."""
 
 import threading
 import time
@@ -6,40 +6,30 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from loguru import logger
 
+from plugrl_async._base.system import process_age, tree_memory
 from plugrl_async.errors import CallTimeout, ConfigError, PlugRLAsyncError
 from plugrl_async.recording.files import FORMAT_VERSION, plain, write_json
+from plugrl_async.recording.stats import Stats, summarize
 from plugrl_async.runner import factories
 from plugrl_async.runner.base import Runner
-from plugrl_async.stats import Stats, summarize
-from plugrl_async.system import process_age, tree_memory
+from plugrl_async.runner.collector.evaluation import Evaluation
+from plugrl_async.runner.messages import Place, Report
+from plugrl_async.runner.scores import score_table
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
 from plugrl_async.vector.source import Tap
-
-Report = dict[str, Any]
-"""JSON data: snapshot, events, logs, built, reached, memory; at the end also done, reason, error,
-result and evaluated."""
 
 REPORT_EVERY = 0.5
 _WEIGH_EVERY = 10.0
 
 
-@dataclass(frozen=True)
-class Place:
-    folder: Path
-    rank: int = 0
-    world: int = 1
-    cores: int | None = None
-    life: int = 0  # how often this rank has been started again
-    alone: bool = False  # it cannot reach the launcher's services, and starts its own
-
-
-class Shard:
+class Collector:
     def __init__(
         self, runner: Runner, place: Place, publish: Callable[[Report], None], stop: threading.Event
     ) -> None:
@@ -68,13 +58,20 @@ class Shard:
         offset = (place.life * place.world + place.rank) * self.runner.num_envs
         return None if base is None else base + offset
 
+    def forward_logs(self) -> None:
+        """Send this process's log lines to the launcher with its reports."""
+        logger.remove()
+        logger.add(
+            lambda line: self.logs.append((line.record["level"].name, line.rstrip())),
+            format="{message}",
+            level="INFO",
+            diagnose=False,
+        )
+
     def should_stop(self) -> bool:
         # A lockstep server's run ends with its first client, so all go on until all are done.
         together = self.stats.lockstep and self.place.world > 1
         return self.stop.is_set() or (not together and self.finished())
-
-    def factory(self, spot: Any) -> Callable[[], Any]:
-        return factories.factory(self.runner, spot, self.place.folder.resolve() / ".env-lock")
 
     def make_envs(
         self,
@@ -85,7 +82,8 @@ class Shard:
         """The first engine is counted and recorded. Later ones, as for evaluation, are not."""
         runner, place = self.runner, self.place
         if env_fns is None:
-            env_fns = [self.factory(s) for s in factories.spots(runner, place.rank, place.world)]
+            spots = factories.spots(runner, place.rank, place.world)
+            env_fns = [factories.factory(runner, spot, place.env_lock) for spot in spots]
         first, self._recording = not self._recording, True
         dataset = self._claim_dataset() if first else None
         arguments = factories.engine_arguments(runner, place.cores) | overrides
@@ -110,6 +108,32 @@ class Shard:
             sampler = Sampler(self._folder, options, source, self.stats, place.rank, text)
             self._stack.callback(sampler.close)
         return envs
+
+    def start_evaluation(
+        self, count: int, render: str = "none", fps: float = 30.0, streaming: bool = True
+    ) -> tuple[Evaluation, AsyncVectorEnvWithSkipping | None]:
+        """There is no engine if none of the `count` episodes falls to this process."""
+        evaluation = Evaluation(self.runner, self.place, count, render, fps)
+        self.evaluated = evaluation.episodes
+        if not evaluation.env_fns:
+            return evaluation, None
+        fixed = {"on_error": "raise", "recycle_episodes": None, "recycle_memory_mb": None}
+        envs = self.make_envs(evaluation.env_fns, streaming, autoreset_mode="SameStep", **fixed)
+        envs._source.taps.append(evaluation)
+        return evaluation, envs
+
+    def evaluate(self, policy: Callable[[Any], Any], count: int | None) -> dict[str, Any]:
+        if count is None:
+            raise ConfigError("Evaluation needs --num-episodes N.")
+        limits, self.finished = self.finished, lambda: False  # the quotas decide
+        try:
+            evaluation, envs = self.start_evaluation(count, streaming=False)
+            if envs is not None:
+                with envs:
+                    evaluation.play(envs, policy)
+        finally:
+            self.finished = limits
+        return score_table(evaluation.episodes)
 
     def _claim_dataset(self) -> Path | None:
         folder = self.runner.dataset
@@ -141,7 +165,7 @@ class Shard:
     def run(self, check: Callable[[], None] = lambda: None) -> None:
         """Do the job, and report its end. `check` is called often, and may raise to end it."""
         final: Report = {"done": True, "error": None, "result": None}
-        self.runner.__dict__["_shard"] = self
+        self.runner.__dict__["_collector"] = self
         try:
             with self._stack:
                 if self.place.alone:
@@ -218,7 +242,7 @@ class Shard:
                 "effective_fps": summary["steps_per_second"],
             },
         }
-        with suppress(OSError):  # the board reports a run folder that cannot be written
+        with suppress(OSError):  # the launcher reports a run folder that cannot be written
             write_json(self._folder / "manifest.json", identity | manifest)
             write_json(self._folder / "summary.json", identity | ending)
 
@@ -226,9 +250,9 @@ class Shard:
 class _Gate(Tap):
     """Gives a user's own loop what the pipeline does by itself: back-pressure, and stopping."""
 
-    def __init__(self, shard: Shard, taps: list[Tap], limited: bool) -> None:
+    def __init__(self, collector: Collector, taps: list[Tap], limited: bool) -> None:
         self._taps = taps
-        self._should_stop = shard.should_stop if limited else shard.stop.is_set
+        self._should_stop = collector.should_stop if limited else collector.stop.is_set
 
     def accepted(self, ids: np.ndarray, columns: Sequence[np.ndarray], horizon: int) -> None:
         while any(tap.congested() for tap in self._taps):

@@ -16,21 +16,21 @@ from typing import Any
 from loguru import logger
 
 from plugrl_async import __version__
+from plugrl_async._base.logs import log_to_stderr
 from plugrl_async.errors import PlugRLAsyncError, StorageError
-from plugrl_async.logs import log_to_stderr
 from plugrl_async.recording.files import FORMAT_VERSION, plain, write_json
-from plugrl_async.runner import launch_mpi
 from plugrl_async.runner.base import Runner
-from plugrl_async.runner.board import Board
-from plugrl_async.runner.display import Display, summary_text
-from plugrl_async.runner.launch_local import launch_local
+from plugrl_async.runner.launcher.display import Display, summary_text
+from plugrl_async.runner.launcher.local import launch_local
+from plugrl_async.runner.launcher.mpi import join_mpi
+from plugrl_async.runner.launcher.progress import Progress
 from plugrl_async.runner.scores import format_scores
 from plugrl_async.vector.base import skip_count
 
 
 def execute(runner: Runner, family: str) -> None:
     """Raises `PlugRLAsyncError` if the run failed."""
-    mpi = launch_mpi.join(runner)
+    mpi = join_mpi(runner)
     stop, interrupted = threading.Event(), threading.Event()
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
     name = runner.exp_name or f"{family}-nenv{runner.num_envs}-{stamp}"
@@ -43,21 +43,21 @@ def execute(runner: Runner, family: str) -> None:
             mpi.follow(runner, folder, stop)
             return
         _open_folder(stack, runner, family, folder)
-        board = Board(runner, folder, mpi.size if mpi else runner.num_procs, display, stop)
-        board.serve_metrics(stack)
+        progress = Progress(runner, folder, mpi.size if mpi else runner.num_procs, display, stop)
+        progress.serve_metrics(stack)
         if mpi is not None:
-            mpi.lead(runner, folder, board, stop)
+            mpi.lead(runner, folder, progress, stop)
         elif runner.launcher == "ray":
-            from plugrl_async.runner.launch_ray import launch_ray
+            from plugrl_async.runner.launcher.ray import launch_ray
 
-            launch_ray(runner, folder, board, stop)
+            launch_ray(runner, folder, progress, stop)
         else:
             with ExitStack() as services:
-                launch_local(runner, folder, board, stop, runner._services(services))
-        summary = board.finish(interrupted.is_set())
+                launch_local(runner, folder, progress, stop, runner._services(services))
+        summary = progress.finish(interrupted.is_set())
         _announce(summary, display, runner.json)
-    if board.error:
-        raise PlugRLAsyncError(board.error)
+    if progress.error:
+        raise PlugRLAsyncError(progress.error)
 
 
 def _open_folder(stack: ExitStack, runner: Runner, family: str, folder: Path) -> None:

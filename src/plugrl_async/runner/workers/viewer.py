@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import ConfigError
 from plugrl_async.protocol.observation import WireFormat
 from plugrl_async.recording.video import picture
-from plugrl_async.vector.tree import Tree
 
 _MAX_SIDE = 480
 _MAX_FRAMES = 2000  # a longer episode's GIF keeps every second, fourth, ... frame

@@ -1,0 +1,61 @@
+"""Evaluate on a fixed set of episodes.
+
+Episode `k` has the seed `seed + k` and belongs to env `k` modulo the number of envs. So each env
+has a quota, and neither short episodes nor fast envs count for more.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from plugrl_async.runner import factories
+from plugrl_async.runner.base import Runner
+from plugrl_async.runner.messages import Place
+from plugrl_async.runner.workers.quota import with_quota
+from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
+from plugrl_async.vector.source import Tap
+from plugrl_async.vector.table import Extras
+
+
+class Evaluation(Tap):
+    def __init__(self, runner: Runner, place: Place, count: int, render: str, fps: float) -> None:
+        base = runner.runner.seed or 0
+        self.episodes: list[dict[str, Any]] = []
+        self._family = runner.env
+        self._tasks, self._left, self.env_fns = [], [], []
+        for spot in factories.spots(runner, place.rank, place.world):
+            seeds = range(base + spot.index, base + count, spot.total)
+            if not seeds:
+                break
+            watched = render != "none" and spot.index == 0
+            viewing: tuple[str, float, Path] | None = None
+            if watched:
+                viewing = (render, fps, place.folder.resolve() / "gifs")
+            make = factories.factory(runner, replace(spot, render=watched), place.env_lock)
+            self.env_fns.append(partial(with_quota, make, seeds, viewing))
+            self._tasks.append(runner.env.task(spot))
+            self._left.append(len(seeds))
+        self.wanted = np.ones(len(self.env_fns), bool)
+
+    def delivered(self, ids: np.ndarray, extras: Extras) -> None:
+        for i, extra in extras.items():
+            if result := extra.get("final_info", {}).get("evaluated"):
+                normalized = self._family.normalized_score(result["return"])
+                self.episodes.append({**result, "task": self._tasks[i], "normalized": normalized})
+                self._left[i] -= 1
+                self.wanted[i] = self._left[i] > 0
+
+    def play(self, envs: AsyncVectorEnvWithSkipping, policy: Callable[[Any], Any]) -> None:
+        """Fill the quotas with a policy that runs in this process."""
+        envs.send(policy(envs.reset()[0]))
+        tree = envs._source.actions
+        while self.wanted.any():
+            batch = envs.recv()
+            going = self.wanted[batch.env_ids]
+            if going.any():
+                columns = tree.columns(policy(batch.observations), "actions", (len(batch),))
+                envs.send(tree.nest([c[going] for c in columns]), batch.env_ids[going])

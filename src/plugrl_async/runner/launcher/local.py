@@ -1,0 +1,68 @@
+"""Run a job's processes on this machine."""
+
+import json
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import cloudpickle
+
+from plugrl_async._base.processes import Helper, explain_exit, socket_pair
+from plugrl_async._base.system import usable_cores
+from plugrl_async.errors import PlugRLAsyncError
+from plugrl_async.runner.base import Runner
+from plugrl_async.runner.collector.collector import Collector
+from plugrl_async.runner.launcher.progress import Progress
+from plugrl_async.runner.messages import Place
+
+_COLLECTOR = "plugrl_async.runner.collector.main:main"
+
+
+def share_of(cores: int, rank: int, ranks: int) -> int:
+    return max(1, cores // ranks + (rank < cores % ranks))
+
+
+def launch_local(
+    runner: Runner,
+    folder: Path,
+    progress: Progress,
+    stop: threading.Event,
+    check: Callable[[], None],
+) -> None:
+    world = runner.num_procs
+    if world == 1:
+        Collector(runner, Place(folder), lambda report: progress.update(0, report), stop).run(check)
+        return
+    with ExitStack() as stack:
+        lines, readers = [], []
+        for rank in range(world):
+            place = Place(folder, rank, world, share_of(usable_cores(), rank, world))
+            ours, theirs = socket_pair()
+            stack.enter_context(ours)
+            helper = Helper(_COLLECTOR, [theirs], [cloudpickle.dumps((runner, place))])
+            stack.callback(helper.kill)
+            lines.append(ours)
+            readers.append(threading.Thread(target=_listen, args=(ours, helper, rank, progress)))
+            readers[-1].start()
+        for reader in readers:
+            while reader.is_alive():
+                reader.join(0.1)
+                try:
+                    check()
+                except PlugRLAsyncError as error:
+                    progress.error = progress.error or str(error)
+                    stop.set()
+                while stop.is_set() and lines:
+                    with suppress(OSError):
+                        lines.pop().shutdown(socket.SHUT_WR)
+
+
+def _listen(line: socket.socket, helper: Helper, rank: int, progress: Progress) -> None:
+    with suppress(OSError, ValueError), line.makefile() as file:
+        for text in file:
+            progress.update(rank, json.loads(text))
+            if progress.done(rank):
+                return
+    progress.fail(rank, f"It {explain_exit(helper.exit_code(2.0))}.")

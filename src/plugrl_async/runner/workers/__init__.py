@@ -1,0 +1,1 @@
+"""Code that runs in the engine's workers, around each env."""
