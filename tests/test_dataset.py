@@ -88,7 +88,7 @@ def test_other_spaces_and_other_files_are_refused(spawn, run):
 
 
 def record(envs):
-    return dataset.DatasetTap(Path("set-v0"), envs._source, Stats(), "test")
+    return dataset.DatasetTap(Path("set-v0"), envs.source, Stats(), "test")
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from plugrl_async import AsyncVectorEnvWithSkipping, make_vec
 from plugrl_async._base.system import cgroup_quota
 from plugrl_async.errors import ConfigError, EnvError
-from plugrl_async.vector.base import skip_count
+from plugrl_async.vector.waiting import skip_count
 from tests.test_contract import assert_same, step_until_valid
 from tests.toys import Counter, Scripted
 
@@ -206,43 +206,6 @@ def test_skipping_is_fair(engine):
     envs.reset()
     steps = sum(envs.step(np.zeros(12, int))[4]["valid"].astype(int) for _ in range(150))
     assert steps.max() < 150 and steps.min() > 0.8 * steps.max()
-
-
-class Threaded(Counter):
-    def step(self, action):
-        *result, _ = super().step(action)
-        return *result, {"on_main": threading.current_thread() is threading.main_thread()}
-
-
-@pytest.mark.parametrize(
-    ("options", "render_mode", "passes"),
-    [
-        ({}, None, False),
-        ({"skip": 0.5}, "rgb_array", False),
-        ({"skip": 0.5, "handover": False}, None, False),
-        ({"skip": 0.5, "handover": True}, "rgb_array", True),
-    ],
-)
-def test_handover_is_off_where_it_is_unsafe(engine, gate, options, render_mode, passes):
-    fns = [partial(Threaded, 9, g, render_mode=render_mode) for g in (gate, None)]
-    envs = engine(fns, num_workers=1, **options)
-    envs.reset()
-    envs.send([0, 0])
-    if not passes:
-        assert not len(envs.recv(timeout=0.3))
-        gate.open()
-    assert envs.recv(env_ids=[1]).infos["on_main"].tolist() == [not passes]
-
-
-def test_handover_under_stress(engine):
-    envs = engine([partial(Counter, 10**6, delays=[0] * 20 + [0.0004, 0.001, 0.01])] * 32, skip=0.5)
-    envs.reset()
-    steps = np.zeros(32)
-    for _ in range(1500):
-        obs, *_, infos = envs.step(np.zeros(32, int))
-        steps += infos["valid"]
-        assert (obs[:, 1] == steps).all()
-    assert envs.get_attr("t") == tuple(steps + ~infos["valid"])
 
 
 def test_skip_count_has_no_float_error():

@@ -1,12 +1,15 @@
 """Envs that raise, crash, hang and leak."""
 
+import asyncio
 import os
 import signal
+import time
 from functools import partial
 
 import numpy as np
 import psutil
 import pytest
+from gymnasium import spaces
 
 from plugrl_async.errors import EnvError, EnvHung, WorkerDied
 from tests.conftest import descriptors
@@ -196,3 +199,75 @@ def test_a_limit_that_every_worker_exceeds_starts_one_successor_which_may_die(en
     until(lambda: not len(envs.recv(timeout=0.01)) and "Restarting" in "".join(logs))
     assert [envs.step([0])[0][0, 1] for _ in range(4)] == [1, 2, 0, 1]
     assert envs.call("pid")[0] not in (first, successor.pid)
+
+
+class Unreadable(Exception):
+    """It can be pickled, but not unpickled."""
+
+    def __init__(self, first, second):
+        super().__init__(first)
+
+
+class Garbled(Counter):
+    def step(self, action):
+        *result, info = super().step(action)
+        return *result, {"why": Unreadable(1, 2)} if action == 99 else info
+
+    def garble(self):
+        return Unreadable(1, 2)
+
+
+@pytest.mark.parametrize("length", [1, 9], ids=["final info", "info"])
+def test_an_info_that_cannot_be_unpickled_is_that_envs_fault(engine, length):
+    make = partial(engine, [partial(Garbled, length)] * 2, autoreset_mode="SameStep")
+    envs = make()
+    envs.reset()
+    with pytest.raises(EnvError, match=r"(?s)Env 1 .*unpickle.*second") as caught:
+        envs.step([0, 99])
+    assert caught.value.env_ids == (1,)
+    with pytest.raises(EnvError):
+        envs.reset()
+
+    envs = make(on_error="restart")
+    first = envs.reset()[0]
+    _, rewards, terminated, _, infos = envs.step([0, 99])
+    assert infos["valid"].all() and infos["restarted"].tolist() == [False, True]
+    assert (rewards[1], terminated[1]) == (0, False) and (infos["final_obs"][1] == first[1]).all()
+    assert envs.step([0, 0])[1][1] == 1
+
+
+def test_what_cannot_be_unpickled_in_a_call_fails_only_that_call(engine):
+    envs = engine([Garbled] * 2)
+    envs.reset()
+    with pytest.raises(EnvError, match=r"(?s)Env 0 failed on 'garble'.*second"):
+        envs.call("garble")
+    with pytest.raises(EnvError, match=r"(?s)Env 0 failed on 'length'.*second"):
+        envs.set_attr("length", Unreadable(1, 2))
+    assert envs.step([1, 2])[1].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("fault", ["raise", "kill"])
+@pytest.mark.parametrize("space", ["observation_space", "action_space"])
+def test_a_rebuilt_env_must_have_the_same_spaces(engine, tmp_path, fault, space):
+    def build():
+        env = Faulty(fault)
+        if (tmp_path / "built").exists():
+            setattr(env, space, spaces.Box(0, 1, (4,), np.float64))
+        (tmp_path / "built").touch()
+        return env
+
+    envs = engine([Counter, build], on_error="restart", max_restarts=1, num_workers=2)
+    envs.reset()
+    with pytest.raises(EnvError, match=rf"(?s)Env 1 .*{space.replace('_', ' ')} Box\(0.0, 1.0"):
+        envs.step([0, 99])
+
+
+@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
+def test_a_restart_never_sleeps_in_the_event_loop(engine, monkeypatch, number):
+    envs = engine([Counter], on_error="restart", step_timeout=0.3)
+    envs.reset()
+    os.kill(envs.call("pid")[0], number)
+    envs.send([0])
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "sleep", lambda seconds: pytest.fail(f"it slept for {seconds} s"))
+        assert asyncio.run(envs.recv_async()).infos["restarted"].all()

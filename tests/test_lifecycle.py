@@ -142,9 +142,9 @@ def test_large_rows_use_no_dev_shm_and_impossible_ones_are_refused(engine):
     before = set(os.listdir("/dev/shm"))
     envs = engine([blank((1 << 20,))] * 96, backend="thread")
     assert not any("plugrl" in name for name in set(os.listdir("/dev/shm")) - before)
-    assert not envs._source.table.rows.obs[0].any()
+    assert not envs.source.table.rows.obs[0].any()
     with pytest.raises(ConfigError, match=r"need [\d,]+ MB"):
-        envs._source._launcher.arena.reserve([((1 << 50,), "u1")])
+        envs.source._launcher.arena.reserve([((1 << 50,), "u1")])
 
 
 def test_a_descriptor_limit_of_256():
@@ -223,3 +223,42 @@ def test_an_engine_that_is_dropped_closes():
     pid = AsyncVectorEnvWithSkipping([Counter]).call("pid")[0]
     descriptors()  # collects garbage
     assert not psutil.pid_exists(pid)
+
+
+class SlowToClose(Counter):
+    def __init__(self, path, wait):
+        super().__init__()
+        self.path, self.wait = path, wait
+
+    def close(self):
+        self.wait()
+        self.path.touch()
+
+
+def test_each_env_has_its_own_time_to_close(engine, tmp_path, logs):
+    paths = [tmp_path / name for name in "abc"]
+    engine(
+        [partial(SlowToClose, p, partial(time.sleep, 1.6)) for p in paths], num_workers=1
+    ).close()
+    assert all(path.exists() for path in paths) and not logs
+
+
+def test_envs_that_are_killed_before_they_have_closed_are_named(engine, tmp_path, gate, logs):
+    fns = [partial(SlowToClose, tmp_path / "closed", wait) for wait in (int, gate.wait, int)]
+    engine(fns, num_workers=1).close(timeout=1)
+    assert "Envs 1 to 2 did not close" in "".join(logs) and (tmp_path / "closed").exists()
+
+
+def test_close_drops_the_jobs_that_have_not_begun(engine, gate, tmp_path):
+    class Marking(Counter):
+        def step(self, action):
+            (tmp_path / "stepped").touch()
+            return super().step(action)
+
+    envs = engine([partial(Counter, gate=gate), Marking], num_workers=1)
+    envs.reset()
+    envs.send([0, 0])
+    gate.await_arrival()
+    threading.Timer(0.3, gate.open).start()
+    envs.close()
+    assert not (tmp_path / "stepped").exists()

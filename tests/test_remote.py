@@ -214,3 +214,28 @@ def test_remote_envs_stream_to_a_plugrl_server_over_tls(env_host, remote, certif
             collect(envs, url)
         summary = collect(envs, url, tls_ca=certificate, num_steps=100)
         assert until(lambda: server.steps == summary["env_steps"])
+
+
+@pytest.mark.parametrize("others", [0, 1], ids=["the only host", "one of two"])
+def test_a_reset_while_a_host_is_away_keeps_its_seed(env_host, remote, stack, others):
+    relay = Relay(int(env_host([LONG] * 2, backend="thread").rpartition(":")[2]))
+    stack.callback(relay.close)
+    near = [env_host([LONG], backend="thread") for _ in range(others)]
+    envs = remote([f"127.0.0.1:{relay.port}", *near], on_error="restart", host_timeout=1)
+    expected = envs.reset(seed=123)[0]
+    relay.flowing.clear()
+    envs.send([0, 0], [0, 1])
+    assert envs.recv(2).infos["restarted"].all()
+    envs.send([0], [0])  # env 0 now waits for its host, and env 1 is idle
+    envs.reset_async(seed=123, options={"level": 4})
+    if others:
+        assert envs.reset_wait()[1]["valid"].tolist() == [False, False, True]
+        relay.flowing.set()
+        batch = envs.recv(2)
+        obs, infos = batch.observations[np.argsort(batch.env_ids)], batch.infos
+    else:
+        with pytest.raises(errors.CallTimeout):
+            envs.reset_wait(0.1)
+        relay.flowing.set()
+        obs, infos = envs.reset_wait()
+    assert (obs == expected[:2]).all() and infos["level"].tolist() == [4, 4]

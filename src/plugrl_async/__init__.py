@@ -15,16 +15,16 @@ if TYPE_CHECKING:
     from plugrl_async.server.memory import Transitions as Transitions
     from plugrl_async.server.policy import PolicyRequest as PolicyRequest
     from plugrl_async.server.server import StopServing as StopServing
-    from plugrl_async.vector.base import Batch as Batch
     from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping as AsyncVectorEnvWithSkipping
     from plugrl_async.vector.engine import make_vec as make_vec
+    from plugrl_async.vector.env import Batch as Batch
     from plugrl_async.vector.episodes import EpisodeRecord as EpisodeRecord
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "AsyncVectorEnvWithSkipping": "vector.engine",
-    "Batch": "vector.base",
+    "Batch": "vector.env",
     "make_vec": "vector.engine",
     "Runner": "runner.base",
     "collect": "client.collect",

@@ -7,10 +7,10 @@ import numpy as np
 
 from plugrl_async._base.loading import require
 from plugrl_async.errors import ConfigError
+from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
-from plugrl_async.vector.pool import PerEnv
+from plugrl_async.vector.parent.pool import PerEnv
 from plugrl_async.vector.source import Tap
-from plugrl_async.vector.table import Extras
 
 require("sb3", "stable_baselines3")
 
@@ -19,11 +19,11 @@ from stable_baselines3.common.vec_env import VecEnv  # noqa: E402
 __all__ = ["AsyncVecEnv"]
 
 
-class _LastExtras(Tap):
+class _Latest(Tap):
     """SB3 wants each env's info as the env returned it, not batched."""
 
-    def delivered(self, ids: np.ndarray, extras: Extras) -> None:
-        self.extras = extras
+    def delivered(self, delivery: Delivery) -> None:
+        self.delivery = delivery
 
 
 class AsyncVecEnv(VecEnv):
@@ -40,18 +40,15 @@ class AsyncVecEnv(VecEnv):
         self._envs = envs = AsyncVectorEnvWithSkipping(
             env_fns, autoreset_mode="SameStep", **options
         )
-        self._last = _LastExtras()
-        envs._source.taps.append(self._last)
+        self._latest = _Latest()
+        envs.source.taps.append(self._latest)
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
         self.metadata = {k: v for k, v in envs.metadata.items() if k != "autoreset_mode"}
-
-    def _info(self, i: int) -> dict[str, Any]:
-        return self._envs._source.table.info_of(i, self._last.extras)
 
     def reset(self) -> Any:
         options: Any = PerEnv(option or None for option in self._options)
         obs, _ = self._envs.reset(seed=self._seeds, options=options)
-        self.reset_infos = [self._info(i) for i in range(self.num_envs)]
+        self.reset_infos = [self._latest.delivery.info(i) for i in range(self.num_envs)]
         self._reset_seeds()
         self._reset_options()
         return obs
@@ -63,9 +60,9 @@ class AsyncVecEnv(VecEnv):
         obs, rewards, terminated, truncated, batched = self._envs.step_wait()
         dones, infos = terminated | truncated, []
         for i, timed_out in enumerate((truncated & ~terminated).tolist()):
-            info = self._info(i)
+            info = self._latest.delivery.info(i)
             if dones[i]:
-                self.reset_infos[i], info = info, self._last.extras[i]["final_info"]
+                self.reset_infos[i], info = info, self._latest.delivery.last_info(i)
                 info["terminal_observation"] = batched["final_obs"][i]
                 if batched["restarted"][i]:
                     info["restarted"] = True
@@ -74,7 +71,8 @@ class AsyncVecEnv(VecEnv):
 
     def _call(self, verb: str, name: str, args: Any, kwargs: Any, indices: Any) -> list[Any]:
         ids = [i % self.num_envs if i < 0 else i for i in self._get_indices(indices)]
-        return self._envs._call(verb, name, args * len(ids) if verb == "set" else args, kwargs, ids)
+        args = args * len(ids) if verb == "set" else args
+        return self._envs.source.call(verb, name, args, kwargs, ids)
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
         if attr_name == "render_mode":  # the base class asks, and a native env may lack it
@@ -105,3 +103,4 @@ class AsyncVecEnv(VecEnv):
 
     def close(self) -> None:
         self._envs.close()
+        self._latest = _Latest()  # a delivery keeps the shared rows mapped

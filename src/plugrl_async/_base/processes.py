@@ -120,10 +120,8 @@ class Helper:
                 return psutil.Process(self.pid).children(recursive=True)
         return []
 
-    def kill(self, strays: Sequence[Any] = ()) -> None:
-        """End it, its group, and descendants that have left the group."""
-        if self._lifeline.fileno() < 0:
-            return
+    def begin_kill(self, strays: Sequence[Any] = ()) -> None:
+        """Signal it, its group, and descendants that have left the group. Does not wait."""
         for process in (*strays, *self.descendants()):
             with suppress(Exception):
                 process.kill()
@@ -131,8 +129,13 @@ class Helper:
             os.killpg(self.pid, signal.SIGKILL)
         if self.exit_code() is None:
             (self._popen or self._process).kill()
+
+    def kill(self, strays: Sequence[Any] = (), wait: float = 5.0) -> None:
+        if self._lifeline.fileno() < 0:
+            return
+        self.begin_kill(strays)
         self._lifeline.close()
-        if self.exit_code(5.0) is not None and self._process is not None:
+        if self.exit_code(wait) is not None and self._process is not None:
             self._process.close()
 
 

@@ -76,6 +76,10 @@ class Tree:
         self.leaves = list(_walk(space, ()))
         self.opaque = [k for k, leaf in enumerate(self.leaves) if leaf.opaque]
         self.bare = not isinstance(space, (spaces.Dict, spaces.Tuple))
+        # The dtype and shape of a space that is one array.
+        self.plain: Any = None
+        if self.bare and not self.opaque:
+            self.plain = self.leaves[0].dtype, self.leaves[0].shape
 
     def nest(self, values: Sequence[Any]) -> Any:
         return values[0] if self.bare else _nest(self.space, iter(values))
@@ -88,6 +92,9 @@ class Tree:
 
     def columns(self, batch: Any, root: str, lead: tuple[int, ...]) -> list[np.ndarray]:
         """Check a nested batch, and return one array per leaf with the leading shape `lead`."""
+        if type(batch) is np.ndarray and (plain := self.plain):  # noqa: SIM102
+            if batch.dtype is plain[0] and batch.shape == lead + plain[1]:
+                return [batch]
         return [
             _objects(leaf.pick(batch, root), lead, leaf.name(root))
             if self.opaque and leaf.opaque

@@ -18,8 +18,8 @@ from plugrl_async.runner.options import EngineOptions
 from plugrl_async.runner.scores import align
 from plugrl_async.server.embedded import EmbeddedServer
 from plugrl_async.server.options import ServerOptions
-from plugrl_async.vector.base import skip_count
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
+from plugrl_async.vector.waiting import skip_count
 
 _SKIPS = (0.0, 0.05, 0.1, 0.25, 0.5)
 _DEPTHS = (1, 2, 3)
@@ -82,13 +82,13 @@ def _measure(options: EngineOptions, seconds: float, inference_ms: float) -> dic
         envs.reset(seed=0)
 
         def at_skip(skip: float) -> float:
-            envs._set_skip(skip)
+            envs.skip = skip
             return trials.steps_per_second(envs, seconds / _REPEATS)
 
         results["skip"] = compare(
             "skip", [s for s in _SKIPS if not s or skip_count(s, count)], at_skip
         )
-        envs._set_skip(skip := _smallest_good(results["skip"]))
+        envs.skip = skip = _smallest_good(results["skip"])
         with EmbeddedServer(
             ServerOptions(inference_ms=inference_ms, max_message_mb=2**14)
         ) as server:

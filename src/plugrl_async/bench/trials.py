@@ -8,9 +8,9 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, VectorEnv
 
 from plugrl_async.client.collect import collect
-from plugrl_async.vector.base import SkippingVectorEnv
+from plugrl_async.vector.delivery import Delivery
+from plugrl_async.vector.env import SkippingVectorEnv
 from plugrl_async.vector.source import Tap
-from plugrl_async.vector.table import Extras
 
 _STRAGGLES = 5  # times the median step
 
@@ -44,16 +44,16 @@ class Timings(Tap):
     """Each step's and reset's time inside its worker."""
 
     def __init__(self, envs: SkippingVectorEnv) -> None:
-        self._rows, self._size = envs._source.table.rows, envs.num_envs
+        self._size = envs.num_envs
         self._steps: list[tuple[np.ndarray, np.ndarray]] = []
         self._resets: list[np.ndarray] = []
-        envs._source.taps.append(self)
+        envs.source.taps.append(self)
 
-    def delivered(self, ids: np.ndarray, extras: Extras) -> None:
-        rows = self._rows
-        plain = ids[~rows.flags[:, ids].any(axis=0)]  # a done step's time includes its reset
-        self._steps.append((plain, rows.seconds[plain]))
-        self._resets.append(rows.seconds[ids[rows.flags[:3, ids].any(axis=0)]])
+    def delivered(self, delivery: Delivery) -> None:
+        seconds, resets = delivery.seconds(), delivery.begun()  # with any last step before them
+        plain = np.flatnonzero(delivery.mask & ~resets)
+        self._steps.append((plain, seconds[plain]))
+        self._resets.append(seconds[resets])
 
     def results(self) -> dict[str, Any]:
         ids, steps = map(np.concatenate, zip(*self._steps, strict=True))

@@ -12,8 +12,8 @@ from plugrl_async.client.options import ClientOptions
 from plugrl_async.client.pipeline import Pipeline
 from plugrl_async.errors import ConfigError
 from plugrl_async.recording.stats import Stats, summarize
-from plugrl_async.vector.base import SkippingVectorEnv
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
+from plugrl_async.vector.env import SkippingVectorEnv
 
 
 def collect(
@@ -49,7 +49,7 @@ def collect(
         elif options:
             raise ConfigError(f"The engine exists already, so {sorted(options)} cannot apply.")
         stats.attach(envs)
-        stack.callback(envs._source.taps.remove, stats)
+        stack.callback(envs.source.taps.remove, stats)
         envs.reset(seed=seed)
 
         def should_stop() -> bool:

@@ -8,6 +8,7 @@ from plugrl_async.client.plan import Plan
 from plugrl_async.protocol import codec
 from plugrl_async.protocol.observation import WireFormat
 from plugrl_async.recording.stats import Stats
+from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.table import Table
 
 
@@ -26,24 +27,24 @@ class Framer:
         if self._plan.reuse:
             message["reuse"] = reuse = self._reusable[ids] & real
             ids = ids[~reuse]
-        message["data"] = self._wire.observe(self._table.rows.obs, self._table.shown[ids])
+        message["data"] = self._wire.observe(self._table.rows.obs, self._table.rows.shown[ids])
         return codec.encode(message)
 
-    def feedback(self, slots: np.ndarray, real: np.ndarray) -> memoryview:
-        message = self._feedback(slots, real)
+    def feedback(self, delivery: Delivery, slots: np.ndarray, real: np.ndarray) -> memoryview:
+        message = self._feedback(delivery, slots, real)
         if self.late:
             message = _concatenate([*self.late, message])
             self.late = []
         return codec.encode({"message_type": "feedback", **message})
 
-    def postpone(self, ids: np.ndarray) -> None:
+    def postpone(self, delivery: Delivery, ids: np.ndarray) -> None:
         """Keep these envs' feedback for the next turn, and go on under fresh wire indices.
 
         For results that come after an empty feedback: the protocol then wants an infer, but not
         from an index that still owes feedback. The server sees one chain end and another begin.
         """
         if len(ids):
-            self.late.append(_concatenate([self._feedback(ids, np.ones(len(ids), bool))]))
+            self.late.append(_concatenate([self._feedback(delivery, ids, np.ones(len(ids), bool))]))
             self.wire_ids[ids] = self._unused_id + np.arange(len(ids))
             self._unused_id += len(ids)
             self._reusable[ids] = False
@@ -58,9 +59,9 @@ class Framer:
         }
         return {**head, "mask": real} if self._plan.padded else head
 
-    def _feedback(self, slots: np.ndarray, real: np.ndarray) -> dict[str, Any]:
-        table, rows, stats, ids = self._table, self._table.rows, self._stats, self._envs(slots)
-        terminated, truncated, _, restarted = rows.flags[:, ids] & real
+    def _feedback(self, delivery: Delivery, slots: np.ndarray, real: np.ndarray) -> dict[str, Any]:
+        rows, stats, ids = delivery.rows, self._stats, self._envs(slots)
+        terminated, truncated, _, restarted, _ = delivery.flags[:, ids] & real
         done = terminated | truncated
         self._reusable[ids[real]] = ~done[real]
         info: dict[str, Any] = {}
@@ -75,7 +76,7 @@ class Framer:
             }
         head = self._head(slots, real)
         head["step_ids"] = np.where(done, stats.last_chunks[ids], head["step_ids"]) - real
-        shown = np.where(done, table.final_row(ids), table.shown[ids])
+        shown = np.where(real, delivery.last_rows()[ids], rows.shown[ids])
         data = {
             "obs": self._wire.observe(rows.obs, shown),
             "rewards": np.where(real, rows.reward[ids], 0).astype(np.float32),

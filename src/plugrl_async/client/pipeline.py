@@ -26,7 +26,10 @@ from plugrl_async.protocol import messages
 from plugrl_async.protocol.observation import WireFormat
 from plugrl_async.protocol.spaces import check_action_space
 from plugrl_async.recording.stats import Stats
-from plugrl_async.vector.base import SkippingVectorEnv
+from plugrl_async.vector.delivery import Delivery
+from plugrl_async.vector.env import SkippingVectorEnv
+from plugrl_async.vector.shared.rows import count
+from plugrl_async.vector.waiting import Quorum
 
 T = TypeVar("T")
 GRACE = 3.0  # seconds that a stopping run waits for each of: the envs, an action
@@ -51,33 +54,31 @@ class Pipeline:
             raise ConfigError("Streaming needs envs with autoreset_mode='SameStep'.")
         options.check_client(envs.num_envs)
         check_action_space(envs.single_action_space)
-        self._envs, self._source, self._table = envs, envs._source, envs._source.table
+        self._envs, self._source, self._table = envs, envs.source, envs.source.table
         self._url, self._options, self._stats = url, options, stats
         self._should_stop, self._replan, self._wanted = should_stop, replan_steps, wanted
         self._wire = WireFormat(self._table.tree, text)
         self._receipts = Receipts(stats)
         self._all = np.ones(envs.num_envs, bool)
         self._owed = np.zeros(envs.num_envs, bool)
-        self._lag = np.zeros(envs.num_envs, np.int64)
         self._link: Link | None = None
         self._winding_down = False
         self._timeout: asyncio.Timeout | None = None
         self._grace = GRACE
         self._answered = False
-        self._order = self._table.everyone  # the envs delivered last, as they finished
         self._plan: Plan
         self._framer: Framer
 
     async def run(self) -> str:
         """Until told to stop ("finished") or until the server stops ("server stopped")."""
-        async with self._source.watched() as watch:
+        with self._source.watched() as failed:
             tasks = [asyncio.create_task(job()) for job in (self._connections, self._watch_stop)]
             try:
-                endings: list[Any] = [*tasks, watch.failed]
+                endings: list[Any] = [*tasks, failed]
                 await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
                 self._source.absorb()
                 reason = next(task for task in tasks if task.done()).result()
-                await self._source.wait_async(self._still_running(self._all, 0), GRACE)
+                await self._source.ready_async(Quorum(), GRACE)
                 self._take(self._all)
                 return reason
             finally:
@@ -184,15 +185,14 @@ class Pipeline:
     async def _wind_down(self) -> None:
         """Feed back what is still running. Each infer here only asks for a receipt."""
         plan, table = self._plan, self._table
-        await self._source.wait_async(self._still_running(self._all, 0), GRACE)
+        await self._source.ready_async(Quorum(), GRACE)
         everyone = Group(self._all, table.everyone, table.size)
         groups = plan.groups if plan.padded else [everyone]
         for group in groups:
             if not (self._owed & group.members).any() and not self._framer.late:
                 continue
-            await self._feed_back(group)
             # Not all the idle ones: some hold an action that came after the stop.
-            idle = np.isin(table.everyone, self._order)
+            idle = await self._feed_back(group)
             if plan.lockstep or (not plan.padded and idle.sum() < self._options.min_batch):
                 return
             await self._exchange(group, idle)
@@ -212,30 +212,23 @@ class Pipeline:
         live = idle & self._live()
         return live if live.any() or self._plan.padded else idle
 
-    def _still_running(self, among: np.ndarray, allowed: int) -> Callable[[], int]:
-        pending = int(np.count_nonzero(self._table.pending & among))
-        return lambda: pending - allowed - self._table.count(among)
+    def _quorum(self, group: Group, idle: int, rows: int, max_lag: int | None = None) -> Quorum:
+        """All but those that the group may skip, and with its `idle` envs at least `rows`."""
+        pending = count(group.members & self._table.pending)
+        at_least = pending if self._plan.lockstep else min(pending, rows - idle)
+        return Quorum(group.members, group.may_skip, at_least, max_lag)
 
     async def _gather(self, group: Group) -> bool:
         """Wait until the group may ship. False if the server's feedback timer comes first."""
-        table, max_lag = self._table, self._envs.max_lag
-        members = int(np.count_nonzero(group.members & (self._live() | table.pending)))
-        missing = self._still_running(group.members, min(group.may_skip, members - 1))
-        if max_lag is not None:
-            ordinary, overdue = (
-                missing,
-                self._still_running(group.members & (self._lag >= max_lag), 0),
-            )
-            missing = lambda: max(ordinary(), overdue())  # noqa: E731
-        return await self._wait(
-            missing, None if self._plan.lockstep else self._options.stuck_timeout
-        )
+        idle = count(group.members & self._live() & ~self._table.pending)
+        timeout = None if self._plan.lockstep else self._options.stuck_timeout
+        return await self._wait(self._quorum(group, idle, 1, self._envs.max_lag), timeout)
 
-    async def _wait(self, missing: Callable[[], int], timeout: float | None) -> bool:
+    async def _wait(self, quorum: Quorum, timeout: float | None) -> bool:
         """Wait for envs, but look up now and then for a stop or a lost connection."""
         assert self._link is not None
         deadline = time.monotonic() + (timeout or np.inf)
-        while not await self._source.wait_async(missing, min(0.25, deadline - time.monotonic())):
+        while not await self._source.ready_async(quorum, min(0.25, deadline - time.monotonic())):
             self._link.check()
             if self._stopping() and timeout is None:
                 raise _GaveUp
@@ -245,57 +238,52 @@ class Pipeline:
 
     async def _fill(self, group: Group, postpone: bool) -> None:
         """Wait until an infer for the group has enough rows."""
-        table = self._table
-        size = int(group.members.sum())
-        allowed = min(group.may_skip, size - self._options.min_batch)
-        if (
-            postpone
-            and size - np.count_nonzero(table.pending & group.members) >= self._options.min_batch
-        ):
+        idle = count(group.members & ~self._table.pending)
+        if postpone and idle >= self._options.min_batch:
             return
-        await self._wait(self._still_running(group.members, allowed), None)
-        ids = self._take(group.members)
+        await self._wait(self._quorum(group, idle, self._options.min_batch), None)
+        delivery, ids = self._take(group.members)
         if postpone:
-            self._framer.postpone(ids)
+            self._framer.postpone(delivery, ids)
 
-    def _take(self, among: np.ndarray) -> np.ndarray:
-        """Deliver what has finished. Returns the envs that owe feedback for it."""
-        ids, extras = self._source.take(among)
-        self._order = ids
+    def _take(self, among: np.ndarray, counts_lag: bool = False) -> tuple[Delivery, np.ndarray]:
+        """Deliver what has finished. Also returns the envs that owe feedback for it."""
+        delivery = self._source.take(among, counts_lag)
+        ids = np.flatnonzero(delivery.mask)
         owing = self._owed[ids]
         self._owed[ids] = False
         if not owing.all():
             self._receipts.lost(ids[~owing], "their connection was lost")
-        if cut := [i for i in extras if "trace" in extras[i] and self._table.rows.restarted[i]]:
+        if cut := [
+            i for i in delivery.extras if delivery.restarted[i] and delivery.earlier_steps(i)
+        ]:
             self._receipts.lost(np.array(cut), "their env failed during the chunk")
-        return ids[owing]
+        return delivery, ids[owing]
 
-    async def _feed_back(self, group: Group) -> None:
+    async def _feed_back(self, group: Group) -> np.ndarray:
+        """Returns the mask of the envs that were delivered."""
         assert self._link is not None
-        table, stats, plan = self._table, self._stats, self._plan
+        stats, plan = self._stats, self._plan
         began = time.perf_counter()
-        ids = self._take(group.members)
-        skipped = group.members & table.pending
-        self._lag = np.where(group.members, (self._lag + 1) * skipped, self._lag)
-        stats.rows += len(self._order)
-        stats.skipped += int(np.count_nonzero(skipped))
-        rewards = table.rows.reward[ids]
+        delivery, ids = self._take(group.members, self._envs.max_lag is not None)
+        stats.rows += count(delivery.mask)
+        stats.skipped += count(group.members & self._table.pending)
+        rewards = delivery.rewards()[ids]
         if not (np.abs(rewards) < 3e38).all():
             raise ProtocolError(
                 f"Env {ids[~(np.abs(rewards) < 3e38)][0]} returned a reward that is NaN or "
                 "infinite, which would ruin the server's run. Mend the env."
             )
         if plan.padded:
-            frame = self._framer.feedback(group.slots, self._in_slots(group, ids))
+            frame = self._framer.feedback(delivery, group.slots, self._in_slots(group, ids))
         else:
-            frame = self._framer.feedback(np.sort(ids), np.ones(len(ids), bool))
-        held = (
-            table.rows.steps[ids] * ~table.rows.flags[:2, ids].any(axis=0) if plan.step_info else 0
-        )
+            frame = self._framer.feedback(delivery, ids, np.ones(len(ids), bool))
+        held = (delivery.steps() * ~delivery.ended())[ids] if plan.step_info else 0
         self._receipts.fed_back(ids, held)
         await self._until_stopped(self._link.send(frame))
         stats.network += time.perf_counter() - began
         stats.sent_bytes += len(frame)
+        return delivery.mask
 
     def _in_slots(self, group: Group, ids: np.ndarray) -> np.ndarray:
         mask = np.zeros(len(self._framer.wire_ids), bool)
@@ -304,9 +292,9 @@ class Pipeline:
 
     async def _exchange(self, group: Group, asking: np.ndarray) -> None:
         """Send an infer, and start the envs on its answer."""
-        link, stats, table = self._link, self._stats, self._table
+        link, stats = self._link, self._stats
         assert link is not None
-        while any(tap.congested() for tap in self._source.taps) and not self._stopping():
+        while self._source.congested() and not self._stopping():
             await asyncio.sleep(0.01)  # here, because owing an infer runs no timer on the server
             stats.disk_wait += 0.01
         began = time.perf_counter()
@@ -326,19 +314,14 @@ class Pipeline:
         self._check_horizon(len(actions))
         if self._stopping() or not len(ids):
             return
-        # In the order they finished, or the same envs would always be last and be skipped.
-        rank = np.zeros(table.size, np.intp)
-        rank[self._order] = np.arange(len(self._order))
-        if group.members is self._all:
-            rank = table.everyone % len(self._plan.groups)
-        order = np.argsort(rank[ids], kind="stable")
-        chunk = actions[: self._replan, order]
+        chunk = actions[: self._replan]
         self._owed[ids] = True
-        self._source.tolerance = None if group.members is self._all else group.may_skip
-        if len(chunk) == 1:
-            self._source.submit(ids[order], [chunk[0]], 0)
-        else:
-            self._source.submit(ids[order], [chunk], len(chunk))
+        # The first infer is for all groups. Started apart, they finish in their order.
+        for part in self._plan.groups if group.members is self._all else [group]:
+            mine = part.members[ids]
+            rows = chunk if part is group else chunk[:, mine]
+            columns, horizon = (rows[0], 0) if len(rows) == 1 else (rows, len(rows))
+            self._source.submit(ids[mine], [columns], horizon, part.may_skip)
 
     def _check_horizon(self, horizon: int | None) -> None:
         if self._replan and horizon and self._replan > horizon:

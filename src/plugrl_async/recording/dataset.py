@@ -13,15 +13,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from gymnasium.vector import AutoresetMode
 
 from plugrl_async.errors import ConfigError
 from plugrl_async.recording.backlog import Backlog
 from plugrl_async.recording.minari_store import MinariStore
 from plugrl_async.recording.stats import Stats
-from plugrl_async.vector.pool import Pool
+from plugrl_async.vector.delivery import Delivery
+from plugrl_async.vector.parent.pool import Pool
 from plugrl_async.vector.source import Tap
-from plugrl_async.vector.table import Extras
 
 _BUFFERED = 192 << 20  # bytes that all open episodes together may keep in memory
 MAX_EPISODE_BYTES = 1 << 30  # Minari loads an episode whole; a longer one is stored in parts
@@ -41,8 +40,7 @@ class DatasetTap(Tap):
     def __init__(self, folder: Path, pool: Pool, stats: Stats, run_name: str) -> None:
         if pool.actions.opaque:
             raise ConfigError("A dataset needs an action space made of arrays.")
-        self._table, self._stats, self._run_name = pool.table, stats, run_name
-        self._same_step = pool.mode is AutoresetMode.SAME_STEP
+        self._stats, self._run_name = stats, run_name
         self._store = MinariStore(folder, pool.table.tree, pool.actions)
         self._leaves = [*pool.table.tree.leaves, *pool.actions.leaves]
         self._count = len(pool.table.tree.leaves)
@@ -63,26 +61,22 @@ class DatasetTap(Tap):
         chunks = [np.array(c if horizon else c[None], x.dtype) for c, x in zip(columns, leaves)]
         self._actions.update((i, (chunks, k)) for k, i in enumerate(ids.tolist()))
 
-    def delivered(self, ids: np.ndarray, extras: Extras) -> None:
-        table, rows = self._table, self._table.rows
-        flags = rows.flags[:, ids].T.tolist()
-        for i, row, reward, (terminated, truncated, reset_only, restarted) in zip(
-            ids.tolist(), table.shown[ids].tolist(), rows.reward[ids].tolist(), flags
+    def delivered(self, delivery: Delivery) -> None:
+        ids, obs = delivery.ids(), delivery.rows.obs
+        columns = (delivery.last_rows(), delivery.begun(), *delivery.flags[:4])
+        for i, last, begun, terminated, truncated, reset_only, restarted in zip(
+            ids.tolist(), *(column[ids].tolist() for column in columns)
         ):
-            done = terminated or truncated
             if not reset_only and i in self._open:
-                extra = extras.get(i, {})
-                trace = extra.get("trace", ())
-                for t, (leaves, earlier) in enumerate(trace):
-                    self._step(i, t, leaves, earlier)
+                steps = delivery.earlier_steps(i)
                 if not restarted:
-                    last = table.final_row(i) if done and self._same_step else row
-                    leaves = [column[last] for column in rows.obs]
-                    self._step(i, len(trace), leaves, extra.get("last_reward", reward))
-            if done or reset_only:
+                    steps.append(([column[last] for column in obs], delivery.last_reward(i)))
+                for t, (leaves, reward) in enumerate(steps):
+                    self._step(i, t, leaves, reward)
+            if terminated or truncated or reset_only:
                 self._end(i, terminated, truncated or reset_only)
-            if reset_only or (done and self._same_step):
-                self._begin(i, [column[row] for column in rows.obs])
+            if begun:
+                self._begin(i, [column[delivery.rows.shown[i]] for column in obs])
 
     def _begin(self, i: int, leaves: Sequence[Any]) -> None:
         episode = self._open[i] = _Episode(self._steps[i], len(self._leaves) + 1)

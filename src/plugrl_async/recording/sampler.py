@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
 
 from plugrl_async.protocol.observation import WireFormat
 from plugrl_async.recording.backlog import Backlog
@@ -13,8 +12,8 @@ from plugrl_async.recording.files import append_json, write_json
 from plugrl_async.recording.options import RecorderOptions
 from plugrl_async.recording.stats import Episode, Stats
 from plugrl_async.recording.video import Videos, file_name, grid, picture
+from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.source import Source, Tap
-from plugrl_async.vector.table import Extras
 
 
 class Sampler(Tap):
@@ -30,8 +29,6 @@ class Sampler(Tap):
         text: str,
     ) -> None:
         self._folder, self._options, self._stats, self._rank = folder, options, stats, rank
-        self._table = source.table
-        self._same_step = source.mode is AutoresetMode.SAME_STEP
         self._wire = WireFormat(source.table.tree, text)
         self._row_bytes = sum(column[0:1].nbytes for column in source.table.rows.obs)
         self._first: dict[int, list[Any]] = {}
@@ -61,30 +58,28 @@ class Sampler(Tap):
                 "info": episode.info,
             }
 
-    def delivered(self, ids: np.ndarray, extras: Extras) -> None:
-        table, rows, add, size = self._table, self._table.rows, self._backlog.add, self._row_bytes
-        done = rows.terminated[ids] | rows.truncated[ids]
-        filming = self._options.record_video
-        for i in ids[done | rows.reset_only[ids] | ((ids == 0) & filming)].tolist():
-            ended, row = rows.terminated[i] or rows.truncated[i], table.shown[i]
-            filmed = filming and i == 0
-            if ended:
+    def delivered(self, delivery: Delivery) -> None:
+        table, rows, add, size = delivery.table, delivery.rows, self._backlog.add, self._row_bytes
+        ended, begun = delivery.ended(), delivery.begun()
+        filming = delivery.mask & (table.everyone == 0) & self._options.record_video
+        for i in np.flatnonzero(ended | begun | filming).tolist():
+            if ended[i]:
                 sample = self._samples.pop(i, None)
-                last = table.leaves_at(table.final_row(i) if self._same_step else row)
-                if filmed:
+                last = table.leaves_at(delivery.last_rows()[i])
+                if filming[i]:
                     add(size, self._add_frame, last)
                 if sample is not None:
-                    add(2 * size, self._save, sample, self._first[i], last, filmed)
-            if rows.reset_only[i] or (ended and self._same_step):
-                self._first[i] = table.leaves_at(row)
-                if filmed:
+                    add(2 * size, self._save, sample, self._first[i], last, filming[i])
+            if begun[i]:
+                self._first[i] = table.leaves_at(rows.shown[i])
+                if filming[i]:
                     add(0, self._discard_film)
-            if filmed and (self._same_step or not ended):
-                add(size, self._add_frame, table.leaves_at(row))
-        self._rows_since_grid += len(ids)
+            if filming[i] and (begun[i] or not ended[i]):
+                add(size, self._add_frame, table.leaves_at(rows.shown[i]))
+        self._rows_since_grid += int(delivery.mask.sum())
         if self._options.record_full_rollout and self._rows_since_grid >= table.size:
             self._rows_since_grid -= table.size
-            images = self._wire.observe(rows.obs, table.shown)["images"]
+            images = self._wire.observe(rows.obs, rows.shown)["images"]
             add(size * table.size, self._add_grid, {k: v.array() for k, v in images.items()})
 
     def _add_frame(self, leaves: list[Any]) -> None:

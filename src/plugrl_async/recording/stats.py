@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
 
-from plugrl_async.vector.base import SkippingVectorEnv
+from plugrl_async.vector.delivery import Delivery
+from plugrl_async.vector.env import SkippingVectorEnv
+from plugrl_async.vector.episodes import succeeded
+from plugrl_async.vector.shared.rows import count
 from plugrl_async.vector.source import Fault, Tap
-from plugrl_async.vector.table import Extras
 
 BUCKETS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 60.0, 600.0)
 """Upper bounds, in seconds, of the step and round-trip histograms."""
@@ -60,8 +61,7 @@ class Stats(Tap):
     def attach(self, envs: SkippingVectorEnv, counts_skips: bool = False) -> None:
         """With `counts_skips`, every env still pending at a delivery counts as skipped."""
         self._counts_skips = counts_skips
-        source, size = envs._source, envs.num_envs
-        self._table, self._same_step = source.table, source.mode is AutoresetMode.SAME_STEP
+        source, size = envs.source, envs.num_envs
         self._games = bool(envs.metadata.get("scores_games"))
         self.num_workers = getattr(envs, "num_workers", 1)
         if len(self.steps) != size:
@@ -84,49 +84,45 @@ class Stats(Tap):
         if self.first_step is None:
             self.first_step = time.monotonic()
 
-    def delivered(self, ids: np.ndarray, extras: Extras) -> None:
-        if not len(ids):
+    def delivered(self, delivery: Delivery) -> None:
+        if not (rows := count(delivery.mask)):
             return
-        rows = self._table.rows
-        steps, flags = rows.steps[ids], rows.flags[:, ids]
-        if flags[2].any():
-            fresh = ids[flags[2]]
+        if count(fresh := delivery.reset_only):
             self._returns[fresh] = self._lengths[fresh] = self.chunks[fresh] = 0
         if self._counts_skips and self.first_step is not None:
-            self.rows += len(ids)
-            self.skipped += int(np.count_nonzero(self._table.pending))
+            self.rows += rows
+            self.skipped += count(delivery.table.pending)
+        steps = delivery.steps()
         stepped = steps > 0
-        seconds = rows.seconds[ids] * stepped
+        seconds = delivery.seconds() * stepped
         self.last_step = time.monotonic()
         self.env_steps += int(steps.sum())
-        self.steps[ids] += steps
-        self.busy[ids] += seconds
-        self._returns[ids] += rows.reward[ids]
-        self._lengths[ids] += steps
-        self.chunks[ids] += ~flags[2]
+        self.steps += steps
+        self.busy += seconds
+        self._returns += delivery.rewards()
+        self._lengths += steps
+        self.chunks += delivery.mask ^ fresh
         buckets = _BOUNDS.searchsorted(seconds[stepped] / steps[stepped])
         self.step_times += np.bincount(buckets, minlength=len(self.step_times))
-        if len(ended := ids[flags[0] | flags[1]]):
-            self.last_return[ended], self.last_length[ended] = (
-                self._returns[ended],
-                self._lengths[ended],
-            )
+        if len(ended := np.flatnonzero(delivery.ended())):
+            self.last_return[ended] = self._returns[ended]
+            self.last_length[ended] = self._lengths[ended]
             self.last_chunks[ended] = self.chunks[ended]
             self._returns[ended] = self._lengths[ended] = self.chunks[ended] = 0
             for i in ended.tolist():
-                self._end_episode(i, extras)
+                self._end_episode(i, delivery)
 
-    def _end_episode(self, i: int, extras: Extras) -> None:
-        if self._table.rows.restarted[i]:
-            recovered = len(extras.get(i, {}).get("trace", ()))
+    def _end_episode(self, i: int, delivery: Delivery) -> None:
+        if delivery.restarted[i]:
+            recovered = len(delivery.earlier_steps(i))
             self.steps[i] += recovered
             self.env_steps += recovered
             self.markers += 1
             self.last_success[i] = False
             return
-        info = extras[i]["final_info"] if self._same_step else self._table.info_of(i, extras)
+        info = delivery.last_info(i)
         total = float(self.last_return[i])
-        success = self.last_success[i] = bool(info.get("is_success", False))
+        success = self.last_success[i] = succeeded(info)
         score = info.get("game_score") if self._games else total
         self.episodes += 1
         self.successes += success
@@ -202,7 +198,7 @@ def summarize(snapshots: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         "env_seconds": busy,
         "sent_bytes": total["sent_bytes"],
         "faults": dict(faults),
-        "restarts": sum(count for kind, count in faults.items() if kind != "recycle"),
+        "restarts": sum(n for kind, n in faults.items() if kind != "recycle"),
         "lost_episodes": total["markers"],
         "reconnects": total["reconnects"],
         "possibly_lost_steps": total["possibly_lost"],

@@ -8,7 +8,7 @@ import signal
 import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +31,11 @@ from plugrl_async.errors import (
 from plugrl_async.protocol import codec
 from plugrl_async.protocol.spaces import describe
 from plugrl_async.remote import wire
+from plugrl_async.remote.results import ResultPacker
 from plugrl_async.vector import checks
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
+from plugrl_async.vector.shared.rows import count
+from plugrl_async.vector.waiting import Quorum
 
 MAX_CONNECTIONS = 8
 _HELLO_SECONDS = 10.0
@@ -47,58 +50,39 @@ class _Driver:
         self, envs: AsyncVectorEnvWithSkipping, client: ServerConnection, name: Any
     ) -> None:
         self.client, self.name = client, name
-        self._envs, self._source, self._table = envs, envs._source, envs._source.table
-        self._stale = self._table.pending.copy()  # running on an earlier client's actions
+        self._source, self._table = envs.source, envs.source.table
+        self._ours = ~self._table.pending  # the others run on an earlier client's actions
         self._ready = np.zeros(envs.num_envs, bool)  # reset by this client
-        self._tolerance: int | None = None
-        self._told: set[int] = set()
+        self._usable = Quorum(
+            self._ours, None, 1
+        )  # by the client's step, if it said what that needs
+        self._packer = ResultPacker()
 
     async def send(self, message: Mapping[str, Any]) -> None:
         await self.client.send(codec.encode(message))
 
     async def deliver(self) -> None:
-        """Send rows once the client's step could use them, or at once if it did not say."""
         source, table = self._source, self._table
-
-        def missing() -> int:
-            ours = table.pending & ~self._stale
-            ready = table.count(ours)
-            pending = int(np.count_nonzero(ours))
-            return max(1, 0 if self._tolerance is None else pending - self._tolerance) - ready
-
-        def running() -> int:
-            return int(np.count_nonzero(table.running()))
-
         while True:
-            await source.wait_async(missing)
-            if self._tolerance == table.size:
+            await source.ready_async(self._usable)
+            if self._usable.leave == table.size:
                 # The client could skip this whole host, so it sets no size for a message. Row by
                 # row would cost more than the envs do, so wait while results keep coming.
                 seen = 0
-                while seen < len(table.finished):
-                    seen = len(table.finished)
-                    await source.wait_async(running, _STALLED)
-            elif len(table.finished) <= 2:
-                await source.wait_async(running, _LINGER)
-            ids, extras = source.take(~self._stale)
-            if len(ids):
-                await self.send(wire.pack_rows(table, ids, extras, self._told))
+                while seen < count(table.finished):
+                    seen = count(table.finished)
+                    await source.ready_async(Quorum(), _STALLED)
+            elif count(table.finished) <= 2:
+                await source.ready_async(Quorum(), _LINGER)
+            if (delivery := source.take(self._ours)).mask.any():
+                await self.send(self._packer.pack(delivery))
 
-    def _idle(self, request: Mapping[str, Any]) -> np.ndarray:
+    def _idle(self, request: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
         ids = wire.check_ids(request["ids"], self._table.size)
-        checks.whole_blocks(self._source.heads, ids)
-        if (busy := ids[(self._table.pending & ~self._stale)[ids]]).size:
-            raise NotReady(f"Envs {busy.tolist()} have a result pending.")
-        return ids
-
-    async def _settle(self, ids: Any) -> np.ndarray:
-        among = np.zeros(self._table.size, bool)
-        among[ids] = True
-        await self._source.wait_async(lambda: int(np.count_nonzero(self._source.awaitable(among))))
-        return among
+        return ids, self._source.idle_mask(ids, self._ours)
 
     async def on_reset(self, request: Mapping[str, Any]) -> None:
-        ids = self._idle(request)
+        ids, mask = self._idle(request)
         given, options = wire.from_data(request["seeds"]), wire.from_data(request["options"])
         if len(given) != len(ids):
             raise WrongCount(f"Got {len(given)} seeds for {len(ids)} envs.")
@@ -106,13 +90,13 @@ class _Driver:
             raise ProtocolError("options must be a map.")
         by_env = dict(zip(ids.tolist(), given, strict=True))
         seeds = checks.seed_list([by_env.get(i) for i in range(self._table.size)], self._table.size)
-        self._source.take(await self._settle(ids) & self._stale)
-        self._stale[ids], self._ready[ids], self._tolerance = False, True, None
-        self._source.reset(ids, seeds, options)
+        await self._source.ready_async(Quorum(mask))
+        self._source.reset(mask, seeds, options)
+        self._ours[ids], self._ready[ids], self._usable.leave = True, True, None
         self._source.look_again()
 
     async def on_step(self, request: Mapping[str, Any]) -> None:
-        ids, horizon, tolerance = self._idle(request), request["horizon"], request["tolerance"]
+        ids, horizon, tolerance = self._idle(request)[0], request["horizon"], request["tolerance"]
         if not self._ready[ids].all():
             raise NotReady(f"Envs {ids[~self._ready[ids]].tolist()} need a reset first.")
         if type(horizon) is not int or not 0 <= horizon <= wire.MAX_CHUNK:
@@ -126,18 +110,15 @@ class _Driver:
             self._source.actions, actions, (horizon, len(ids)) if horizon else (len(ids),)
         )
         wire.check_action_values(tree, columns)
-        self._envs._check_ended(ids)
-        self._source.tolerance = tolerance
         self._source.submit(ids, columns, horizon)
-        self._tolerance = tolerance
+        self._usable.leave = tolerance
         self._source.look_again()
 
     async def on_render(self, request: Mapping[str, Any]) -> None:
         (env_id,) = wire.check_ids(request["ids"], self._table.size).tolist()
-        if self._envs.render_mode != "rgb_array" or not self._ready[env_id]:
+        if self._source.render_mode != "rgb_array" or not self._ready[env_id]:
             raise NotReady("Rendering needs a reset env, served with --render (mode rgb_array).")
-        await self._settle(env_id)
-        (frame,) = await self._source.call_async("call", "render", (), {}, [env_id])
+        (frame,) = await self._source.call_async("render", [env_id])
         Image.fromarray(np.asarray(frame, np.uint8)).save(png := io.BytesIO(), "PNG")
         await self.send({"type": "reply", "request": request["request"], "png": png.getvalue()})
 
@@ -160,15 +141,15 @@ class EnvHost:
             "autoreset_mode": envs.autoreset_mode.value,
             "metadata": wire.to_data(envs.metadata),
             "render_mode": envs.render_mode,
-            "heads": envs._source.heads,
+            "heads": envs.source.table.heads,
         }
 
     async def serve(
         self, sock: socket.socket, tls: Any = None, max_message_mb: float = 64.0
     ) -> None:
-        source = self._envs._source
+        source = self._envs.source
         async with (
-            source.watched() as watch,
+            AsyncExitStack() as stack,
             serve(
                 self._handle,
                 sock=sock,
@@ -182,8 +163,9 @@ class EnvHost:
                 close_timeout=2.0,
             ),
         ):
+            failed = stack.enter_context(source.watched())
             stopped = asyncio.ensure_future(self.stop.wait())
-            endings: list[Any] = [stopped, watch.failed]
+            endings: list[Any] = [stopped, failed]
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             stopped.cancel()
             if isinstance(source.failure, Exception) and self._driver is not None:

@@ -21,6 +21,15 @@ from plugrl_async.protocol import codec
 from plugrl_async.remote import wire
 
 
+class Outbox(asyncio.Queue[memoryview]):
+    _ticket = 0
+
+    def put_once(self, frame: memoryview, ticket: int) -> None:
+        if not ticket or ticket != self._ticket:
+            self._ticket = ticket or self._ticket
+            self.put_nowait(frame)
+
+
 class Links:
     """Puts (host, message) into `inbox` and rings `bell`. A lost link is a message of type "lost".
 
@@ -47,9 +56,9 @@ class Links:
         self._thread.start()
         self._started.wait()
 
-    def send(self, outbox: Any, message: dict[str, Any]) -> None:
-        """`outbox` came with the connection's hello."""
-        self._loop.call_soon_threadsafe(outbox.put_nowait, codec.encode(message))
+    def send(self, outbox: Outbox, message: dict[str, Any], ticket: int = 0) -> None:
+        """`outbox` came with the connection's hello. A repeat of the last ticket is dropped."""
+        self._loop.call_soon_threadsafe(outbox.put_once, codec.encode(message), ticket)
 
     def close(self, timeout: float) -> None:
         with suppress(RuntimeError):
@@ -99,7 +108,7 @@ class Links:
             "open_timeout": self._host_timeout,
         }
         link = await connect(url, additional_headers=self._headers, **options)
-        outbox: asyncio.Queue[memoryview] = asyncio.Queue()
+        outbox = Outbox()
         outbox.put_nowait(
             codec.encode({"type": "hello", "version": wire.VERSION, "client": self._name})
         )

@@ -6,7 +6,7 @@ marker if it had an episode open, and the one after that with a reset once the h
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -26,12 +26,15 @@ from plugrl_async.errors import (
     ServerError,
     WorkerDied,
 )
+from plugrl_async.protocol import codec
 from plugrl_async.protocol.spaces import rebuild
 from plugrl_async.remote import wire
 from plugrl_async.remote.links import Links
-from plugrl_async.vector.layout import Rows
-from plugrl_async.vector.source import TICK, Fault, Source, fresh_seed
+from plugrl_async.remote.results import ResultReader
+from plugrl_async.vector.shared.rows import Rows
+from plugrl_async.vector.source import Fault, Source, fresh_seed
 from plugrl_async.vector.table import Table
+from plugrl_async.vector.waiting import TICK, Quorum
 
 
 @dataclass
@@ -53,8 +56,6 @@ class Host:
 
 
 class RemoteSource(Source):
-    offline: np.ndarray
-
     def __init__(
         self, links: Links, count: int, connect_timeout: float, rejoin_timeout: float | None
     ) -> None:
@@ -101,7 +102,6 @@ class RemoteSource(Source):
             Tree(rebuild(first[key])) for key in ("observation_space", "action_space")
         )
         self.mode, self.render_mode = AutoresetMode(first["autoreset_mode"]), first["render_mode"]
-        self.tracks_ends = self.mode is AutoresetMode.DISABLED
         self.metadata = wire.from_data(first["metadata"])
         self.hosts, heads, size = [], [], 0
         for hello in hellos:
@@ -110,11 +110,13 @@ class RemoteSource(Source):
             self.hosts.append(Host(hello["url"], size, count, hello["outbox"]))
             heads.append(size + (np.arange(count) if hello["heads"] is None else hello["heads"]))
             size += count
-        if any(hello["heads"] is not None for hello in hellos):
-            self.heads = np.concatenate(heads)
-        arrays = [np.zeros(shape, dtype) for shape, dtype in Rows.fields(tree, size, 1)]
-        self.table = Table(tree, Rows(tree, arrays))
-        self.offline, self._cut, self._open = np.zeros((3, size), bool)
+        blocks = any(hello["heads"] is not None for hello in hellos)
+        rows = Rows(tree, [np.zeros(*field) for field in Rows.fields(tree, size)])
+        self.table = Table(tree, rows, self.mode, np.concatenate(heads) if blocks else None)
+        self._offline, self._cut, self._open = np.zeros((3, size), bool)
+        self.table.offline = self._offline
+        self._results = ResultReader(self.table)
+        self._checked: Any = None  # the message whose rows are being filed
         self._seeds: list[int | None] = [None] * size
         self._resets: dict[int, tuple[int | None, Any]] = {}  # that `reset` asked for, undelivered
 
@@ -132,63 +134,81 @@ class RemoteSource(Source):
             if theirs != ours:
                 raise ConfigError(f"{hello['url']} has the {what} {theirs}, but {ours} is needed.")
 
-    def _submit(
-        self, ids: np.ndarray, columns: Sequence[np.ndarray], horizon: int, barrier: bool
-    ) -> None:
+    def _check_actions(self, columns: Sequence[np.ndarray], horizon: int) -> None:
         wire.check_action_values(self.actions, columns)
-        if horizon > wire.MAX_CHUNK or (horizon and self.heads is not None):
-            raise InvalidAction(f"A chunk needs single envs, and at most {wire.MAX_CHUNK} steps.")
-        self.table.pending[ids] = True
+        if horizon > wire.MAX_CHUNK:
+            raise InvalidAction(f"A chunk has at most {wire.MAX_CHUNK} steps.")
+
+    def check_options(self, options: Any) -> None:
+        codec.encode({"options": wire.to_data(options)})
+
+    def _post_steps(
+        self,
+        mask: np.ndarray,
+        ids: np.ndarray,
+        columns: Sequence[np.ndarray],
+        horizon: int,
+        leave: int | None,
+    ) -> None:
         cut = self._cut[ids]
+        order = self.table.rows.finished_at[ids].argsort(kind="stable")  # older hosts queue by it
         for host in self.hosts:
-            if (mine := host.own(ids) & ~cut).any():
+            if len(mine := order[(host.own(ids) & ~cut)[order]]):
                 actions = [wire.to_data(c[:, mine] if horizon else c[mine]) for c in columns]
                 request = {"type": "step", "ids": ids[mine] - host.first, "actions": actions}
-                self._links.send(
-                    host.outbox, request | {"horizon": horizon, "tolerance": self.tolerance}
-                )
+                request |= {"horizon": horizon, "tolerance": leave}
+                self._links.send(host.outbox, request, self._ticket)
         if cut.any():
-            self._answer_cut(ids[cut])
+            with self._fatal():
+                self._answer_cut(ids[cut])
 
-    def reset(self, ids: np.ndarray, seeds: Sequence[int | None], options: Any) -> None:
-        self.table.pending[ids] = True
+    def _post_resets(self, mask: np.ndarray, seeds: Sequence[int | None], options: Any) -> None:
+        """An env that is waiting for its host gets this reset in place of the one it was owed."""
+        ids = np.flatnonzero(mask)
         self._open[ids] = False
         for i in ids.tolist():
             self._resets[i] = (seeds[i], options)
             self._seeds[i] = self._seeds[i] if seeds[i] is None else seeds[i]
-        self._send_resets(ids)
+        self._send_resets(ids, self._ticket)
 
-    def _send_resets(self, ids: np.ndarray) -> None:
+    def _send_resets(self, ids: np.ndarray, ticket: int = 0) -> None:
         for host in self.hosts:
-            mine = ids[host.own(ids)].tolist()
-            if not mine or host.outbox is None:
-                continue
-            seeds = [
-                self._resets[i][0] if i in self._resets else fresh_seed(self._seeds[i], host.losses)
-                for i in mine
-            ]
-            options = self._resets.get(mine[0], (None, None))[1]
-            request = {"type": "reset", "ids": np.array(mine) - host.first}
-            self._cut[mine] = False
-            self._links.send(
-                host.outbox,
-                request | {"seeds": wire.to_data(seeds), "options": wire.to_data(options)},
-            )
+            requests: dict[int, tuple[Any, dict[int, int | None]]] = {}  # one for each `options`
+            for i in ids[host.own(ids)].tolist() if host.outbox is not None else ():
+                seed, options = self._resets.get(i) or (
+                    fresh_seed(self._seeds[i], host.losses),
+                    None,
+                )
+                requests.setdefault(id(options), (options, {}))[1][i - host.first] = seed
+                self._cut[i] = False
+            for options, seeds in requests.values():
+                request = {"type": "reset", "ids": np.array([*seeds])}
+                request |= {
+                    "seeds": wire.to_data([*seeds.values()]),
+                    "options": wire.to_data(options),
+                }
+                self._links.send(host.outbox, request, ticket)
 
     def _answer_cut(self, ids: np.ndarray) -> None:
         """These envs are running, and their job cannot be done."""
-        table, rows = self.table, self.table.rows
-        same_step, lost = self.mode is AutoresetMode.SAME_STEP, self._open[ids]
+        table, rows, lost = self.table, self.table.rows, self._open[ids]
         for i in ids[lost].tolist():
             table.repeat_last(i, as_final=False)
-            if same_step:
-                table.repeat_last(i, as_final=True)
-                table.extras[i] = {"final_info": {}}
-            rows.flags[:, i] = False, True, False, True
+            table.repeat_last(i, as_final=True)
+            rows.truncated[i] = rows.restarted[i] = True
             rows.reward[i] = rows.steps[i] = rows.seconds[i] = rows.schema[i] = 0
-            table.finished.append(i)
+        self._finish(ids[lost])
         self._open[ids] = False
         self._send_resets(ids[~lost])
+
+    def _finish(self, ids: np.ndarray) -> None:
+        rows = self.table.rows
+        rows.finished_at[ids] = rows.finished_at.max() + 1 + np.arange(len(ids))  # only an order
+        rows.done[ids] = True
+
+    def _running(self, host: Host) -> np.ndarray:
+        ids = self.table.everyone[host.span]
+        return ids[self.table.pending[ids] & ~self.table.rows.done[ids]]
 
     def _sleep(self, seconds: float) -> None:
         if not self._links.inbox and seconds:
@@ -198,13 +218,19 @@ class RemoteSource(Source):
 
     def _absorb(self, sleep: float) -> None:
         self._sleep(sleep)
+        inbox = self._links.inbox
         try:
-            while self._links.inbox:
-                index, message = self._links.inbox.popleft()
+            while inbox:
+                index, message = inbox[0]
                 if isinstance(message, Exception):
                     raise message
                 try:
-                    self._read(self.hosts[index], message)
+                    if message["type"] == "rows":
+                        self._read_rows(self.hosts[index], message)
+                        inbox.popleft()  # last, so that after a Ctrl-C it is read again
+                    else:
+                        with self._fatal():
+                            self._read(self.hosts[index], inbox.popleft()[1])
                 except wire.MALFORMED as error:
                     if isinstance(error, (ConfigError, InvalidAction)):
                         raise
@@ -219,26 +245,28 @@ class RemoteSource(Source):
         except Exception as error:
             self.failure = error
             raise
+        self.table.look()
+
+    def _read_rows(self, host: Host, message: dict[str, Any]) -> None:
+        table, rows = self.table, self.table.rows
+        ids = wire.check_ids(message["ids"], host.count) + host.first
+        if message is not self._checked and not (table.pending & ~rows.done)[ids].all():
+            raise ValueError("it has results that were not asked for")
+        self._checked = message
+        self._results.read(message, ids, host.first)
+        self._finish(ids)
+        self._open[ids] = ~(rows.terminated | rows.truncated)[ids] | table.same_step
+        for i in ids.tolist() if self._resets else ():
+            self._resets.pop(i, None)
 
     def _read(self, host: Host, message: dict[str, Any]) -> None:
-        table = self.table
         match message["type"]:
-            case "rows":
-                ids = wire.check_ids(message["ids"], host.count) + host.first
-                if not table.running()[ids].all():
-                    raise ValueError("it has results that were not asked for")
-                wire.unpack_rows(message, table, ids, host.first)
-                ended = table.rows.flags[:2, ids].any(axis=0)
-                self._open[ids] = ~ended | (self.mode is AutoresetMode.SAME_STEP)
-                for i in ids.tolist() if self._resets else ():
-                    self._resets.pop(i, None)
             case "hello":
-                self._check_hello(message, table.tree, host.count)
+                self._check_hello(message, self.table.tree, host.count)
                 host.outbox, host.url = message["outbox"], message["url"]
-                self.offline[host.span] = False
+                self._offline[host.span] = False
                 logger.info(f"{host.url} has rejoined.")
-                ids = table.everyone[host.span]
-                self._send_resets(ids[table.running()[ids]])
+                self._send_resets(self._running(host))
             case "lost" if host.outbox is not None and not host.dismissed:
                 self._lose(host, message["why"])
             case "error" if message.get("request") is None:
@@ -257,9 +285,8 @@ class RemoteSource(Source):
         logger.warning(f"{error} They are offline until it rejoins.")
         self.on_fault(Fault("offline", error.env_ids, str(error)))
         host.outbox, host.lost_at, host.losses = None, time.monotonic(), host.losses + 1
-        self.offline[host.span] = self._cut[host.span] = True
-        ids = self.table.everyone[host.span]
-        self._answer_cut(ids[self.table.running()[ids]])
+        self._offline[host.span] = self._cut[host.span] = True
+        self._answer_cut(self._running(host))
 
     @staticmethod
     def _died(host: Host, what: str) -> WorkerDied:
@@ -272,8 +299,8 @@ class RemoteSource(Source):
         number, losses = next(self._numbers), host.losses
         self._replies.clear()
         self._links.send(host.outbox, {**request, "request": number})
-        answered: Callable[[], int] = lambda: number not in self._replies and host.losses == losses  # noqa: E731
-        if not self.wait(answered, timeout):
+        answered = Quorum(leave=None, also=lambda: number in self._replies or host.losses > losses)
+        if not self.ready(answered, timeout):
             raise CallTimeout(f"{host.url} did not answer {request['type']} in {timeout} s.")
         reply = self._replies.pop(number, self._died(host, "was lost"))
         if isinstance(reply, Exception):
@@ -286,6 +313,7 @@ class RemoteSource(Source):
     def _bells(self) -> list[int]:
         return [self._links.bell.fileno()]
 
-    def close(self, timeout: float = 3.0) -> None:
-        self._bells_will_change()
-        self._links.close(timeout)
+    def close(self, timeout: float | None = None) -> None:
+        self.closed = True
+        self._stop_watching()
+        self._links.close(3.0 if timeout is None else timeout)

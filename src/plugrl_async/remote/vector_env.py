@@ -16,13 +16,13 @@ from plugrl_async.remote import wire
 from plugrl_async.remote.links import Links
 from plugrl_async.remote.source import RemoteSource
 from plugrl_async.vector import checks
-from plugrl_async.vector.base import SkippingVectorEnv
+from plugrl_async.vector.env import SkippingVectorEnv
 
 
 class RemoteVectorEnv(SkippingVectorEnv):
     """Envs are numbered through the hosts in order. `close` only detaches."""
 
-    _source: RemoteSource
+    source: RemoteSource
 
     def __init__(
         self,
@@ -60,20 +60,16 @@ class RemoteVectorEnv(SkippingVectorEnv):
         """One env's picture. If it is in a step, the picture is from after that step."""
         self._open("render")
         ids = checks.env_id_array([env_id], self.num_envs)
-        host = next(host for host in self._source.hosts if host.own(ids).all())
-        return self._source.ask(host, {"type": "render", "ids": ids - host.first}, timeout)["png"]
+        host = next(host for host in self.source.hosts if host.own(ids).all())
+        return self.source.ask(host, {"type": "render", "ids": ids - host.first}, timeout)["png"]
 
     def render(self) -> tuple[Any, ...]:
         pictures = (self.render_png(i) for i in range(self.num_envs))
         return tuple(np.asarray(Image.open(io.BytesIO(png), formats=["PNG"])) for png in pictures)
 
-    def _call(self, verb: str, name: str, args: Any, kwargs: Any, ids: Any = None) -> list[Any]:
-        return self._source.call(verb, name, args, kwargs, ids)  # which refuses, without waiting
-
     def shutdown(self, timeout: float | None = 10.0) -> None:
         """End the hosts, which must have been started with --allow-shutdown, and close."""
-        source = self._open("shutdown")
-        assert isinstance(source, RemoteSource)
-        for host in source.hosts:
-            source.ask(host, {"type": "shutdown"}, timeout)
+        self._open("shutdown")
+        for host in self.source.hosts:
+            self.source.ask(host, {"type": "shutdown"}, timeout)
         self.close()

@@ -1,4 +1,4 @@
-"""The messages between `serve-envs` and `RemoteVectorEnv`. They hold only data."""
+"""The requests and errors between `serve-envs` and `RemoteVectorEnv`. They hold only data."""
 
 from collections.abc import Mapping
 from enum import Enum
@@ -12,8 +12,7 @@ from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import InvalidAction, ProtocolError
 from plugrl_async.protocol import codec
 from plugrl_async.protocol.messages import check_actions
-from plugrl_async.vector.infos import PACKED_TYPES, Schema, object_column
-from plugrl_async.vector.table import Extras, Table
+from plugrl_async.vector.shared.batching import object_column
 
 VERSION = 1
 TOKEN_VARIABLE = "PLUGRL_ENV_TOKEN"
@@ -29,11 +28,6 @@ ERRORS: dict[str, type[errors.PlugRLAsyncError]] = {
 }
 MALFORMED = (KeyError, TypeError, ValueError, IndexError, AttributeError, RecursionError)
 """What reading a message of the wrong form can raise."""
-
-_INFO_TYPES: dict[str, type] = {
-    kind.__module__ + "." + kind.__name__: kind for kind in PACKED_TYPES
-}
-_EXTRAS = ("info", "final_info", "block_info")
 
 
 def error_message(error: Exception, **more: Any) -> dict[str, Any]:
@@ -104,54 +98,3 @@ def check_action_values(tree: Tree, columns: Any) -> None:
                 check_actions(column, leaf.space)
             except ProtocolError as error:
                 raise InvalidAction(f"{error} No env was stepped.") from None
-
-
-def pack_rows(table: Table, ids: np.ndarray, extras: Extras, told: set[int]) -> dict[str, Any]:
-    """`told` holds the info schemas that the client has been sent."""
-    rows = table.rows
-    finals = np.array([i for i, extra in extras.items() if "final_info" in extra], np.intp)
-    picked = np.concatenate([table.shown[ids], table.final_row(finals)])
-    new = {number: table.schemas[number] for number in table.schemas.keys() - told}
-    told.update(new)
-    names = {kind: name for name, kind in _INFO_TYPES.items()}
-    return {
-        "type": "rows",
-        "ids": ids,
-        "finals": finals,
-        "obs": [
-            to_data(column[picked]) if leaf.opaque else codec.Gather(column, picked, leaf.shape)
-            for leaf, column in zip(table.tree.leaves, rows.obs, strict=True)
-        ],
-        "flags": rows.flags[:, ids],
-        **{name: getattr(rows, name)[ids] for name in ("reward", "steps", "seconds", "schema")},
-        "info": rows.info[ids, : max((s.size for s in table.schemas.values()), default=0)],
-        "schemas": [
-            [n, [[key, names[kind]] for key, kind, _ in s.columns]] for n, s in new.items()
-        ],
-        "extras": to_data({i: {k: e[k] for k in _EXTRAS if k in e} for i, e in extras.items()}),
-    }
-
-
-def unpack_rows(message: Mapping[str, Any], table: Table, ids: np.ndarray, offset: int) -> None:
-    """File a host's results for `ids`, which are running, and mark them finished."""
-    rows, count = table.rows, len(ids)
-    extras = {i + offset: extra for i, extra in from_data(message["extras"]).items()}
-    finals = message["finals"] + offset
-    if not {*extras, *finals.tolist()} <= set(ids.tolist()):
-        raise ValueError("it has extras for envs that it does not deliver")
-    targets = np.concatenate([table.shown[ids] ^ 1, table.final_row(finals)])
-    for leaf, column, data in zip(table.tree.leaves, rows.obs, message["obs"], strict=True):
-        column[targets] = (
-            from_data(data) if leaf.opaque else leaf.convert(data, "obs", targets.shape)
-        )
-    for name in ("flags", "reward", "steps", "seconds", "schema"):
-        column = getattr(rows, name)
-        if message[name].shape != (*column.shape[:-1], count):
-            raise ValueError(f"{name} has the wrong shape")
-        column[..., ids] = message[name]
-    rows.info[ids, : message["info"].shape[1]] = message["info"]
-    for number, columns in message["schemas"]:
-        keys, kinds = zip(*columns, strict=True)
-        table.schemas[number] = Schema(rows, (keys, tuple(_INFO_TYPES[kind] for kind in kinds)))
-    table.extras.update(extras)
-    table.finished.frombytes(ids.astype(np.int32).tobytes())

@@ -34,11 +34,6 @@ def action_columns(tree: Tree, actions: Any, lead: tuple[int, ...]) -> list[np.n
         raise kind(f"{error}. No env was stepped.") from None
 
 
-def whole_blocks(heads: np.ndarray | None, ids: np.ndarray) -> None:
-    if heads is not None and np.isin(heads, heads[ids]).sum() != len(ids):
-        raise WrongCount("The rows of a batched env go together. Name whole blocks.")
-
-
 def env_id_array(env_ids: Any, size: int) -> np.ndarray:
     if env_ids is None:
         return np.arange(size)

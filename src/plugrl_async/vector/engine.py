@@ -10,11 +10,11 @@ from gymnasium.vector.utils import batch_differing_spaces
 
 from plugrl_async._base.system import usable_cores
 from plugrl_async.errors import ConfigError
-from plugrl_async.vector.base import SkippingVectorEnv
 from plugrl_async.vector.checks import check_skipping
-from plugrl_async.vector.pool import Pool
-from plugrl_async.vector.settings import Settings
-from plugrl_async.vector.supervisor import Limits
+from plugrl_async.vector.env import SkippingVectorEnv
+from plugrl_async.vector.parent.pool import Pool
+from plugrl_async.vector.parent.supervisor import Limits
+from plugrl_async.vector.shared.settings import Settings
 
 
 class AsyncVectorEnvWithSkipping(SkippingVectorEnv):
@@ -24,7 +24,7 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv):
     ignored. docs/engine.md describes every argument. The positional ones are `AsyncVectorEnv`'s.
     """
 
-    _source: Pool
+    source: Pool
 
     def __init__(
         self,
@@ -94,20 +94,19 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv):
             mode=AutoresetMode(autoreset_mode),
             skipping=skip > 0,
             handover=False if max_concurrency else handover,
-            restart=on_error == "restart",
             own_process=own_process,
+            same_spaces=observation_mode == "same",
         )
         limits = Limits(
             step_timeout,
             reset_timeout,
             start_timeout,
-            max_restarts,
+            max_restarts if on_error == "restart" else None,
             recycle_episodes,
             recycle_memory_mb,
         )
-        same = observation_mode == "same"
-        pool = Pool(factories, self.num_workers, settings, limits, context, same, progress)
-        if recycling and pool.heads is not None:
+        pool = Pool(factories, self.num_workers, settings, limits, context, progress)
+        if recycling and pool.table.heads is not None:
             pool.close()
             raise ConfigError(
                 "A batched env's episodes never end together, so it cannot be recycled."
@@ -115,7 +114,7 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv):
         super().__init__(pool, skip, max_lag, dummy, copy, record_episodes)
         if isinstance(observation_mode, tuple):
             self.observation_space, self.single_observation_space = observation_mode
-        elif not same:
+        elif not settings.same_spaces:
             self.observation_space = batch_differing_spaces(pool.observation_spaces)
 
     @property

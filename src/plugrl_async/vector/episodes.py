@@ -1,16 +1,20 @@
 """Number episodes, and keep a record of each."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
 
-from plugrl_async.vector.table import Extras, Table
+from plugrl_async.vector.delivery import Delivery
 
 _KEPT = 100_000  # records that nobody has fetched; the oldest go first
+
+
+def succeeded(last_info: Mapping[str, Any]) -> bool:
+    """Whether an episode was a success, under either of the names that envs use."""
+    return bool(last_info.get("is_success", last_info.get("success", False)))
 
 
 @dataclass(frozen=True)
@@ -32,8 +36,7 @@ class EpisodeRecord:
 
 
 class EpisodeLog:
-    def __init__(self, size: int, mode: AutoresetMode) -> None:
-        self._same_step = mode is AutoresetMode.SAME_STEP
+    def __init__(self, size: int) -> None:
         self._ids = np.full(size, -1, np.int64)
         self._open = np.zeros(size, bool)
         self._steps = np.zeros(size, np.int64)
@@ -47,21 +50,19 @@ class EpisodeLog:
     def seeded(self, ids: np.ndarray, seeds: Sequence[int | None]) -> None:
         self._next_seeds.update({i: seeds[i] for i in ids.tolist()})
 
-    def advance(self, table: Table, ids: np.ndarray, extras: Extras, now: float) -> np.ndarray:
+    def advance(self, delivery: Delivery, now: float) -> np.ndarray:
         """Count delivered rows in. Returns, by env, the episode that its row belongs to."""
-        rows = table.rows
-        for i in sorted(ids[rows.reset_only[ids]].tolist()):
+        for i in np.flatnonzero(delivery.reset_only).tolist():
             if self._open[i] and self._steps[i]:  # reset() cut it short
                 self._finished.append(self._record(i, False, True, now, {}))
             self._begin(i, now)
-        self._steps[ids] += rows.steps[ids]
-        self._returns[ids] += rows.reward[ids]
-        shown = self._ids.copy()
-        for i in sorted(ids[rows.terminated[ids] | rows.truncated[ids]].tolist()):
-            info = extras[i]["final_info"] if self._same_step else table.info_of(i, extras)
-            flags = bool(rows.terminated[i]), bool(rows.truncated[i])
-            self._finished.append(self._record(i, *flags, now, info))
-            if self._same_step:
+        self._steps += delivery.steps()
+        self._returns += delivery.rewards()
+        shown, begun = self._ids.copy(), delivery.begun()
+        for i in np.flatnonzero(delivery.ended()).tolist():
+            flags = bool(delivery.terminated[i]), bool(delivery.truncated[i])
+            self._finished.append(self._record(i, *flags, now, delivery.last_info(i)))
+            if begun[i]:
                 self._begin(i, now)
         return shown
 

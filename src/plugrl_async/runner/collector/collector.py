@@ -23,7 +23,7 @@ from plugrl_async.runner.collector.evaluation import Evaluation
 from plugrl_async.runner.messages import Place, Report
 from plugrl_async.runner.scores import score_table
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
-from plugrl_async.vector.source import Tap
+from plugrl_async.vector.source import Source, Tap
 
 REPORT_EVERY = 0.5
 _WEIGH_EVERY = 10.0
@@ -89,9 +89,9 @@ class Collector:
         arguments = factories.engine_arguments(runner, place.cores) | overrides
         envs = AsyncVectorEnvWithSkipping(env_fns, progress=self._progress, **arguments)
         self._stack.enter_context(envs)
-        source = envs._source
+        source = envs.source
         if not streaming:
-            source.taps.append(_Gate(self, source.taps, limited=first))
+            source.taps.append(_Gate(self, source, limited=first))
         if not first:
             return envs
         self.stats.attach(envs, counts_skips=not streaming)
@@ -119,7 +119,7 @@ class Collector:
             return evaluation, None
         fixed = {"on_error": "raise", "recycle_episodes": None, "recycle_memory_mb": None}
         envs = self.make_envs(evaluation.env_fns, streaming, autoreset_mode="SameStep", **fixed)
-        envs._source.taps.append(evaluation)
+        envs.source.taps.append(evaluation)
         return evaluation, envs
 
     def evaluate(self, policy: Callable[[Any], Any], count: int | None) -> dict[str, Any]:
@@ -250,12 +250,12 @@ class Collector:
 class _Gate(Tap):
     """Gives a user's own loop what the pipeline does by itself: back-pressure, and stopping."""
 
-    def __init__(self, collector: Collector, taps: list[Tap], limited: bool) -> None:
-        self._taps = taps
+    def __init__(self, collector: Collector, source: Source, limited: bool) -> None:
+        self._source = source
         self._should_stop = collector.should_stop if limited else collector.stop.is_set
 
     def accepted(self, ids: np.ndarray, columns: Sequence[np.ndarray], horizon: int) -> None:
-        while any(tap.congested() for tap in self._taps):
+        while self._source.congested():
             time.sleep(0.01)
         if self._should_stop():
             raise KeyboardInterrupt

@@ -16,9 +16,9 @@ from plugrl_async.runner import factories
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.messages import Place
 from plugrl_async.runner.workers.quota import with_quota
+from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
 from plugrl_async.vector.source import Tap
-from plugrl_async.vector.table import Extras
 
 
 class Evaluation(Tap):
@@ -41,9 +41,9 @@ class Evaluation(Tap):
             self._left.append(len(seeds))
         self.wanted = np.ones(len(self.env_fns), bool)
 
-    def delivered(self, ids: np.ndarray, extras: Extras) -> None:
-        for i, extra in extras.items():
-            if result := extra.get("final_info", {}).get("evaluated"):
+    def delivered(self, delivery: Delivery) -> None:
+        for i in np.flatnonzero(delivery.ended()).tolist():
+            if result := delivery.last_info(i).get("evaluated"):
                 normalized = self._family.normalized_score(result["return"])
                 self.episodes.append({**result, "task": self._tasks[i], "normalized": normalized})
                 self._left[i] -= 1
@@ -52,7 +52,7 @@ class Evaluation(Tap):
     def play(self, envs: AsyncVectorEnvWithSkipping, policy: Callable[[Any], Any]) -> None:
         """Fill the quotas with a policy that runs in this process."""
         envs.send(policy(envs.reset()[0]))
-        tree = envs._source.actions
+        tree = envs.source.actions
         while self.wanted.any():
             batch = envs.recv()
             going = self.wanted[batch.env_ids]

@@ -5,6 +5,7 @@ from typing import Any
 
 from plugrl_async.envs.wrappers import Proxy
 from plugrl_async.runner.workers.viewer import Viewer
+from plugrl_async.vector.episodes import succeeded
 
 
 class Quota(Proxy):
@@ -39,7 +40,7 @@ class Quota(Proxy):
                 "seed": self._seed,
                 "return": float(info.get("game_score", self._return)),
                 "steps": self._steps,
-                "success": bool(info.get("is_success", info.get("success", False))),
+                "success": succeeded(info),
             }
             info = {**info, "evaluated": result}
             if self._viewer is not None:

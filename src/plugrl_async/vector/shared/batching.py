@@ -1,85 +1,13 @@
-"""Carry envs' info dicts, and merge them into Gymnasium's batched form.
+"""Turn infos into Gymnasium's batched form and back: an array per key, and a mask under `_key`."""
 
-A flat dict of numbers is packed into the env's shared record; only its schema is ever pickled.
-"""
-
-import hashlib
-import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from plugrl_async.vector.layout import INFO_BYTES, Rows
-
-PACKED_TYPES: dict[type, str] = {
-    bool: "?",
-    int: "q",
-    float: "d",
-    **{np.dtype(code).type: code for code in "bBhHiIfd"},
-    np.int64: "q",
-    np.uint64: "Q",
-}
-_MAX_SCHEMAS = 256
-
-Kinds = tuple[tuple[str, ...], tuple[type, ...]]
-
-
-class InfoPacker:
-    """The worker's side."""
-
-    def __init__(self, rows: Rows, announce: Callable[..., None]) -> None:
-        self._memory = rows.info.reshape(-1).data
-        self._announce = announce
-        self._known: dict[Kinds, tuple[int, Any]] = {}
-
-    def pack(self, env_id: int, info: Mapping[str, Any]) -> int:
-        """Return the id of the schema used, or 0 if `info` needs a pickle."""
-        values = info.values()
-        kinds = (tuple(info), tuple(map(type, values)))
-        schema, pack_into = self._known.get(kinds) or self._learn(kinds)
-        if schema:
-            try:
-                pack_into(self._memory, env_id * INFO_BYTES, *values)
-            except struct.error:  # an int beyond 64 bits
-                return 0
-        return schema
-
-    def _learn(self, kinds: Kinds) -> tuple[int, Any]:
-        keys, types = kinds
-        if len(self._known) >= _MAX_SCHEMAS:
-            return 0, None
-        entry: tuple[int, Any] = (0, None)
-        if all(type(key) is str for key in keys) and all(kind in PACKED_TYPES for kind in types):
-            packer = struct.Struct("=" + "".join(PACKED_TYPES[kind] for kind in types))
-            if packer.size <= INFO_BYTES:
-                # A digest, so that all workers agree on the id without talking.
-                digest = hashlib.blake2b(repr(kinds).encode(), digest_size=7).digest()
-                entry = (int.from_bytes(digest) + 1, packer.pack_into)
-                self._announce("schema", entry[0], kinds)
-        self._known[kinds] = entry
-        return entry
-
-
-class Schema:
-    """The parent's side: one column view of the shared records per key."""
-
-    def __init__(self, rows: Rows, kinds: Kinds) -> None:
-        self.columns: list[tuple[str, type, np.ndarray]] = []
-        at = 0
-        for key, kind in zip(*kinds, strict=True):
-            dtype = np.dtype(PACKED_TYPES[kind])
-            column = rows.info[:, at : at + dtype.itemsize].view(dtype)[:, 0]
-            self.columns.append((key, kind, column))
-            at += dtype.itemsize
-        self.size = at
-
-    def one(self, env_id: int) -> dict[str, Any]:
-        return {key: kind(column[env_id]) for key, kind, column in self.columns}
-
 
 def merge(size: int, entries: Sequence[tuple[int, Mapping[Any, Any]]]) -> dict[str, Any]:
-    """Batch (position, info) pairs: an array per key, and a mask under `_key`."""
+    """Batch (position, info) pairs."""
     columns: dict[Any, tuple[list[int], list[Any]]] = {}
     for position, info in entries:
         for key, value in info.items():
@@ -118,11 +46,34 @@ def _same(stored: list[Any], values: list[Any]) -> bool:
     return all(a == b or a != a for a, b in zip(stored, plain, strict=True))
 
 
-def object_column(size: int, positions: Sequence[int], values: Sequence[Any]) -> np.ndarray:
+def object_column(size: int, positions: Sequence[int], values: Iterable[Any]) -> np.ndarray:
     column = np.empty(size, object)
-    for position, value in zip(positions, values, strict=True):
+    for position, value in zip(positions, values):
         column[position] = value
     return column
+
+
+def overlay(infos: dict[str, Any], part: dict[str, Any]) -> bool:
+    """Add a batch of the same size that fills other rows. False if a key's types differ."""
+    if not infos:
+        infos.update(part)
+        return True
+    for key, new in part.items():
+        if (mask := part.get(f"_{key}")) is None:
+            continue
+        old = infos.setdefault(key, new)
+        if old is new:
+            infos[f"_{key}"] = mask
+            continue
+        if type(old) is dict or type(new) is dict:
+            if type(old) is not type(new) or not overlay(old, new):
+                return False
+        elif (old.dtype, old.shape) == (new.dtype, new.shape):
+            old[mask] = new[mask]
+        else:
+            return False
+        infos[f"_{key}"] |= mask
+    return True
 
 
 def split(infos: Mapping[str, Any], position: int) -> dict[str, Any]:
@@ -140,8 +91,8 @@ def split(infos: Mapping[str, Any], position: int) -> dict[str, Any]:
     return info
 
 
-def join(size: int, parts: Sequence[tuple[np.ndarray, Mapping[str, Any]]]) -> dict[str, Any]:
-    """Put infos that are batched already, each with its positions, into one batch."""
+def join(size: int, parts: Sequence[tuple[slice, Mapping[str, Any]]]) -> dict[str, Any]:
+    """Put the batched infos of blocks, each at its rows, into one batch."""
     joined: dict[str, Any] = {}
     for key in dict.fromkeys(key for _, infos in parts for key in infos):
         if key.startswith("_") and any(key[1:] in infos for _, infos in parts):

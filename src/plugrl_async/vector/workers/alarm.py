@@ -5,6 +5,7 @@ import os
 import struct
 import threading
 import time
+import weakref
 
 from plugrl_async._base.system import tuned
 
@@ -28,9 +29,6 @@ class ConditionAlarm:
                 self._changed.wait(self._deadline and self._deadline - time.monotonic())
             self._deadline = None
 
-    def close(self) -> None:
-        pass
-
 
 class KernelAlarm:
     """A Linux timerfd. The sleeper never competes for the GIL unless the time really runs out."""
@@ -43,6 +41,7 @@ class KernelAlarm:
         self._fd = libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_CLOEXEC)
         if self._fd < 0:
             raise OSError(ctypes.get_errno(), "timerfd_create failed")
+        weakref.finalize(self, os.close, self._fd)  # not sooner: a straggler may yet arm it
 
     def arm(self, seconds: float) -> None:
         whole, nanos = divmod(int(seconds * 1e9) + 1, 1_000_000_000)
@@ -50,9 +49,6 @@ class KernelAlarm:
 
     def wait(self) -> None:
         os.read(self._fd, 8)
-
-    def close(self) -> None:
-        os.close(self._fd)
 
 
 def make_alarm() -> KernelAlarm | ConditionAlarm:

@@ -3,7 +3,6 @@
 import faulthandler
 import os
 import pickle
-import signal
 import socket
 import sys
 import traceback
@@ -13,6 +12,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from plugrl_async.vector.shared.messages import COMMAND, DUMP_SIGNAL
+
 _THREAD_LIMITS = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -21,11 +22,10 @@ _THREAD_LIMITS = (
     "VECLIB_MAXIMUM_THREADS",
     "OPENCV_FOR_THREADS_NUM",
 )
-DUMP_SIGNAL = getattr(signal, "SIGUSR2", None)
 
 
 def main(
-    commands: socket.socket, results: socket.socket, arena_path: str | None, inherited: Any
+    commands: socket.socket, mail: socket.socket, arena_path: str | None, inherited: Any
 ) -> None:
     _limit_threads()
     with suppress(OSError, AttributeError):
@@ -41,9 +41,8 @@ def main(
 
     import numpy as np
 
-    from plugrl_async.vector.channel import HEADER
-    from plugrl_async.vector.memory import Arena
-    from plugrl_async.vector.worker import Worker
+    from plugrl_async.vector.shared.memory import Arena
+    from plugrl_async.vector.workers.commands import Worker
 
     np.random.seed()  # a forked worker has its parent's state
     if arena_path is None:
@@ -51,20 +50,12 @@ def main(
         os.set_inheritable(arena.fd, False)
     else:
         arena = Arena.open(arena_path)
-    (word,) = HEADER.unpack(_read(commands, HEADER.size))
-    settings, factories, specs = pickle.loads(_read(commands, word >> 1))
+    reader = commands.makefile("rb")
+    size, *_ = COMMAND.unpack(reader.read(COMMAND.size))
+    settings, factories, specs = pickle.loads(reader.read(size))
     _register(specs)
     loaders = {unit: partial(_make, payload) for unit, payload in factories.items()}
-    Worker(commands, results, arena, settings, inherited or loaders).run()
-
-
-def _read(sock: socket.socket, size: int) -> bytearray:
-    data = bytearray()
-    while len(data) < size:
-        if not (chunk := sock.recv(size - len(data))):
-            os._exit(0)
-        data += chunk
-    return data
+    Worker(reader, (commands, mail), arena, settings, inherited or loaders).run()
 
 
 def _limit_threads() -> None:

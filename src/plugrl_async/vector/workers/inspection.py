@@ -2,12 +2,12 @@
 
 import ctypes
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from plugrl_async.vector.block import block_mode, block_size
+from plugrl_async.vector.shared.settings import Description
 
 _GL_PROBES = (
     ("libEGL.so.1", "eglGetCurrentContext"),
@@ -17,12 +17,22 @@ _GL_PROBES = (
 )
 
 
-@dataclass
-class Description:
-    spaces: tuple[Any, Any]  # one env's observation and action space
-    block: tuple[int, AutoresetMode] | None  # a batched env's size and autoreset mode
-    metadata: dict[str, Any]
-    render_mode: str | None
+def is_sb3_style(env: Any) -> bool:
+    return hasattr(env, "step_wait") and not hasattr(env, "single_action_space")
+
+
+def _block_size(env: Any) -> int | None:
+    """The number of rows of a batched env; None for a single env."""
+    if hasattr(env, "num_envs") and (hasattr(env, "single_action_space") or is_sb3_style(env)):
+        return int(env.num_envs)
+    return len(env) if hasattr(env, "all_env_ids") else None  # EnvPool
+
+
+def _block_mode(env: Any) -> AutoresetMode:
+    if is_sb3_style(env):
+        return AutoresetMode.SAME_STEP
+    stated = (getattr(env, "metadata", None) or {}).get("autoreset_mode")
+    return AutoresetMode(stated or getattr(env, "autoreset_mode", AutoresetMode.NEXT_STEP))
 
 
 def describe(env: Any) -> Description:
@@ -32,11 +42,11 @@ def describe(env: Any) -> Description:
             f"The factory returned a {type(env).__name__} without {', '.join(missing)}. "
             f"An env needs {', '.join(needed)}."
         )
-    size = block_size(env)
+    size = _block_size(env)
     prefix = "single_" if size and hasattr(env, "single_action_space") else ""
     return Description(
         spaces=(_space(env, f"{prefix}observation_space"), _space(env, f"{prefix}action_space")),
-        block=(size, block_mode(env)) if size else None,
+        block=(size, _block_mode(env)) if size else None,
         metadata=dict(getattr(env, "metadata", None) or {}),
         render_mode=getattr(env, "render_mode", None),
     )
@@ -47,9 +57,9 @@ def _space(env: Any, name: str) -> Any:
     return space.to_gymnasium_space() if hasattr(space, "to_gymnasium_space") else space
 
 
-def renders(env: Any) -> bool:
-    """Whether the env has a render mode, or a GL context is current on this thread."""
-    if getattr(env, "render_mode", None) is not None:
+def renders(envs: Iterable[Any]) -> bool:
+    """Whether an env has a render mode, or a GL context is current on this thread."""
+    if any(getattr(env, "render_mode", None) is not None for env in envs):
         return True
     for library, function in _GL_PROBES if hasattr(os, "RTLD_NOLOAD") else ():
         try:

@@ -1,0 +1,133 @@
+"""The message that carries a host's results to its client.
+
+A flat info of numbers travels as one packed record per row, under the id of its schema. Every
+other info, and every final info, travels as data in `extras`.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from plugrl_async.protocol import codec
+from plugrl_async.remote.wire import from_data, to_data
+from plugrl_async.vector.delivery import Delivery
+from plugrl_async.vector.shared.infos import Layout, Schema
+from plugrl_async.vector.table import Table
+
+_MAX_RECORD = 192  # bytes
+_NUMPY_KINDS: list[type] = [*(np.dtype(code).type for code in "bBhHiIfd"), np.int64, np.uint64]
+_NAMES: dict[type, str] = {kind: f"builtins.{kind.__name__}" for kind in (bool, int, float)}
+_NAMES |= {kind: f"numpy.{kind.__name__}" for kind in _NUMPY_KINDS}
+_KINDS = {name: kind for kind, name in _NAMES.items()}
+
+
+def _record(layout: Layout) -> np.dtype:
+    return np.dtype([(f"f{k}", kind) for k, (_, kind, _) in enumerate(layout)])
+
+
+def _schema_id(layout: Layout) -> int:
+    """A digest, so that all hosts of a client agree on it. 0 if the layout cannot be packed."""
+    if any(kind not in _NAMES for _, kind, _ in layout) or _record(layout).itemsize > _MAX_RECORD:
+        return 0
+    return int.from_bytes(hashlib.blake2b(repr(layout).encode(), digest_size=7).digest()) + 1
+
+
+class ResultPacker:
+    """One for each client, which is told each schema once."""
+
+    def __init__(self) -> None:
+        self._told: dict[int, tuple[int, np.dtype | None]] = {}
+
+    def pack(self, delivery: Delivery) -> dict[str, Any]:
+        table, rows, ids = delivery.table, delivery.rows, delivery.ids()
+        finals = np.flatnonzero(delivery.ended() & table.same_step)
+        picked = np.concatenate([rows.shown[ids], rows.final_row(finals)])
+        extras = {
+            i: {key: extra[key] for key in ("info", "block_info") if key in extra}
+            for i, extra in delivery.extras.items()
+        }
+        for i in finals.tolist():
+            extras.setdefault(i, {})["final_info"] = delivery.last_info(i)
+        return {
+            "type": "rows",
+            "ids": ids,
+            "finals": finals,
+            "obs": [
+                to_data(column[picked]) if leaf.opaque else codec.Gather(column, picked, leaf.shape)
+                for leaf, column in zip(table.tree.leaves, rows.obs, strict=True)
+            ],
+            "flags": delivery.flags[:4, ids],
+            **{name: getattr(rows, name)[ids] for name in ("reward", "steps", "seconds")},
+            **self._infos(delivery, ids, extras),
+            "extras": to_data(extras),
+        }
+
+    def _infos(self, delivery: Delivery, ids: np.ndarray, extras: Any) -> dict[str, Any]:
+        numbers, new, width = delivery.rows.schema[ids], [], 0
+        schema_ids, packed = np.zeros(len(ids), np.int64), np.zeros((len(ids), _MAX_RECORD), "u1")
+        for layout, (number, schema) in delivery.table.schemas.items():
+            if not len(places := np.flatnonzero(numbers == number)):
+                continue
+            if number not in self._told:
+                schema_id = _schema_id(layout)
+                self._told[number] = schema_id, _record(layout) if schema_id else None
+                if schema_id:
+                    new.append([schema_id, [[key, _NAMES[kind]] for key, kind, _ in layout]])
+            schema_ids[places], record = self._told[number]
+            if record is None:
+                for i in ids[places].tolist():
+                    extras.setdefault(i, {})["info"] = schema.one(i)
+                continue
+            records = np.empty(len(places), record)
+            for k, column in enumerate(schema.columns):
+                records[f"f{k}"] = column[ids[places]]
+            packed[places, : record.itemsize] = records.view("u1").reshape(len(places), -1)
+            width = max(width, record.itemsize)
+        return {"schema": schema_ids, "info": packed[:, :width], "schemas": new}
+
+
+class ResultReader:
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._layouts: dict[int, tuple[Layout, np.dtype]] = {}
+
+    def read(self, message: Mapping[str, Any], ids: np.ndarray, offset: int) -> None:
+        """File a host's results for `ids`, which are running. It is safe to repeat."""
+        table, rows = self._table, self._table.rows
+        extras = {i + offset: extra for i, extra in from_data(message["extras"]).items()}
+        finals = message["finals"] + offset
+        if not {*extras, *finals.tolist()} <= set(ids.tolist()):
+            raise ValueError("it has extras for envs that it does not deliver")
+        targets = np.concatenate([rows.shown[ids] ^ 1, rows.final_row(finals)])
+        for leaf, column, data in zip(table.tree.leaves, rows.obs, message["obs"], strict=True):
+            column[targets] = (
+                from_data(data) if leaf.opaque else leaf.convert(data, "obs", targets.shape)
+            )
+        for name in ("flags", "reward", "steps", "seconds"):
+            column = rows.flags[:4] if name == "flags" else getattr(rows, name)
+            if message[name].shape != (*column.shape[:-1], len(ids)):
+                raise ValueError(f"{name} has the wrong shape")
+            column[..., ids] = message[name]
+        self._read_infos(message, ids, extras)
+        table.extras.update(extras)
+
+    def _read_infos(self, message: Mapping[str, Any], ids: np.ndarray, extras: Any) -> None:
+        table, schema_ids = self._table, message["schema"].reshape(ids.shape)
+        for schema_id, columns in message["schemas"]:
+            layout = tuple((key, _KINDS[kind], None) for key, kind in columns)
+            self._layouts[schema_id] = layout, _record(layout)
+            table.add_schema(layout, lambda _, fields: [np.zeros(*field) for field in fields])
+        table.rows.schema[ids] = 0
+        for schema_id in set(schema_ids.tolist()) - {0}:
+            (layout, record), chosen = self._layouts[schema_id], schema_ids == schema_id
+            records = message["info"][chosen, : record.itemsize].view(record)[:, 0]
+            columns = [records[f"f{k}"] for k in range(len(layout))]
+            if layout in table.schemas:
+                table.rows.schema[ids[chosen]], schema = table.schemas[layout]
+                for target, column in zip(schema.columns, columns):
+                    target[ids[chosen]] = column
+            else:
+                for k, i in enumerate(ids[chosen].tolist()):
+                    extras.setdefault(i, {})["info"] = Schema(layout, columns).one(k)

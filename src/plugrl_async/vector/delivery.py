@@ -1,0 +1,136 @@
+"""The results that one `take` delivers, and the one place that says what their flags mean."""
+
+from typing import Any
+
+import numpy as np
+
+from plugrl_async._base.interrupts import uninterrupted
+from plugrl_async.vector.shared import batching
+from plugrl_async.vector.table import Extras, Table
+
+
+class Delivery:
+    """Arrays have an entry for every env, which is zero for those outside `mask`.
+
+    The flags are private copies. The rest reads the shared rows, and so holds only until the env's
+    next job is posted.
+    """
+
+    def __init__(self, table: Table, among: np.ndarray | None) -> None:
+        """Takes the finished envs, or those of them in `among`, out of the table."""
+        rows = table.rows
+        self.table, self.rows = table, rows
+        self.mask = mask = table.finished if among is None else table.finished & among
+        self.whole = 0 not in mask.tobytes()
+        self.extras: Extras = table.extras
+        if self.whole:
+            self.flags = rows.flags.copy()
+            uninterrupted(self._release, rows.shown ^ 1, table.none, table.none, {})
+        else:
+            self.flags, kept = rows.flags & mask, {}
+            if self.extras:
+                kept = {i: extra for i, extra in self.extras.items() if not mask[i]}
+                self.extras = {i: extra for i, extra in self.extras.items() if mask[i]}
+            left = table.none if among is None else table.finished ^ mask
+            uninterrupted(self._release, rows.shown ^ mask, table.pending ^ mask, left, kept)
+        self.terminated, self.truncated, self.reset_only, self.restarted, _ = self.flags
+
+    def _release(self, shown: Any, pending: Any, finished: Any, extras: Extras) -> None:
+        table, rows = self.table, self.rows
+        if self.whole:
+            rows.flags.fill(False)
+        else:
+            np.copyto(rows.flags, False, where=self.mask)  # the workers write the other columns
+        rows.shown[:] = shown
+        table.pending, table.finished, table.extras = pending, finished, extras
+
+    def ids(self) -> np.ndarray:
+        """The delivered envs, in the order they finished."""
+        ids, heads = self.mask.nonzero()[0], self.table.heads
+        return ids[self.rows.finished_at[ids if heads is None else heads[ids]].argsort(0, "stable")]
+
+    def _own(self, column: np.ndarray) -> np.ndarray:
+        return column.copy() if self.whole else np.where(self.mask, column, 0)
+
+    def rewards(self) -> np.ndarray:
+        return self._own(self.rows.reward)
+
+    def steps(self) -> np.ndarray:
+        """The env steps behind each result: 0 for a reset or marker, more for a chunk."""
+        return self._own(self.rows.steps)
+
+    def seconds(self) -> np.ndarray:
+        return self._own(self.rows.seconds)
+
+    def ended(self) -> np.ndarray:
+        """Whose episode this result ends, by a real step or a restart marker."""
+        return self.terminated | self.truncated
+
+    def begun(self) -> np.ndarray:
+        """Whose shown observation is the first of an episode."""
+        return self.reset_only | self.ended() if self.table.same_step else self.reset_only
+
+    def last_rows(self) -> np.ndarray:
+        """The row of what each env observed after its last step, before any reset."""
+        if not self.table.same_step:
+            return self.rows.shown
+        return np.where(self.ended(), self.rows.final_row(self.table.everyone), self.rows.shown)
+
+    def last_info(self, env_id: int) -> dict[str, Any]:
+        """The info of the step that ended an env's episode."""
+        return self.info(env_id, final=self.table.same_step)
+
+    def info(self, env_id: int, final: bool = False) -> dict[str, Any]:
+        """One env's info, as it returned it."""
+        table, record = self.table, env_id + final * self.table.size
+        if used := self.rows.schema[record]:
+            return next(s for number, s in table.schemas.values() if number == used).one(record)
+        first = env_id if table.heads is None else int(table.heads[env_id])
+        if not final and (block := self.extras.get(first, {}).get("block_info")):
+            return batching.split(block[1], env_id - first)
+        return self.extras.get(env_id, {}).get("final_info" if final else "info", {})
+
+    def earlier_steps(self, env_id: int) -> list[tuple[list[Any], float]]:
+        """The (observation leaves, reward) of a traced chunk's steps before its last."""
+        return [step for key, step in self.extras.get(env_id, {}).items() if key[0] == "trace"]
+
+    def last_reward(self, env_id: int) -> float:
+        """The reward of a traced chunk's last step alone."""
+        return self.extras.get(env_id, {}).get("last_reward", float(self.rows.reward[env_id]))
+
+    def infos(self, ids: np.ndarray | None = None) -> dict[str, Any]:
+        """Gymnasium's batched infos, with a row for every env or for each of `ids`."""
+        table = self.table
+        infos = self._batched(self.mask, ids, False) if table.schemas or self.extras else {}
+        if table.same_step and 1 in (ended := self.terminated | self.truncated).tobytes():
+            mask = ended if ids is None else ended[ids]
+            places = mask.nonzero()[0]
+            columns = table.gather(self.rows.final_row(places if ids is None else ids[places]))
+            finals = columns[0] if table.tree.bare else map(table.tree.nest, zip(*columns))
+            infos["final_obs"] = batching.object_column(len(mask), places.tolist(), finals)
+            infos["_final_obs"], infos["_final_info"] = mask, mask.copy()
+            any_infos = table.schemas or self.extras
+            infos["final_info"] = self._batched(ended, ids, True) if any_infos else {}
+        return infos
+
+    def _batched(self, having: np.ndarray, ids: np.ndarray | None, final: bool) -> dict[str, Any]:
+        table, infos = self.table, {}
+        envs, having = (table.everyone, having) if ids is None else (ids, having[ids])
+        records, size = envs + table.size if final else envs, len(envs)
+        if self.extras:
+            place = dict(zip(envs.tolist(), range(size)))
+            key, extras = "final_info" if final else "info", sorted(self.extras.items())
+            infos = batching.merge(size, [(place[i], e[key]) for i, e in extras if key in e])
+            blocks = [(place[i], e["block_info"]) for i, e in extras if "block_info" in e]
+            if blocks and not final:
+                return batching.join(size, [(slice(at, at + n), b) for at, (n, b) in blocks])
+        numbers = self.rows.schema.take(records) * having
+        used = numbers.tobytes()
+        for number, schema in table.schemas.values():
+            if number in used:
+                mask, everywhere = numbers == number, used.count(number) == size
+                picked = records if everywhere else np.where(mask, records, 2 * table.size)
+                if not batching.overlay(infos, schema.batch(picked, mask)):
+                    places = having.nonzero()[0].tolist()
+                    return batching.merge(size, [(k, self.info(envs[k], final)) for k in places])
+        return infos

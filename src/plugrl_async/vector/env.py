@@ -1,0 +1,387 @@
+"""The skipping vector env, whatever its source: masks, dummies, `step`, `send` and `recv`."""
+
+import os
+import time
+import warnings
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+from gymnasium.vector.utils import batch_space, create_empty_array
+
+from plugrl_async._base.spaces import Misfit
+from plugrl_async.errors import CallTimeout, ConfigError, InvalidAction, NotReady, WrongCount
+from plugrl_async.vector import checks
+from plugrl_async.vector.delivery import Delivery
+from plugrl_async.vector.episodes import EpisodeLog, EpisodeRecord
+from plugrl_async.vector.shared.rows import count
+from plugrl_async.vector.source import Source
+from plugrl_async.vector.waiting import Quorum, skip_count
+
+StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
+
+# The states in which envs cannot be stepped, each as the end of the error that says so.
+_NEW = "before reset(). Call reset() first."
+_STEPPING = "while a step is pending. Call step_wait() or reset()."
+_RESETTING = "while a reset is pending. Call reset_wait()."
+_INTERRUPTED = "after a call that was interrupted, whose rows are lost. Call reset()."
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Real rows only, in the order they finished. Row `k` belongs to env `env_ids[k]`."""
+
+    env_ids: np.ndarray
+    observations: Any
+    rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    infos: dict[str, Any]
+    steps: np.ndarray  # env steps behind each row: 0 for a reset or marker, more for a chunk
+
+    def __len__(self) -> int:
+        return len(self.env_ids)
+
+
+class SkippingVectorEnv(VectorEnv):
+    """Not thread-safe: use one instance from one thread at a time."""
+
+    def __init__(
+        self,
+        source: Source,
+        skip: float,
+        max_lag: int | None,
+        dummy: Literal["last", "zeros"],
+        copy: bool,
+        record_episodes: bool,
+    ) -> None:
+        self.source = source  # the inner interface; not public
+        self._finalizer = weakref.finalize(self, _close_if_ours, source, os.getpid())
+        self.num_envs = source.table.size
+        self.single_observation_space = source.table.tree.space
+        self.single_action_space = source.actions.space
+        self.autoreset_mode = source.mode
+        self.metadata = {**source.metadata, "autoreset_mode": source.mode}
+        self.render_mode = source.render_mode
+        self.skip, self.max_lag, self.copy = skip, max_lag, copy
+        self._zero_dummies = dummy == "zeros"
+        self._buffers: list[np.ndarray] | None = None
+        self._outputs: dict[str, np.ndarray] = {}
+        self._state: str | None = _NEW  # None while envs can be stepped
+        self._was_reset = False
+        self._resetting = source.table.all
+        self._log = EpisodeLog(self.num_envs) if record_episodes else None
+
+    @property
+    def skip(self) -> float:
+        return self._skip
+
+    @skip.setter
+    def skip(self, skip: float) -> None:
+        checks.check_skipping(skip, None, "last")
+        self._skip, self._leave = skip, skip_count(skip, self.num_envs)
+
+    @cached_property
+    def observation_space(self) -> Any:  # type: ignore[override]
+        # On demand: the bounds of a batched image space are four more copies of the batch.
+        return batch_space(self.single_observation_space, self.num_envs)
+
+    @cached_property
+    def action_space(self) -> Any:  # type: ignore[override]
+        return batch_space(self.single_action_space, self.num_envs)
+
+    def reset(
+        self,
+        *,
+        seed: int | Sequence[int | None] | None = None,
+        options: dict[str, Any] | None = None,
+        timeout: float | None = None,
+    ) -> tuple[Any, dict[str, Any]]:
+        """Reset all envs, or those in `options["reset_mask"]`. Pending results are dropped."""
+        self.reset_async(seed, options, timeout)
+        return self.reset_wait(timeout)
+
+    def reset_async(
+        self,
+        seed: int | Sequence[int | None] | None = None,
+        options: dict[str, Any] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        source = self._open("reset")
+        seeds = checks.seed_list(seed, self.num_envs)
+        mask = source.table.all
+        if options is not None and "reset_mask" in options:
+            options = dict(options)
+            mask = self._reset_mask(options.pop("reset_mask"))
+        source.check_options(options)
+        source.settle(mask, timeout)
+        self._state = _INTERRUPTED
+        source.reset(mask, seeds, options)
+        if self._log is not None:
+            self._log.seeded(np.flatnonzero(mask), seeds)
+        self._resetting, self._state = mask, _RESETTING
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+        source = self._open("reset_wait")
+        if self._state is not _RESETTING:
+            raise NotReady("reset_wait() came without reset_async().")
+        # Even with every host away, a call has a valid row.
+        source.settle(self._resetting, timeout, at_least=int(source.table.pending.all()))
+        self._state = _INTERRUPTED
+        delivery = source.take(self._resetting)
+        valid = ~source.table.pending
+        infos = self._infos(delivery, None, valid, delivery.reset_only, delivery.restarted)
+        observations = self._observations(valid)
+        self._was_reset, self._state = True, None
+        return observations, infos
+
+    def step(self, actions: Any, timeout: float | None = None) -> StepResult:
+        """Send each idle env its row of `actions`, and return once at most `skip` still run."""
+        self.step_async(actions)
+        return self.step_wait(timeout)
+
+    def step_async(self, actions: Any) -> None:
+        source = self._steppable("step")
+        columns = checks.action_columns(source.actions, actions, (self.num_envs,))
+        pending = source.table.pending
+        try:
+            source.submit(None, columns, 0, self._leave)
+            self._state = _STEPPING
+        except BaseException:
+            if source.table.pending is not pending:  # a Ctrl-C after the actions went out
+                self._state = _STEPPING
+            raise
+
+    def step_wait(self, timeout: float | None = None) -> StepResult:
+        """After a `CallTimeout` the step is still pending: call this again."""
+        source, max_lag = self._open("step_wait"), self.max_lag
+        if self._state is not _STEPPING:
+            raise NotReady("step_wait() came without step_async().")
+        if not source.ready(Quorum(None, self._leave, 1, max_lag), timeout):
+            raise CallTimeout(
+                f"The step was not complete after {timeout} s. It is still pending: call "
+                "step_wait() to go on waiting, or reset()."
+            )
+        self._state = _INTERRUPTED
+        delivery = source.take(None, max_lag is not None)
+        rewards, terminated, truncated = delivery.rewards(), delivery.terminated, delivery.truncated
+        valid = delivery.mask.copy()
+        infos = self._infos(delivery, None, valid, delivery.reset_only, delivery.restarted)
+        if self._outputs:
+            results = {"rewards": rewards, "terminated": terminated, "truncated": truncated}
+            for name, buffer in self._outputs.items():
+                buffer[...] = results[name]
+            rewards, terminated, truncated = (results | self._outputs).values()
+        observations = self._observations(valid)
+        self._state = None
+        return observations, rewards, terminated, truncated, infos
+
+    def send(self, actions: Any, env_ids: Any = None, *, chunk: bool = False) -> None:
+        """Start the idle envs `env_ids` (default: all) on `actions`, a row for each.
+
+        With `chunk`, actions are [steps, rows, ...]. Each env runs them in order inside its
+        worker, stops at its episode's end, and gives one row with the summed reward.
+        """
+        source = self._steppable("send")
+        ids = checks.env_id_array(env_ids, self.num_envs)
+        horizon = 0
+        if chunk:
+            try:
+                horizon = len(source.actions.leaves[0].pick(actions, "actions"))
+            except (Misfit, TypeError):
+                horizon = 0
+            if not horizon:
+                raise InvalidAction("A chunk is [steps, rows, ...], with at least one step.")
+        lead = (horizon, len(ids)) if chunk else (len(ids),)
+        source.submit(ids, checks.action_columns(source.actions, actions, lead), horizon)
+
+    def recv(
+        self, min_ready: int | None = None, timeout: float | None = None, *, env_ids: Any = None
+    ) -> Batch:
+        """Return every finished row, once there are `min_ready` or the timeout has passed.
+
+        The default is all pending envs but the share `skip`. `env_ids` looks at those envs only.
+        """
+        quorum = self._recv_quorum(min_ready, timeout, env_ids)
+        self.source.ready(quorum, timeout)
+        return self._batch(quorum.among)
+
+    async def recv_async(
+        self, min_ready: int | None = None, timeout: float | None = None, *, env_ids: Any = None
+    ) -> Batch:
+        """`recv` for an asyncio loop. Cancelling it loses nothing."""
+        quorum = self._recv_quorum(min_ready, timeout, env_ids)
+        await self.source.ready_async(quorum, timeout)
+        return self._batch(quorum.among)
+
+    def _recv_quorum(self, min_ready: int | None, timeout: float | None, env_ids: Any) -> Quorum:
+        source, among = self._steppable("recv"), None
+        if env_ids is not None:
+            among = source.mask_of(checks.env_id_array(env_ids, self.num_envs))
+        pending = count(source.table.pending if among is None else source.table.pending & among)
+        if timeout is None and (min_ready or 1) > pending and min_ready != 0:
+            raise NotReady(
+                f"recv() would wait for ever for {min_ready or 1} rows: {pending} envs are "
+                "pending. send() first, or pass a timeout."
+            )
+        if min_ready is not None:
+            return Quorum(among, None, min_ready)
+        return Quorum(among, skip_count(self._skip, pending), min(1, pending))
+
+    def _batch(self, among: np.ndarray | None) -> Batch:
+        table, rows = self.source.table, self.source.table.rows
+        self._state = _INTERRUPTED
+        delivery = self.source.take(among)
+        ids = delivery.ids()
+        terminated, truncated, reset_only, restarted, valid = delivery.flags.take(ids, 1)
+        infos = self._infos(delivery, ids, valid, reset_only, restarted)
+        obs = table.tree.nest_batch(table.gather(rows.shown[ids]))
+        batch = Batch(ids, obs, rows.reward[ids], terminated, truncated, infos, rows.steps[ids])
+        self._state = None
+        return batch
+
+    def use_buffers(
+        self, observations: Any, rewards: Any = None, terminated: Any = None, truncated: Any = None
+    ) -> None:
+        """Have `reset` and `step` write into your NumPy arrays or torch CPU tensors.
+
+        They return NumPy views of them, which the next `reset` or `step` overwrites. Call this
+        again at any time to aim at other buffers, such as the next slice of a rollout.
+        """
+        tree = self._open("use_buffers").table.tree
+        try:
+            buffers = [
+                checks.buffer_view(
+                    x.pick(observations, "observations"), x.name("observations"), size, x.dtype
+                )
+                for x in tree.leaves
+                for size in [(self.num_envs, *x.shape)]
+            ]
+        except Misfit as error:
+            raise ConfigError(f"{error}.") from None
+        given = {"rewards": rewards, "terminated": terminated, "truncated": truncated}
+        self._outputs = {
+            name: checks.buffer_view(buffer, name, (self.num_envs,), None)
+            for name, buffer in given.items()
+            if buffer is not None
+        }
+        self._buffers = buffers
+
+    def _observations(self, valid: np.ndarray) -> Any:
+        table = self.source.table
+        columns = self._buffers
+        if columns is None:
+            columns = table.gather(table.rows.shown)
+            if not self.copy:
+                self._buffers = columns
+        else:
+            for column, buffer in zip(table.rows.obs, columns, strict=True):
+                column.take(
+                    table.rows.shown, axis=0, out=buffer, mode="clip"
+                )  # "raise" copies twice
+        if self._zero_dummies:
+            for leaf, column in zip(table.tree.leaves, columns, strict=True):
+                if leaf.opaque:
+                    for i in np.flatnonzero(~valid):
+                        column[i] = create_empty_array(leaf.space, 1)[0]  # type: ignore[index]
+                else:
+                    column[~valid] = 0
+        return table.tree.nest_batch(columns)
+
+    def _infos(
+        self,
+        delivery: Delivery,
+        ids: np.ndarray | None,
+        valid: Any,
+        reset_only: Any,
+        restarted: Any,
+    ) -> dict[str, Any]:
+        """With a row for every env, or for each of `ids`."""
+        infos, table = delivery.infos(ids), delivery.table
+        ours = {"valid": valid, "reset_only": reset_only, "restarted": restarted}
+        if table.offline is not None:
+            ours["offline"] = table.offline.copy() if ids is None else table.offline[ids]
+        if self._log is not None:
+            episode_ids = self._log.advance(delivery, time.time())
+            ours["episode_id"] = episode_ids if ids is None else episode_ids[ids]
+        everywhere = table.all if ids is None else table.all[: len(ids)]
+        for key, values in ours.items():
+            if key in infos:
+                warnings.warn(f"The envs' info[{key!r}] appears as 'env_{key}'.", stacklevel=4)
+                infos[f"env_{key}"], infos[f"_env_{key}"] = infos[key], infos[f"_{key}"]
+            infos[key], infos["_" + key] = values, everywhere.copy()
+        return infos
+
+    def finished_episodes(self) -> list[EpisodeRecord]:
+        """The episodes that have ended since the last call. Needs `record_episodes=True`."""
+        if self._log is None:
+            raise NotReady("Episodes are not being recorded. Pass record_episodes=True.")
+        return self._log.drain()
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of every env, or read an attribute. Waits for steps in flight first."""
+        if name in ("reset", "step", "close"):
+            raise ConfigError(f"Use the vector env's own {name}(), which keeps the rows in order.")
+        return tuple(self.source.call("call", name, args, kwargs, range(self.num_envs)))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        if not isinstance(values, (list, tuple)):
+            values = [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise WrongCount(f"Got {len(values)} values for {self.num_envs} envs.")
+        self.source.call("set", name, values, {}, range(self.num_envs))
+
+    def render(self) -> tuple[Any, ...]:
+        return self.call("render")
+
+    def close(self, **kwargs: Any) -> list[EpisodeRecord]:  # type: ignore[override]
+        """End everything. With `record_episodes`, returns the episodes that were still open."""
+        if self.closed:
+            return []
+        self.closed = True
+        self._finalizer.detach()
+        self.source.close(0.0 if kwargs.get("terminate") else kwargs.get("timeout"))
+        return self._log.close(time.time()) if self._log is not None else []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        """The finalizer closes. Some Gymnasium versions would, too, in a forked child."""
+
+    def _open(self, what: str) -> Source:
+        self.source.check_open(what)
+        return self.source
+
+    def _steppable(self, what: str) -> Source:
+        self.source.check_open(what)
+        if self._state is not None:
+            raise NotReady(f"{what}() came {self._state}")
+        return self.source
+
+    def _reset_mask(self, mask: Any) -> np.ndarray:
+        mask = np.array(mask)
+        if mask.dtype != bool or mask.shape != (self.num_envs,) or not mask.any():
+            raise ConfigError(
+                f"reset_mask must be {self.num_envs} bools with at least one true, not {mask!r}."
+            )
+        if not mask.all() and (self._state is _INTERRUPTED or not self._was_reset):
+            raise NotReady("The first reset(), and one after an interrupt, must cover every env.")
+        if self._state is _STEPPING:
+            raise NotReady("A partial reset came while a step is pending. Call step_wait().")
+        return self.source.mask_of(np.flatnonzero(mask))
+
+
+def _close_if_ours(source: Source, pid: int) -> None:
+    if os.getpid() == pid:
+        source.close()

@@ -1,0 +1,1 @@
+"""Code that runs in the parent, to start, feed and supervise local workers."""

@@ -1,0 +1,62 @@
+"""Use an attribute of many envs, and gather their answers."""
+
+import pickle
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from plugrl_async.errors import ConfigError, EnvError
+from plugrl_async.vector.parent.workers import Workers
+from plugrl_async.vector.waiting import Quorum
+
+
+class Call:
+    """One call at a time. Late replies to an earlier one have another ticket."""
+
+    def __init__(self, workers: Workers, heads: np.ndarray | None, ticket: int) -> None:
+        self._workers, self._heads, self.ticket = workers, heads, ticket
+        self._replies: dict[int, tuple[bool, bytes] | None] = {}
+
+    def post(self, verb: str, name: str, args: Any, kwargs: Any, ids: Sequence[int]) -> Quorum:
+        self._name = name
+        self._units = [(i, i if self._heads is None else int(self._heads[i])) for i in ids]
+        values, jobs = dict(zip(ids, args, strict=True)) if verb == "set" else {}, {}
+        for unit in dict.fromkeys(unit for _, unit in self._units):
+            own = [values[i] for i in self._workers.env_ids[unit]] if values else args
+            jobs[unit] = self.ticket, pickled((verb, name, own, kwargs), "arguments")
+        self._replies = dict.fromkeys(jobs)
+        self._workers.post_jobs("call", jobs)
+        return Quorum(leave=None, also=lambda: all(self._replies.values()))
+
+    def reply(self, unit: int, worked: bool, value: bytes) -> None:
+        if self._replies.get(unit, True) is None:
+            self._replies[unit] = worked, value
+
+    def answers(self) -> list[Any]:
+        values = {}
+        for unit, reply in sorted(self._replies.items()):
+            assert reply is not None
+            try:
+                worked, value = reply[0], pickle.loads(reply[1])
+            except Exception:
+                worked, value = False, f"Its answer cannot be unpickled. {traceback.format_exc(0)}"
+            if not worked:
+                kind = _MissingAttribute if "\nAttributeError" in value else EnvError
+                raise kind(f"Env {unit} failed on {self._name!r}:\n{value}", (unit,))
+            values[unit] = value
+        return [values[unit][i - unit] for i, unit in self._units]
+
+
+class _MissingAttribute(EnvError, AttributeError):
+    pass
+
+
+def pickled(value: Any, what: str) -> bytes:
+    """For one env alone, so that it has its own copy, and a failure to load is its own."""
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        raise ConfigError(f"The {what} cannot be sent to a worker: {error}.") from None

@@ -1,0 +1,105 @@
+"""The parent's end of one worker. It never blocks, and Ctrl-C cannot make it lose a byte."""
+
+import pickle
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from plugrl_async._base.processes import Helper
+from plugrl_async.vector.shared.messages import BELL, MAIL, command
+
+_SENT_WHOLE = 2048  # a socket takes a message of this size all at once, or not at all
+_READ = 1 << 16
+
+
+class Handle:
+    def __init__(self, seat: int, commands: socket.socket, mail: socket.socket) -> None:
+        self.seat = seat  # which of the engine's workers this is; a successor has the same
+        self.commands, self.mail = commands, mail
+        commands.setblocking(False)
+        mail.setblocking(False)
+        self.span = slice(0)  # the env ids of its seat
+        self.helper: Helper | None = None
+        self.thread: threading.Thread | None = None
+        self.ready = self.draining = False
+        self.heard_at = time.monotonic()  # its last sign of life, as of the last check
+        self.dump = bytearray()
+        self.backlog: set[Handle] = set()  # shared by all: the handles that must `push`
+        self._unsent: deque[tuple[memoryview, list[int]]] = deque()  # and the sizes that went out
+        self._unread = [b""]
+
+    def post(self, data: bytes) -> None:
+        if not self._unsent and len(data) <= _SENT_WHOLE:
+            try:
+                self.commands.send(data)
+                return
+            except OSError:  # full, or dead, which the next `listen` finds out
+                pass
+        self.backlog.add(self)
+        self._unsent.append((memoryview(data), []))
+        self.push()
+
+    def tell(self, *message: Any) -> None:
+        self.post(command(*message))
+
+    def push(self) -> None:
+        with suppress(OSError):
+            while self._unsent:
+                data, sizes = self._unsent[0]
+                if rest := data[sum(sizes) :]:
+                    sizes.extend(map(self.commands.send, [rest]))  # no handler runs inside `extend`
+                else:
+                    self._unsent.popleft()
+            self.backlog.discard(self)
+
+    def listen(self) -> bool:
+        """Swallow bells and keep stack dumps. False once the worker has gone."""
+        try:
+            data = self.commands.recv(4096)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        if data != BELL:
+            self.dump += data.replace(BELL, b"")
+        return len(data) > 0 and (len(data) < 4096 or self.listen())
+
+    def read(self, on_mail: Callable[..., None]) -> None:
+        """After a Ctrl-C in here, the next call gives `on_mail` some messages a second time."""
+        chunks = self._unread
+        with suppress(OSError):
+            while True:
+                chunks.extend(map(self.mail.recv, [_READ]))
+                if len(chunks[-1]) < _READ:
+                    break
+        if len(chunks[0]) >= MAIL.size and _end(chunks[0], 0) > sum(map(len, chunks)):
+            return  # a large message is joined once, when all of it is here
+        data, at = b"".join(chunks), 0
+        while len(data) - at >= MAIL.size and (end := _end(data, at)) <= len(data):
+            message = pickle.loads(data[at + MAIL.size : end])
+            self.ready |= message[0] == "ready"
+            on_mail(self, *message)
+            at = end
+        self._unread = [data[at:]]
+
+    def exit_code(self, wait: float = 0.0) -> int | None:
+        return None if self.helper is None else self.helper.exit_code(wait)
+
+    def last_words(self) -> str:
+        self.listen()
+        return self.dump.decode(errors="replace").strip()
+
+    def end(self, wait: float, strays: Sequence[Any] = ()) -> None:
+        self.backlog.discard(self)
+        if self.helper is not None:
+            self.helper.kill(strays, wait)
+        self.commands.close()
+        self.mail.close()
+        if self.thread is not None and self.thread is not threading.current_thread():
+            self.thread.join(min(wait, 0.1))
+
+
+def _end(data: bytes, at: int) -> int:
+    return at + MAIL.size + MAIL.unpack_from(data, at)[0]

@@ -1,0 +1,107 @@
+"""Start workers, as processes or threads."""
+
+import copy
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from typing import Any
+
+import cloudpickle
+import gymnasium
+
+from plugrl_async._base.processes import Helper, socket_pair
+from plugrl_async._base.system import free_descriptors
+from plugrl_async.errors import ConfigError
+from plugrl_async.vector.parent.handle import Handle
+from plugrl_async.vector.shared.memory import Arena
+from plugrl_async.vector.shared.settings import Settings
+from plugrl_async.vector.workers import main
+from plugrl_async.vector.workers.commands import Worker
+
+_DESCRIPTORS_PER_WORKER = 5
+
+
+def check_descriptors(num_workers: int) -> None:
+    needed, free = _DESCRIPTORS_PER_WORKER * num_workers + 16, free_descriptors()
+    if needed > free:
+        raise ConfigError(
+            f"{num_workers} workers need about {needed} file descriptors, and {free} are free. "
+            "Use fewer workers, or raise the limit (ulimit -n)."
+        )
+
+
+class Launcher:
+    def __init__(
+        self, factories: Sequence[Callable[[], Any]], settings: Settings, context: str | None
+    ) -> None:
+        self._settings = settings
+        self._context = context
+        self._factories: list[Any] = list(factories)
+        # A forked worker inherits its factories, so they need no pickle.
+        self._inherited = context == "fork"
+        if settings.own_process and not self._inherited:
+            self._factories = _pickle_factories(factories)
+            self._specs = _registered_specs()
+        self.arena = Arena.create()
+
+    def start(self, seat: int, units: Sequence[int]) -> Handle:
+        (commands, their_commands), (mail, their_mail) = socket_pair(), socket_pair()
+        factories = {unit: self._factories[unit] for unit in units}
+        handle = Handle(seat, commands, mail)
+        if not self._settings.own_process:
+            ends = (their_commands, their_mail, Arena(os.dup(self.arena.fd)))
+            handle.thread = threading.Thread(
+                target=_run_thread, args=(*ends, self._settings, factories), daemon=True
+            )
+            handle.thread.start()
+            return handle
+        path = self.arena.path
+        if path is None:
+            socket.send_fds(commands, [b"\0"], [self.arena.fd])
+        handle.helper = Helper(
+            f"{main.__name__}:main",
+            [their_commands, their_mail],
+            [path, factories if self._inherited else None],
+            context=self._context,
+            litter=path,
+        )
+        handle.tell(self._settings, *(({}, {}) if self._inherited else (factories, self._specs)))
+        return handle
+
+    def close(self) -> None:
+        self.arena.close()
+        self.arena.unlink()
+
+
+def _run_thread(commands: socket.socket, mail: socket.socket, arena: Arena, *rest: Any) -> None:
+    with commands, mail, commands.makefile("rb") as reader, closing(arena):
+        Worker(reader, (commands, mail), arena, *rest).run()
+
+
+def _pickle_factories(factories: Sequence[Callable[[], Any]]) -> list[bytes]:
+    pickled: dict[int, bytes] = {}
+    for k, factory in enumerate(factories):
+        if id(factory) not in pickled:
+            try:
+                pickled[id(factory)] = cloudpickle.dumps(factory)
+            except Exception as error:
+                raise ConfigError(
+                    f"env_fns[{k}] ({factory!r}) cannot be sent to a worker: {error}. Create such "
+                    "objects inside the factory, or use backend='thread'."
+                ) from None
+    return [pickled[id(factory)] for factory in factories]
+
+
+def _registered_specs() -> dict[str, bytes]:
+    specs = {}
+    for name, spec in gymnasium.registry.items():
+        entry = spec.entry_point
+        with suppress(Exception):
+            if isinstance(entry, str) and entry.startswith("__main__:"):
+                spec = copy.copy(spec)
+                spec.entry_point = getattr(sys.modules["__main__"], entry.split(":")[1])
+            specs[name] = cloudpickle.dumps(spec)
+    return specs

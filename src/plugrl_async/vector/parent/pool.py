@@ -1,0 +1,248 @@
+"""Local workers as a source of results: post jobs to them, and file what they send back."""
+
+import pickle
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import accumulate
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from plugrl_async._base.interrupts import uninterrupted
+from plugrl_async._base.spaces import OBJECT, Tree
+from plugrl_async.errors import ConfigError
+from plugrl_async.vector.parent import startup
+from plugrl_async.vector.parent.calls import Call, pickled
+from plugrl_async.vector.parent.handle import Handle
+from plugrl_async.vector.parent.launch import Launcher, check_descriptors
+from plugrl_async.vector.parent.shutdown import close_workers
+from plugrl_async.vector.parent.supervisor import Limits, Supervisor
+from plugrl_async.vector.parent.workers import Workers
+from plugrl_async.vector.shared.infos import Layout
+from plugrl_async.vector.shared.memory import Field
+from plugrl_async.vector.shared.messages import COMMAND, command
+from plugrl_async.vector.shared.rows import Rows, count
+from plugrl_async.vector.shared.settings import Description, Settings
+from plugrl_async.vector.source import Source
+from plugrl_async.vector.table import Table
+from plugrl_async.vector.waiting import TICK, Quorum
+
+
+class PerEnv(list[Any]):
+    """Reset options that differ from env to env."""
+
+
+class Pool(Source):
+    def __init__(
+        self,
+        factories: Sequence[Callable[[], Any]],
+        num_workers: int,
+        settings: Settings,
+        limits: Limits,
+        context: str | None,
+        progress: Callable[[int, int], None] | None,
+    ) -> None:
+        super().__init__()
+        check_descriptors(num_workers)
+        self.mode = settings.mode
+        self._regions: dict[Any, tuple[int, list[np.ndarray]]] = {}
+        self._check_at = 0.0
+        self._launcher = Launcher(factories, settings, context)
+        seats = [seat.tolist() for seat in np.array_split(np.arange(len(factories)), num_workers)]
+        self._workers = Workers(self._launcher, seats, self._bells_will_change)
+        try:
+            found = startup.build_envs(self._workers, limits.start, progress)
+            startup.check_agreement(found, settings)
+            self._lay_out(found, limits)
+        except BaseException:
+            self.close(0.5)
+            raise
+
+    def _lay_out(self, found: Sequence[Description], limits: Limits) -> None:
+        first, arena = found[0], self._launcher.arena
+        self.metadata, self.render_mode = first.metadata, first.render_mode
+        counts = [unit.block[0] if unit.block else 1 for unit in found]
+        ranges = [range(end - n, end) for end, n in zip(accumulate(counts), counts)]
+        self.observation_spaces = [u.spaces[0] for u, n in zip(found, counts) for _ in range(n)]
+        heads = np.repeat([ids.start for ids in ranges], counts) if first.block else None
+        tree, self.actions = Tree(first.spaces[0]), Tree(first.spaces[1])
+        region = arena.reserve(Rows.fields(tree, sum(counts)))
+        self.table = Table(tree, Rows(tree, arena.map(region)), self.mode, heads)
+        self._workers.share_rows(ranges, first.spaces, region, heads is not None)
+        self._call = Call(self._workers, heads, 0)
+        self._supervisor = Supervisor(
+            self._workers, self.table, limits, lambda fault: self.on_fault(fault), self._cut_call
+        )
+        if limits.revives:
+            self.taps.append(self._supervisor)
+
+    def trace(self) -> None:
+        """From now on, results carry the earlier steps of their chunks."""
+        self._workers.tell_all("trace")
+
+    def _post_steps(
+        self,
+        mask: np.ndarray,
+        ids: np.ndarray,
+        columns: Sequence[np.ndarray],
+        horizon: int,
+        leave: int | None,
+    ) -> None:
+        handles, everyone = self._workers.handles, ids is self.table.everyone
+        if self.actions.opaque:
+            self._post_objects(ids, [columns[k] for k in self.actions.opaque], horizon)
+            columns = [column for column in columns if column.dtype != OBJECT]
+        # The dtypes are the caller's because Gymnasium, too, hands float64 actions on unrounded.
+        key = (1 << (horizon - 1).bit_length() if horizon else 1, *[c.dtype for c in columns])
+        region, targets = self._regions.get(key) or self._add_region(key)
+        for target, column in zip(targets, columns):
+            if everyone:
+                target[: horizon or 1] = column
+            else:
+                target[slice(horizon) if horizon else 0, ids] = column
+        if everyone:
+            message = COMMAND.pack(0, self._ticket, region, horizon)
+            for handle in handles:
+                handle.post(message)
+            return
+        chosen = mask.tobytes()
+        for handle in handles:
+            if 1 in (mine := chosen[handle.span]):
+                handle.post(COMMAND.pack(len(mine), self._ticket, region, horizon) + mine)
+
+    def _post_objects(self, ids: np.ndarray, columns: list[np.ndarray], horizon: int) -> None:
+        spread = np.empty((len(columns), horizon or 1, self.table.size), OBJECT)
+        for target, column in zip(spread, columns):
+            target[:, ids] = column
+        for handle in self._workers.handles:
+            handle.post(command("objects", spread[..., handle.span]))
+
+    def _add_region(self, key: tuple[Any, ...]) -> tuple[int, list[np.ndarray]]:
+        """Shared action rows for chunks up to one length, and for one dtype of each leaf."""
+        (capacity, *dtypes), arena = key, self._launcher.arena
+        shapes = [
+            (capacity, self.table.size, *x.shape) for x in self.actions.leaves if not x.opaque
+        ]
+        region = arena.reserve([(s, d.newbyteorder("=").str) for s, d in zip(shapes, dtypes)])
+        self._workers.tell_all("actions", number := len(self._regions) + 1, region)
+        self._regions[key] = number, arena.map(region)
+        return self._regions[key]
+
+    def check_options(self, options: Any) -> None:
+        pickled(options, "options")
+
+    def _post_resets(self, mask: np.ndarray, seeds: Sequence[int | None], options: Any) -> None:
+        each = options if isinstance(options, PerEnv) else [options] * self.table.size
+        jobs = {
+            unit: pickled((seeds[unit : ids.stop], each[unit]), "options")
+            for unit, ids in self._workers.env_ids.items()
+            if mask[unit]
+        }
+        self._supervisor.resetting(jobs, seeds)
+        self._workers.post_jobs("reset", jobs, self._ticket)
+
+    def call(self, verb: str, name: str, args: Any, kwargs: Any, ids: Sequence[int]) -> list[Any]:
+        self.check_open(name)
+        self.settle(self.table.mask_of(list(ids)))
+        self.ready(self._post_call(verb, name, args, kwargs, ids))
+        return self._call.answers()
+
+    async def call_async(self, name: str, ids: Sequence[int]) -> list[Any]:
+        await self.ready_async(Quorum(self.table.mask_of(list(ids))))
+        await self.ready_async(self._post_call("call", name, (), {}, ids))
+        return self._call.answers()
+
+    def _post_call(self, *request: Any) -> Quorum:
+        self._call = Call(self._workers, self.table.heads, self._call.ticket + 1)
+        return self._call.post(*request)
+
+    def _cut_call(self, unit: int) -> None:
+        self._call.reply(unit, False, pickle.dumps("It was restarted during the call. Call again."))
+
+    def _expect(self, among: np.ndarray | None, short: int) -> bool:
+        table, rows = self.table, self.table.rows
+        finished = count(table.finished)
+        rows.awaited[:] = True if among is None else among
+        rows.needed[0] = short + (finished if among is None else count(table.finished & among))
+        rows.slack[0] = count(table.pending) - finished - short
+        return not rows.enough_done()
+
+    def _tick(self) -> float:
+        return 0.002 if self._workers.backlog or self._supervisor.tasks else TICK
+
+    def _bells(self) -> list[int]:
+        return list(self._workers.bells)
+
+    def _absorb(self, sleep: float) -> None:
+        supervisor = self._supervisor
+        self._workers.sleep(sleep, supervisor.worker_died)
+        self.table.look()
+        if self.table.rows.mail[0]:
+            uninterrupted(self._read_mail)
+        if (now := monotonic()) >= self._check_at:
+            self._check_at = now + TICK * 0.9
+            supervisor.check(now)
+        if supervisor.tasks:
+            with self._fatal():
+                supervisor.advance(self._on_mail)
+
+    def _read_mail(self) -> None:
+        self.table.rows.mail[0] = 0
+        for handle in self._workers.handles:
+            handle.read(self._on_mail)
+
+    def _on_mail(self, handle: Handle, *message: Any) -> None:
+        """Each case must be safe to repeat."""
+        match message:
+            case "part", env_id, key, value:
+                self._file_part(env_id, key, value)
+            case "marker", env_id:
+                self.table.repeat_last(env_id, as_final=self.table.same_step)
+            case "layout", layout:
+                self._add_schema(layout)
+            case "reply", unit, ticket, worked, value if ticket == self._call.ticket:
+                self._call.reply(unit, worked, value)
+            case ("renders",):
+                self._workers.rendering.add(handle.seat)
+            case "fault", unit, phase, text:
+                self._supervisor.env_raised(unit, phase, text)
+            case "left", unit:
+                self._supervisor.env_left(unit)
+
+    def _file_part(self, env_id: int, key: Any, data: bytes) -> None:
+        try:
+            value = pickle.loads(data)
+        except Exception:
+            self._supervisor.env_garbled(env_id, traceback.format_exc(0))
+            return
+        if key[0] == "object":
+            self.table.rows.obs[key[1]][key[2]] = value
+        else:
+            self.table.extras.setdefault(env_id, {})[key] = value
+
+    def _add_schema(self, layout: Layout) -> None:
+        def allocate(number: int, fields: list[Field]) -> list[np.ndarray]:
+            columns = self._launcher.arena.map(region := self._launcher.arena.reserve(fields))
+            self._workers.tell_all("schema", number, layout, region)
+            return columns
+
+        with suppress(ConfigError, OSError):  # without the room, such infos go on being pickled
+            self.table.add_schema(layout, allocate)
+
+    def close(self, timeout: float | None = None) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        self._stop_watching()
+        table = self.__dict__.get("table")
+        try:
+            close_workers(self._workers, table and table.rows, timeout)
+        finally:
+            self._launcher.close()
+            # Each mapping holds a descriptor until its last array goes.
+            self._regions.clear()
+            self.taps.clear()
+            for name in ("table", "_supervisor"):
+                self.__dict__.pop(name, None)

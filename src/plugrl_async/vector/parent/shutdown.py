@@ -1,0 +1,49 @@
+"""Have the workers close their envs, give each env its time, and name those that run out of it."""
+
+from time import monotonic, sleep
+
+from loguru import logger
+
+from plugrl_async.vector.parent.handle import Handle
+from plugrl_async.vector.parent.workers import Workers, name_envs
+from plugrl_async.vector.shared.rows import CLOSED, CLOSING, Rows
+
+STEP_GRACE = 3.0  # seconds for a step that is running
+CLOSE_GRACE = 30.0  # and for each env's close()
+
+
+def close_workers(workers: Workers, rows: Rows | None, timeout: float | None) -> None:
+    """A `timeout` bounds the whole instead."""
+    handles, began = workers.handles, monotonic()
+    strays = {handle: handle.helper.descendants() for handle in handles if handle.helper}
+
+    def has_time(handle: Handle) -> bool:
+        if timeout is not None or rows is None:
+            return monotonic() < began + (timeout or 0)
+        closes = rows.since[handle.span][rows.phase[handle.span] >= CLOSING]
+        return monotonic() < (closes.max() + CLOSE_GRACE if len(closes) else began + STEP_GRACE + 1)
+
+    def lives(handle: Handle) -> bool:
+        handle.push()
+        handle.read(lambda *_: None)  # unread mail must not keep it from closing
+        heard = handle.listen()
+        return heard if handle.helper is None else handle.exit_code() is None
+
+    alive = [handle for handle in handles if lives(handle)]
+    try:
+        if rows is not None:
+            rows.closing[0] = 1
+        for handle in alive:
+            handle.tell("close", STEP_GRACE if timeout is None else timeout / 2)
+        while [handle for handle in alive if lives(handle) and has_time(handle)]:
+            sleep(0.003)
+    finally:
+        for handle in handles:
+            handle.end(5.0, strays.get(handle, ()))
+    if rows is not None and timeout != 0:
+        units = [unit for handle in alive if handle.ready for unit in workers.units_of(handle)]
+        if cut := workers.ids_of(sorted(unit for unit in units if rows.phase[unit] != CLOSED)):
+            logger.warning(
+                f"{name_envs(cut)} did not close in time, so what they had yet to write is lost. "
+                "close(timeout=...) allows more."
+            )

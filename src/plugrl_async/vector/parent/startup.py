@@ -1,0 +1,88 @@
+"""Wait for the workers to build their envs, and check that the envs agree."""
+
+import pickle
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gymnasium.vector import AutoresetMode
+
+from plugrl_async._base.processes import explain_exit
+from plugrl_async._base.spaces import Tree
+from plugrl_async.errors import ConfigError, EnvError, EnvHung, WorkerDied
+from plugrl_async.vector.parent.handle import Handle
+from plugrl_async.vector.parent.supervisor import dump_stacks
+from plugrl_async.vector.parent.workers import Workers
+from plugrl_async.vector.shared.settings import Description, Settings
+from plugrl_async.vector.waiting import TICK
+
+
+def build_envs(
+    workers: Workers, timeout: float | None, progress: Callable[[int, int], None] | None
+) -> list[Description]:
+    found: dict[int, Description] = {}
+    total = sum(map(len, workers.seats))
+
+    def on_mail(handle: Handle, name: str, unit: int, value: Any) -> None:
+        if name == "unbuilt":
+            raise EnvError(f"Env {unit} raised while it was being built:\n{value}", (unit,))
+        try:
+            found[unit] = description = pickle.loads(value)
+        except Exception as error:
+            raise EnvError(
+                f"Env {unit} has spaces or metadata that cannot be unpickled: {error!r}", (unit,)
+            ) from None
+        if description.spaces[0] is None:
+            description.spaces = found[unit - 1].spaces
+        handle.heard_at = time.monotonic()
+
+    for seat in range(len(workers.seats)):
+        workers.start(seat).tell("build")
+    while len(found) < total:
+        gone: list[Handle] = []
+        workers.sleep(0.002 if workers.backlog else TICK, gone.append)
+        for handle in workers.handles:
+            died = handle in gone or handle.exit_code() is not None
+            handle.read(on_mail)
+            unit = next((k for k in workers.seats[handle.seat] if k not in found), None)
+            if died:
+                raise WorkerDied(
+                    f"Worker {handle.seat} {explain_exit(handle.exit_code(1.0))} while it was "
+                    f"building env {unit}. Call that env's factory on its own to see why.\n"
+                    f"{handle.last_words()}".strip(),
+                    () if unit is None else (unit,),
+                )
+            if unit is not None and timeout and time.monotonic() - handle.heard_at > timeout:
+                for _ in dump_stacks(handle):
+                    time.sleep(0.005)
+                raise EnvHung(
+                    f"Env {unit} took more than {timeout:g} s to build. Raise start_timeout if "
+                    f"that is normal.\n{handle.last_words()}".strip(),
+                    (unit,),
+                )
+        if progress is not None:
+            progress(len(found), total)
+    return [found[unit] for unit in range(total)]
+
+
+def check_agreement(found: Sequence[Description], settings: Settings) -> None:
+    mode = settings.mode
+    first = found[0]
+    checked = {id(first.spaces)}
+    for unit, other in enumerate(found):
+        if (other.block is None) != (first.block is None):
+            raise ConfigError("env_fns mixes single and batched envs. Use one kind.")
+        if other.block is not None and other.block[1] is not mode:
+            raise ConfigError(
+                f"Batched env {unit} resets its episodes in {other.block[1]}, and the engine in "
+                f"{mode}. Pass autoreset_mode={other.block[1]}."
+            )
+        if id(other.spaces) not in checked:
+            checked.add(id(other.spaces))
+            if misfit := other.misfit(first.spaces, settings.same_spaces):
+                raise ConfigError(f"Env {unit} {misfit}")
+    if first.block is not None:
+        if mode is AutoresetMode.DISABLED:
+            raise ConfigError("A batched env must reset its own episodes. Turn its autoreset on.")
+        if any(Tree(space).opaque for space in first.spaces):
+            raise ConfigError("A batched env needs spaces made of arrays. Host its envs singly.")

@@ -1,0 +1,325 @@
+"""Notice envs that raise, die, hang or leak, and either raise or bring them back.
+
+A job is never lost: if its env goes away, the job is posted again to the env's next instance,
+which answers with a restart marker or a reset, whichever is owed.
+
+Noticing a fault only adds a task, and `advance` works on the tasks. One that has to wait for a
+process yields instead, so that the other workers, and any event loop, go on.
+"""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+import numpy as np
+import psutil
+from loguru import logger
+
+from plugrl_async._base.processes import explain_exit
+from plugrl_async.errors import EnvError, EnvHung, WorkerDied
+from plugrl_async.vector.delivery import Delivery
+from plugrl_async.vector.parent.handle import Handle
+from plugrl_async.vector.parent.workers import Workers, name_envs
+from plugrl_async.vector.shared.messages import DUMP_SIGNAL
+from plugrl_async.vector.shared.rows import BUILDING, CALLING, RESETTING, STEPPING
+from plugrl_async.vector.source import Fault, Tap, fresh_seed
+from plugrl_async.vector.table import Table
+from plugrl_async.vector.workers import handover
+
+Task = Iterator[None]
+_DOING = {
+    STEPPING: ("step()", "step_timeout"),
+    RESETTING: ("reset()", "reset_timeout"),
+    BUILDING: ("its factory", "start_timeout"),
+    CALLING: ("a call", "reset_timeout"),
+}
+_HEALTHY_STEPS = 100  # these, or one whole episode, clear an env's record of failures
+_WARN_AFTER = 60.0  # seconds, when there is no time limit
+
+
+@dataclass(frozen=True)
+class Limits:
+    step: float | None
+    reset: float | None
+    start: float | None
+    restarts: int | None  # None: a fault raises
+    recycle_episodes: int | None
+    recycle_memory_mb: float | None
+
+    @property
+    def revives(self) -> bool:
+        return self.restarts is not None or bool(self.recycle_episodes or self.recycle_memory_mb)
+
+
+class Supervisor(Tap):
+    def __init__(
+        self,
+        workers: Workers,
+        table: Table,
+        limits: Limits,
+        on_fault: Callable[[Fault], None],
+        on_revived: Callable[[int], None],
+    ) -> None:
+        self.tasks: dict[Any, Task] = {}  # at most one for a unit, and one for a worker
+        self._workers, self._table, self._rows, self._limits = workers, table, table.rows, limits
+        self._on_fault, self._on_revived = on_fault, on_revived
+        table.tracks_ends |= limits.revives and not table.same_step
+        by_phase = (limits.step, limits.reset, limits.start, limits.reset, None, None)
+        self._allowed = np.array([limit or np.inf for limit in by_phase])
+        self._resets: dict[int, bytes] = {}  # the argument of each unit's pending reset job
+        self._seeds: dict[int, tuple[int | None, int]] = {}  # each unit's seed, and rebuilds since
+        self._strikes: dict[int, list[int]] = {}  # unit -> [failures in a row, good steps since]
+        self._episodes: dict[Handle, int] = {}
+        self._moved: set[int] = set()  # envs whose pending result ends an episode elsewhere
+        self._suspects: dict[int, float] = {}
+        self._warned: dict[int, float] = {}
+        self._weigh_at = self._checked_at = 0.0
+
+    def resetting(self, jobs: dict[int, bytes], seeds: Sequence[int | None]) -> None:
+        self._resets |= jobs
+        self._seeds |= {unit: (seeds[unit], 0) for unit in jobs if seeds[unit] is not None}
+
+    def delivered(self, delivery: Delivery) -> None:
+        """Keep score. Returns at once unless there is a score to keep."""
+        if self._resets:
+            self._resets = {i: job for i, job in self._resets.items() if not delivery.mask[i]}
+        if not (self._strikes or self._limits.recycle_episodes):
+            return
+        steps = delivery.steps()
+        ended = set(np.flatnonzero(delivery.ended() & (steps > 0)).tolist())
+        for i, strikes in list(self._strikes.items()):
+            strikes[1] += int(steps[i])
+            if i in ended or strikes[1] >= _HEALTHY_STEPS:
+                del self._strikes[i]
+        if limit := self._limits.recycle_episodes:
+            for owner in [self._workers.owners[i] for i in ended - self._moved]:
+                self._episodes[owner] = episodes = self._episodes.get(owner, 0) + 1
+                if episodes >= limit:
+                    self._recycle(owner, f"after {episodes} episodes")
+            self._moved -= ended
+
+    def advance(self, on_mail: Callable[..., None]) -> None:
+        self._on_mail = on_mail
+        for key, task in list(self.tasks.items()):
+            if self.tasks.get(key) is task and next(task, True):
+                self.tasks.pop(key, None)
+
+    def env_raised(self, unit: int, phase: int, text: str) -> None:
+        self.tasks[unit] = self._blame(unit, f"raised in {_DOING[phase][0]}:\n{text}")
+
+    def env_garbled(self, env_id: int, text: str) -> None:
+        unit = env_id if self._table.heads is None else int(self._table.heads[env_id])
+        self.tasks[unit] = self._reject(unit, text)
+
+    def env_left(self, unit: int) -> None:
+        self.tasks[unit] = self._move(unit)
+
+    def worker_died(self, handle: Handle) -> None:
+        self.tasks.setdefault(handle, self._after_death(handle))
+
+    def check(self, now: float) -> None:
+        for handle in self._workers.handles:
+            if handle.exit_code() is not None:
+                self.worker_died(handle)  # a child of its own may hold its socket open
+        self._check_envs(now)
+        if self._limits.step or self._limits.start:
+            self._check_silence(now)
+        if self._limits.recycle_memory_mb and now >= self._weigh_at:
+            self._weigh_at = now + 0.5
+            for handle in self._workers.current.values():
+                with suppress(psutil.Error):
+                    assert handle.helper is not None
+                    used = psutil.Process(handle.helper.pid).memory_info().rss / 1e6
+                    if used > self._limits.recycle_memory_mb:
+                        self._recycle(handle, f"at {used:.0f} MB")
+
+    def _check_envs(self, now: float) -> None:
+        phases, since = self._rows.phase.copy(), self._rows.since.copy()
+        allowed = self._allowed[phases]
+        slow = (since > 0) & (now - since > np.minimum(allowed, _WARN_AFTER))
+        # Seen twice, so that a run that was suspended and resumed is not taken for hung.
+        before, self._suspects = self._suspects, {i: since[i] for i in slow.nonzero()[0].tolist()}
+        for i, began in self._suspects.items():
+            doing, option = _DOING.get(phases[i], _DOING[CALLING])
+            if before.get(i) == began and now - began > allowed[i]:
+                name = name_envs(self._workers.env_ids[i])
+                what = f"{name} has been in {doing} for more than {allowed[i]:g} s"
+                self._hung(self._workers.owners[i], what, option, [i])
+            elif np.isinf(allowed[i]) and self._warned.get(i) != began:
+                self._warned[i] = began
+                logger.warning(f"Env {i} has been in {doing} for a minute. {option} would end it.")
+
+    def _check_silence(self, now: float) -> None:
+        """Find a worker that has jobs but runs none, such as one that was stopped."""
+        away, self._checked_at = now - self._checked_at > 1.0, now  # busy elsewhere, or suspended
+        running, rows = self._table.running(), self._rows
+        for handle in self._workers.handles:
+            units = self._workers.units_of(handle)
+            limit = self._limits.step if handle.ready else self._limits.start
+            if away or not running[units].any() or rows.since[units].any():
+                handle.heard_at = now
+            elif limit and now - max(handle.heard_at, rows.finished_at[units].max()) > limit:
+                option = "step_timeout" if handle.ready else "start_timeout"
+                what = f"Worker {handle.seat} has not started its jobs in {limit:g} s"
+                self._hung(handle, what, option, units)
+
+    def _hung(self, handle: Handle, what: str, option: str, units: list[int]) -> None:
+        what = f"{what}. Raise {option} if that is normal."
+        self.tasks.setdefault(handle, self._after_hang(handle, what, units))
+
+    def _recycle(self, handle: Handle, why: str) -> None:
+        self.tasks.setdefault(("recycle", handle), self._drain(handle, why))
+
+    def _blame(self, unit: int, what: str) -> Task:
+        ids, owner = self._workers.ids_of([unit]), self._workers.owners[unit]
+        if owner not in self.tasks:  # else it is ending, and our dump signal may be the cause
+            self._judge("exception", EnvError(f"{name_envs(ids)} {what}".strip(), ids), [unit])
+            self._revive(unit, owner)
+        yield from ()
+
+    def _reject(self, unit: int, text: str) -> Task:
+        """Take a result back, once its worker has let go of the rows."""
+        while not self._table.finished[unit]:
+            yield
+        ids = self._workers.env_ids[unit]
+        self._rows.flags[:, ids] = False
+        self._table.finished = self._table.finished & ~self._table.mask_of(ids)
+        yield from self._blame(unit, f"returned a value that the parent cannot unpickle:\n{text}")
+
+    def _move(self, unit: int) -> Task:
+        old = self._workers.owners[unit]
+        if self._holds_ending(unit):
+            self._moved.add(unit)
+        self._revive(unit, self._workers.current[old.seat])
+        if not self._workers.units_of(old):
+            old.tell("close", 0.0)
+        yield from ()
+
+    def _drain(self, handle: Handle, why: str) -> Task:
+        # Without units it is a successor that no env has reached yet.
+        if not (handle.draining or handle in self.tasks) and (
+            units := self._workers.units_of(handle)
+        ):
+            handle.draining = True
+            message = f"Recycling worker {handle.seat} {why}. Its envs move as their episodes end."
+            logger.info(message)
+            self._on_fault(Fault("recycle", self._workers.ids_of(units), message))
+            handle.tell("drain")
+            self._workers.start(handle.seat)
+        yield from ()
+
+    def _after_death(self, handle: Handle) -> Task:
+        workers, rows = self._workers, self._rows
+        workers.mute(handle)
+        yield from _until(lambda: handle.exit_code() is not None, 1.0)
+        if not (units := workers.units_of(handle)) and handle.draining:
+            self._remove(handle)
+            return
+        # Without units it is a successor that no env has reached yet.
+        busy = [unit for unit in units if rows.since[unit]]
+        units = units or [unit for unit in workers.owners if unit in range(rows.size)[handle.span]]
+        during = ", ".join(f"env {i} was in {_DOING[rows.phase[i]][0]}" for i in busy)
+        code, name = handle.exit_code(), name_envs(workers.ids_of(units)).lower()
+        cure = "If nobody sent that, memory ran out: use fewer envs or raise the limit."
+        error = WorkerDied(
+            f"Worker {handle.seat} ({name}) {explain_exit(code)} while "
+            f"{during or 'no env was running'}. {cure if code == -9 else ''}\n"
+            f"{handle.last_words()}".strip(),
+            workers.ids_of(busy or units),
+        )
+        yield from self._replace(handle, "death", error, busy or units)
+
+    def _after_hang(self, handle: Handle, what: str, units: list[int]) -> Task:
+        self._workers.mute(handle)
+        if handle.ready:
+            yield from dump_stacks(handle)
+        error = EnvHung(f"{what}\n{handle.last_words()}".strip(), self._workers.ids_of(units))
+        yield from self._replace(handle, "hang", error, units)
+
+    def _replace(self, handle: Handle, kind: str, error: EnvError, culprits: list[int]) -> Task:
+        workers = self._workers
+        if handle.helper is None:
+            raise error  # a thread cannot be ended
+        handle.helper.begin_kill()
+        yield from _until(lambda: handle.exit_code() is not None, 5.0)  # it writes no more rows
+        self._judge(kind, error, culprits)
+        handle.read(self._on_mail)
+        if workers.current[handle.seat] is handle:
+            workers.start(handle.seat)
+        self._remove(handle)
+        for unit in workers.units_of(handle):
+            self._revive(unit, workers.current[handle.seat])
+
+    def _remove(self, handle: Handle) -> None:
+        self._workers.remove(handle)
+        self._episodes.pop(handle, None)
+
+    def _judge(self, kind: str, error: EnvError, culprits: list[int]) -> None:
+        """Raise unless the culprits have another try."""
+        if self._limits.restarts is None:
+            raise error
+        self._on_fault(Fault(kind, error.env_ids, str(error)))
+        for unit in culprits:
+            failures = self._strikes.get(unit, [0])[0] + 1
+            self._strikes[unit] = [failures, 0]
+            if failures > self._limits.restarts:
+                raise type(error)(
+                    f"Env {unit} failed {failures} times in a row, so restarting does not help. "
+                    f"Mend the cause, or raise max_restarts. The last time: {error}",
+                    error.env_ids,
+                )
+        logger.warning(f"{error}\nRestarting.")
+
+    def _holds_ending(self, unit: int) -> bool:
+        """Whether a job recorded an episode's last step before it was cut short in the reset."""
+        terminated, truncated, _, restarted, _ = self._rows.flags[:, unit]
+        single = self._table.same_step and self._table.heads is None
+        return single and (terminated or truncated) and not restarted
+
+    def _revive(self, unit: int, handle: Handle) -> None:
+        """Give a unit to `handle`, to be rebuilt with a fresh seed, and post its job again."""
+        workers, table, rows = self._workers, self._table, self._rows
+        ids = workers.env_ids[unit]
+        rows.since[unit], rows.phase[unit] = 0.0, STEPPING
+        ended = table.ended[ids]
+        if rows.done[unit] and not table.same_step:
+            ended = rows.terminated[ids] | rows.truncated[ids]
+        base, life = self._seeds.get(unit, (None, 0))
+        self._seeds[unit], workers.owners[unit] = (base, life + 1), handle
+        handle.tell("adopt", unit, fresh_seed(base, life + 1), ended)
+        self._on_revived(unit)
+        if rows.done[unit] or not table.pending[unit]:
+            return
+        self.tasks.pop(unit, None)  # whatever else was wrong with this job
+        if self._holds_ending(unit):
+            table.extras.get(unit, {}).pop("info", None)
+            workers.post_jobs("reopen", {unit: None})
+            return
+        rows.flags[:, ids] = False
+        for i in ids:
+            table.extras[i] = {k: v for k, v in table.extras.get(i, {}).items() if k[0] == "trace"}
+        workers.post_jobs(
+            "reset" if unit in self._resets else "step", {unit: self._resets.get(unit)}
+        )
+
+
+def dump_stacks(handle: Handle) -> Task:
+    """Add where the worker's threads are now to its last words."""
+    if handle.helper is None:
+        for frame in sys._current_frames().values():
+            if handover.__file__ in (stack := "".join(traceback.format_stack(frame))):
+                handle.dump += f"{stack}\n".encode()
+    elif DUMP_SIGNAL is not None:
+        handle.helper.signal(DUMP_SIGNAL)
+        yield from _until(lambda: bool(handle.last_words()), 1.0)
+        yield from _until(lambda: False, 0.05)  # for the rest of it
+
+
+def _until(condition: Callable[[], bool], seconds: float) -> Task:
+    deadline = monotonic() + seconds
+    while not condition() and monotonic() < deadline:
+        yield

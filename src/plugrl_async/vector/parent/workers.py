@@ -1,0 +1,104 @@
+"""The live workers: which one hosts each env, and how to reach them all."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from plugrl_async._base.polling import poller
+from plugrl_async.vector.parent.handle import Handle
+from plugrl_async.vector.parent.launch import Launcher
+from plugrl_async.vector.shared.messages import command
+
+
+class Workers:
+    """A unit is what one factory makes: an env, or a block. Its first env id stands for it."""
+
+    def __init__(
+        self, launcher: Launcher, seats: list[list[int]], bells_will_change: Callable[[], None]
+    ) -> None:
+        self.seats = seats  # the factories of each worker, by their place in `env_fns`
+        self.handles: list[Handle] = []
+        self.current: dict[int, Handle] = {}  # by seat; a recycled worker's successor
+        self.bells: dict[int, Handle] = {}
+        self.backlog: set[Handle] = set()
+        self.owners: dict[int, Handle] = {}  # by unit
+        self.env_ids: dict[int, range] = {}  # by unit
+        self.rendering: set[int] = set()  # seats
+        self._launcher, self._bells_will_change = launcher, bells_will_change
+        self._ranges: Sequence[range] = ()  # by factory
+        self._rows: tuple[Any, ...] = ()
+        self._standing: list[bytes] = []  # what a new worker must be told
+
+    def start(self, seat: int) -> Handle:
+        handle = self.current[seat] = self._launcher.start(seat, self.seats[seat])
+        handle.backlog = self.backlog
+        self.backlog.add(handle)
+        self.handles = [*self.handles, handle]
+        self._listen_to({**self.bells, handle.commands.fileno(): handle})
+        if self._rows:  # it builds each env when that env's first job comes
+            self._brief(handle)
+        return handle
+
+    def share_rows(self, ranges: Sequence[range], *rows: Any) -> None:
+        self._ranges, self._rows = ranges, rows
+        self.env_ids = {ids.start: ids for ids in ranges}
+        for handle in self.handles:
+            self._brief(handle)
+            self.owners |= {ranges[k].start: handle for k in self.seats[handle.seat]}
+
+    def _brief(self, handle: Handle) -> None:
+        seat, ranges = self.seats[handle.seat], self._ranges
+        handle.span = slice(ranges[seat[0]].start, ranges[seat[-1]].stop)
+        units = {k: ranges[k] for k in seat}
+        handle.tell("rows", *self._rows, units, handle.seat in self.rendering)
+        for message in self._standing:
+            handle.post(message)
+
+    def mute(self, handle: Handle) -> None:
+        """Stop sleeping on a worker that is ending, whose bell would never be quiet."""
+        self._listen_to({fd: other for fd, other in self.bells.items() if other is not handle})
+
+    def remove(self, handle: Handle) -> None:
+        self.handles = [other for other in self.handles if other is not handle]
+        handle.end(0.0)
+
+    def _listen_to(self, bells: dict[int, Handle]) -> None:
+        self._bells_will_change()
+        self.bells, self._poll = bells, poller(bells)
+
+    def sleep(self, seconds: float, on_gone: Callable[[Handle], None]) -> None:
+        """Until a bell rings."""
+        for handle in list(self.backlog) if self.backlog else ():
+            handle.push()
+        for fd, _ in self._poll(seconds * 1000):
+            if not self.bells[fd].listen():
+                on_gone(self.bells[fd])
+
+    def tell_all(self, *message: Any) -> None:
+        """Also those that start later."""
+        self._standing.append(data := command(*message))
+        for handle in self.handles:
+            handle.post(data)
+
+    def post_jobs(self, method: str, arguments: dict[int, Any], ticket: int = 0) -> None:
+        """Run a method of each unit's slot."""
+        by_owner: dict[Handle, dict[int, Any]] = {}
+        for unit, argument in arguments.items():
+            by_owner.setdefault(self.owners[unit], {})[unit] = argument
+        for handle, mine in by_owner.items():
+            handle.post(command("jobs", method, mine, ticket=ticket))
+
+    def units_of(self, handle: Handle) -> list[int]:
+        return [unit for unit, owner in self.owners.items() if owner is handle]
+
+    def ids_of(self, units: Sequence[int]) -> tuple[int, ...]:
+        return tuple(i for unit in units for i in self.env_ids[unit])
+
+
+def name_envs(ids: Sequence[int]) -> str:
+    if len(ids) == 1:
+        return f"Env {ids[0]}"
+    if (np.diff(ids) == 1).all():
+        return f"Envs {ids[0]} to {ids[-1]}"
+    return f"Envs {list(ids)}"

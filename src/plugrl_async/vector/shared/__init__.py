@@ -1,0 +1,1 @@
+"""What the parent and its workers both use: the shared rows, and the messages between them."""

@@ -1,0 +1,81 @@
+"""Lay out the results of all envs in memory that the parent and its workers share.
+
+Invariant: an env's rows have one owner. They are the worker's from the moment a job is posted
+until it sets the env's `done` flag, else the parent's, which clears the flags when it takes them.
+
+Env `i` has three observation rows. Rows `2i` and `2i + 1` take turns: the worker writes one while
+the other still shows the last delivered observation. That one is the dummy of a skipped env, and
+it survives the worker's death untorn. Row `2n + i` holds the final observation of an episode.
+"""
+
+import platform
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from plugrl_async._base.spaces import OBJECT, Tree
+from plugrl_async._base.system import tuned
+from plugrl_async.vector.shared.memory import Field
+
+STEPPING, RESETTING, BUILDING, CALLING, CLOSING, CLOSED = range(6)
+
+
+def count(mask: np.ndarray) -> int:
+    """`np.count_nonzero`, at a fraction of its cost in a process that has just woken."""
+    return mask.tobytes().count(1)
+
+
+def _fence() -> None:
+    """No read or write moves past a release that is followed by an acquire."""
+    lock = threading.Lock()
+    lock.acquire()
+    lock.release()
+    lock.acquire()
+
+
+class Rows:
+    """Named arrays, shared or private. `array.data` is a quicker view for single elements."""
+
+    @staticmethod
+    def fields(tree: Tree, size: int) -> list[Field]:
+        return [
+            *(((size,), dtype) for dtype in ("f8", "i4", "f8", "f8", "f8", "u1", "i8", "?")),
+            ((2 * size,), "u1"),
+            ((5, size), "?"),
+            *[((1,), "i8")] * 4,
+            *(((3 * size, *x.shape), x.dtype.str) for x in tree.leaves if not x.opaque),
+        ]
+
+    def __init__(self, tree: Tree, arrays: Sequence[np.ndarray]) -> None:
+        take = iter(arrays).__next__
+        self.reward = take()
+        self.steps = take()  # env steps behind the result
+        self.seconds = take()  # time in the env behind the result
+        self.finished_at = take()
+        self.since = take()  # when the running env call began; 0 if none runs
+        self.phase = take()  # which call that is
+        self.shown = take()  # the row of the last delivered observation
+        self.awaited = take()  # the envs that the parent waits for
+        self.schema = take()  # where each info is, then each final info; 0 if empty or pickled
+        self.flags = take()
+        self.terminated, self.truncated, self.reset_only, self.restarted, self.done = self.flags
+        # The parent sleeps until `needed` of the awaited envs are done, which cannot be while a
+        # worker has more than `slack` jobs left. Both are hints: a missed bell costs one tick.
+        self.needed: Any = take().data
+        self.slack: Any = take().data
+        self.mail: Any = take().data  # set once a worker has sent a message
+        self.closing: Any = take().data  # tells the workers to drop their queues
+        self.size = len(self.reward)
+        # Opaque leaves travel pickled, so their column is private to each process.
+        self.obs = [np.empty(3 * self.size, OBJECT) if x.opaque else take() for x in tree.leaves]
+        # It goes before a write of `done` and after a read. x86 keeps that order by itself.
+        ordered = tuned() and platform.machine() == "x86_64"
+        self.fence: Callable[[], None] | None = None if ordered else _fence
+
+    def final_row(self, env_id: Any) -> Any:
+        return 2 * self.size + env_id
+
+    def enough_done(self) -> bool:
+        return count(self.done & self.awaited) >= self.needed[0]

@@ -1,0 +1,39 @@
+"""What the parent tells every worker about the run, and what a worker tells it about each env."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gymnasium.spaces.utils import is_space_dtype_shape_equiv
+from gymnasium.vector import AutoresetMode
+
+
+@dataclass(frozen=True)
+class Settings:
+    mode: AutoresetMode
+    skipping: bool
+    handover: bool | None
+    own_process: bool
+    same_spaces: bool  # False lets the bounds of the observation spaces differ
+
+
+@dataclass
+class Description:
+    spaces: tuple[Any, Any]  # one env's observation and action space
+    block: tuple[int, AutoresetMode] | None  # a batched env's size and autoreset mode
+    metadata: dict[str, Any]
+    render_mode: str | None
+
+    def misfit(self, spaces: tuple[Any, Any], same: bool) -> str | None:
+        """Why this env cannot use rows that were laid out for env 0's `spaces`."""
+        (obs, action), (first_obs, first_action) = self.spaces, spaces
+        if action != first_action:
+            return (
+                f"has the action space {action}, but env 0 began with {first_action}. All envs "
+                "need the same one."
+            )
+        if obs != first_obs and (same or not is_space_dtype_shape_equiv(obs, first_obs)):
+            return (
+                f"has the observation space {obs}, but env 0 began with {first_obs}. If only the "
+                "bounds differ, pass observation_mode='different'."
+            )
+        return None

@@ -1,0 +1,198 @@
+"""When enough rows are ready, and the two ways to wait for that: asleep, or in an event loop."""
+
+import asyncio
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from time import monotonic
+
+import numpy as np
+
+from plugrl_async.errors import NotReady
+from plugrl_async.vector.shared.rows import count
+from plugrl_async.vector.table import Table
+
+TICK = 0.1  # seconds between health checks
+
+
+def skip_count(skip: float, size: int) -> int:
+    """floor(skip * size), without the float error that makes 0.29 * 100 come to 28."""
+    return math.floor(skip * size + 1e-9)
+
+
+@dataclass(slots=True)
+class Quorum:
+    """The one rule for "enough". Envs whose host is away count only for `at_least`."""
+
+    among: np.ndarray | None = None  # a mask of the envs to look at; None for all
+    leave: int | None = 0  # how many of them may still be running; None for any number
+    at_least: int = 0  # how many of them must have finished
+    max_lag: int | None = None  # an env that has been skipped this often must have finished
+    also: Callable[[], bool] | None = None  # a further condition, whose news rings the bell
+
+    def missing(self, table: Table) -> int:
+        """At least how many more results must arrive."""
+        if self.also is not None and not self.also():
+            return table.size + 1
+        pending, finished = table.pending, table.finished
+        if self.among is not None:
+            pending, finished = pending & self.among, finished & self.among
+        short = self.at_least - count(finished)
+        if self.leave is None:
+            return short
+        running = (
+            pending ^ finished if table.offline is None else ~finished & pending & ~table.offline
+        )
+        if self.max_lag is not None:
+            overdue = self.max_lag <= (0 if table.lag is None else table.lag)
+            short = max(short, count(running & overdue))
+        return max(short, count(running) - self.leave)
+
+
+class Waiting(ABC):
+    table: Table
+
+    def __init__(self) -> None:
+        self.failure: BaseException | None = None
+        self._waiters: dict[asyncio.Future[None], Quorum] = {}
+        self._failed: asyncio.Future[None] | None = None  # while an event loop watches
+        self._watchers = 0
+        self._timer: asyncio.TimerHandle | None = None
+        self._listening: list[int] = []
+
+    @abstractmethod
+    def _absorb(self, sleep: float) -> None:
+        """Sleep on the bells for at most `sleep`, then take in what has arrived."""
+
+    @abstractmethod
+    def _bells(self) -> list[int]:
+        """Descriptors that turn readable when there is something to absorb."""
+
+    def _expect(self, among: np.ndarray | None, short: int) -> bool:
+        """Ask for a bell after `short` more results. False if they are there already."""
+        return True
+
+    def _tick(self) -> float:
+        """The longest sleep before the next `_absorb`."""
+        return TICK
+
+    def absorb(self, sleep: float = 0.0) -> None:
+        if self.failure is not None:
+            raise self.failure
+        self._absorb(sleep)
+
+    @contextmanager
+    def _fatal(self) -> Iterator[None]:
+        """Around what can be neither repeated nor left half done: dealing with faults."""
+        try:
+            yield
+        except BaseException as error:
+            self.failure = error
+            if not isinstance(error, Exception):
+                self.failure = NotReady(
+                    f"{type(error).__name__} came while the engine was dealing with a fault, so it "
+                    "cannot go on. Close it, and make a new one."
+                )
+            raise
+
+    def ready(self, quorum: Quorum, timeout: float | None = None) -> bool:
+        """Wait for the quorum. False if the time ran out."""
+        deadline = None if timeout is None else monotonic() + timeout
+        short = quorum.missing(self.table)
+        while True:
+            sleep = self._tick() if short > 0 and self._expect(quorum.among, short) else 0.0
+            self.absorb(sleep if deadline is None else max(0, min(sleep, deadline - monotonic())))
+            if (short := quorum.missing(self.table)) <= 0:
+                return True
+            if deadline is not None and monotonic() >= deadline:
+                return False
+
+    async def ready_async(self, quorum: Quorum, timeout: float | None = None) -> bool:
+        with self.watched() as failed:
+            loop = failed.get_loop()
+            self._waiters[future := loop.create_future()] = quorum
+            timer = None if timeout is None else loop.call_later(timeout, self._give_up, future)
+            try:
+                self._look()
+                await future
+            finally:
+                del self._waiters[future]
+                if timer is not None:
+                    timer.cancel()
+        if self.failure is not None:
+            raise self.failure
+        return quorum.missing(self.table) <= 0
+
+    @contextmanager
+    def watched(self) -> Iterator[asyncio.Future[None]]:
+        """Keep checking health in the running event loop. Gives a future that a failure ends."""
+        if self._failed is None:
+            self._failed = asyncio.get_running_loop().create_future()
+            self._look_later(self._failed.get_loop())
+        self._watchers += 1
+        try:
+            yield self._failed
+        finally:
+            self._watchers -= 1
+            if not self._watchers:
+                self._stop_watching()
+                self._failed = None
+
+    def look_again(self) -> None:
+        """Tell the coroutines that wait that their quorums, or the pending envs, have changed."""
+        if self._waiters:
+            self._look()
+
+    def _give_up(self, future: asyncio.Future[None]) -> None:
+        self._look()
+        _resolve(future)
+
+    def _look(self, due: bool = False) -> None:
+        """Absorb, wake the waiters that are satisfied, and ask for a bell for the rest."""
+        assert self._failed is not None
+        try:
+            while True:
+                self.absorb()
+                shorts, among = [], self.table.none
+                for future, quorum in self._waiters.items():
+                    if (short := quorum.missing(self.table)) <= 0:
+                        _resolve(future)
+                    elif not future.done():
+                        shorts.append(short)
+                        among = self.table.all if quorum.among is None else among | quorum.among
+                if not shorts or self._expect(among, min(shorts)):
+                    break
+        except Exception as error:
+            self.failure = error  # each waiter raises it
+            self._stop_watching()
+            for future in (*self._waiters, self._failed):
+                _resolve(future)
+            return
+        loop = self._failed.get_loop()
+        if not self._listening:
+            self._listening = self._bells()
+            for fd in self._listening:
+                loop.add_reader(fd, self._look)
+        if due or self._tick() < TICK:
+            self._look_later(loop)
+
+    def _look_later(self, loop: asyncio.AbstractEventLoop) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = loop.call_later(self._tick(), self._look, True)
+
+    def _bells_will_change(self) -> None:
+        while self._listening and self._failed is not None:
+            self._failed.get_loop().remove_reader(self._listening.pop())
+
+    def _stop_watching(self) -> None:
+        self._bells_will_change()
+        if self._timer is not None:
+            self._timer.cancel()
+
+
+def _resolve(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)

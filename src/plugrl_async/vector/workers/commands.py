@@ -1,0 +1,204 @@
+"""A worker: it builds its envs, turns the parent's commands into jobs, and closes its envs."""
+
+import os
+import pickle
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from io import BufferedIOBase
+from itertools import compress
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from plugrl_async._base.spaces import Tree
+from plugrl_async.vector.shared.infos import Layout
+from plugrl_async.vector.shared.memory import Arena, Region
+from plugrl_async.vector.shared.messages import COMMAND, dumps
+from plugrl_async.vector.shared.rows import CLOSED, CLOSING, Rows
+from plugrl_async.vector.shared.settings import Settings
+from plugrl_async.vector.workers.block_slot import BlockSlot
+from plugrl_async.vector.workers.env_slot import EnvSlot
+from plugrl_async.vector.workers.handover import Job, JobRunner
+from plugrl_async.vector.workers.inspection import describe, renders
+from plugrl_async.vector.workers.outbox import InfoWriter, Outbox
+from plugrl_async.vector.workers.slot import Context, Slot, close_env
+
+
+class Worker:
+    def __init__(
+        self,
+        commands: BufferedIOBase,
+        sockets: Sequence[socket.socket],
+        arena: Arena,
+        settings: Settings,
+        factories: Mapping[int, Callable[[], Any]],
+    ) -> None:
+        """`commands` reads the first socket. `factories` has one per unit: an env or a block."""
+        self._read, self._outbox = commands.read, Outbox(*sockets)
+        self._arena, self._settings, self._factories = arena, settings, factories
+        self._built: dict[int, Any] = {}  # by unit, until they have slots
+        self._slots: dict[int, Slot] = {}  # by first env id
+        self._actions: dict[int, list[np.ndarray]] = {}  # this worker's rows of each region
+        self._objects: Sequence[np.ndarray] = ()  # the opaque leaves of the next actions
+        self._ticket = 0
+        self._close_by = 0.0  # once closing: until when running jobs may take
+        self._closing = threading.Lock()
+
+    def run(self) -> None:
+        while not (self._slots or self._close_by):
+            self.read_command()
+        if self._slots:
+            self._jobs.serve()
+        self._close_envs()
+
+    def read_command(self) -> None:
+        header = b""
+        try:
+            header = self._read(COMMAND.size)
+            size, ticket, region, horizon = COMMAND.unpack(header)
+            payload = self._read(size) if size else b""
+            if ticket and ticket == self._ticket:
+                return
+            self._ticket = ticket or self._ticket
+            if region:
+                self._on_step(self._actions[region], horizon, payload)
+            else:
+                name, *arguments = pickle.loads(payload)
+                getattr(self, f"_on_{name}")(*arguments)
+        except Exception:
+            if header:  # else the parent has gone
+                traceback.print_exc()
+            self._on_close(0.0)
+
+    def _on_build(self) -> None:
+        previous = None
+        for unit, factory in self._factories.items():
+            try:
+                env = self._built[unit] = factory()
+                found = describe(env)
+                if previous is not None and found.spaces == previous:
+                    found.spaces = (None, None)  # large Boxes are costly to send
+                else:
+                    previous = found.spaces
+                self._outbox.urgent("built", unit, dumps(found))
+            except BaseException:
+                self._outbox.urgent("unbuilt", unit, traceback.format_exc())
+                return
+
+    def _on_rows(
+        self, spaces: Any, region: Region, blocks: bool, units: dict[int, range], renders: bool
+    ) -> None:
+        """`renders` says that an earlier instance of these envs did."""
+        settings, outbox, tree = self._settings, self._outbox, Tree(spaces[0])
+        self._action_tree, self._blocks = Tree(spaces[1]), blocks
+        self._rows = rows = Rows(tree, self._arena.map(region))
+        self._span = slice(units[min(units)].start, units[max(units)].stop)
+        outbox.flag = rows.mail
+        wanted = settings.skipping if settings.handover is None else settings.handover
+        handover = wanted and len(units) > 1 and not renders
+        self._jobs = JobRunner(self, rows, self._span, outbox.ring, handover)
+        infos = InfoWriter(rows, outbox)
+        self._context = Context(settings, spaces, tree, rows, outbox, infos, self._inspect)
+        for unit, ids in units.items():
+            kind = BlockSlot if blocks else EnvSlot
+            slot = kind(self._context, ids.start, len(ids), self._factories[unit])
+            self._slots[ids.start] = slot
+            self._context.untried.add(ids.start)
+            if unit in self._built:
+                slot.install(self._built.pop(unit))
+        self._steps = [slot.step for slot in self._slots.values()]
+        outbox.urgent("ready")
+
+    def _inspect(self, *envs: Any) -> None:
+        if self._jobs.handover and self._settings.handover is None and renders(envs):
+            self._jobs.handover = False
+            self._outbox.send("renders")
+
+    def inspect_all(self) -> None:
+        self._inspect(*(slot.env for slot in self._slots.values()))
+
+    def _on_step(self, columns: list[np.ndarray], horizon: int, chosen: bytes) -> None:
+        tree, start, slots = self._action_tree, self._span.start, self._slots
+        ids: Any = list(compress(range(start, self._span.stop), chosen)) if chosen else slots
+        if chosen or self._settings.skipping:
+            # In the order they finished, or the same envs would always be last and be skipped.
+            ids = sorted(ids, key=self._rows.finished_at.data.__getitem__)
+        if self._blocks or self._context.untried or self._context.draining:
+            ids = [i for i in ids if i in slots and slots[i].hosted]
+        # Every env gets a private copy of its action, which it may keep or change.
+        if tree.plain and not (horizon or self._blocks):
+            actions, steps = columns[0][0].copy(), self._steps
+            if ids is slots:
+                self._enqueue(zip(ids, steps, actions))
+            else:
+                self._enqueue([(i, steps[i - start], actions[i - start]) for i in ids])
+            return
+        arrays, objects = iter(columns), iter(self._objects)
+        columns = [next(objects if leaf.opaque else arrays) for leaf in tree.leaves]
+        jobs: list[Job] = []
+        for i in ids:
+            rows = slice(i - start, i - start + slots[i].count) if self._blocks else i - start
+            own = [column[: horizon or 1, rows].copy() for column in columns]
+            chunk = own[0] if tree.bare else [tree.nest(leaves) for leaves in zip(*own)]
+            jobs.append((i, slots[i].chunk, chunk) if horizon else (i, slots[i].step, chunk[0]))
+        self._enqueue(jobs)
+
+    def _on_jobs(self, method: str, arguments: dict[int, Any]) -> None:
+        self._enqueue([(i, getattr(self._slots[i], method), a) for i, a in arguments.items()])
+
+    def _enqueue(self, jobs: Iterable[Job]) -> None:
+        runner, untried = self._jobs, self._context.untried
+        if untried and runner.handover:
+            for job in jobs:
+                (runner.main_only if job[0] in untried else runner.queue).append(job)
+        else:
+            runner.queue.extend(jobs)
+
+    def _on_actions(self, number: int, region: Region) -> None:
+        self._actions[number] = [column[:, self._span] for column in self._arena.map(region)]
+
+    def _on_objects(self, columns: Sequence[np.ndarray]) -> None:
+        self._objects = columns
+
+    def _on_schema(self, number: int, layout: Layout, region: Region) -> None:
+        self._context.infos.schemas[layout] = number, self._arena.map(region)
+
+    def _on_adopt(self, first: int, seed: int, ended: np.ndarray) -> None:
+        self._slots[first].adopt(seed, ended)
+
+    def _on_trace(self) -> None:
+        self._context.tracing = True
+
+    def _on_drain(self) -> None:
+        self._context.draining = True
+
+    def report_fault(self, env_id: int) -> None:
+        phase = int(self._rows.phase[env_id])
+        self._slots[env_id].give_up("fault", phase, traceback.format_exc())
+
+    def _on_close(self, grace: float) -> None:
+        self._close_by = monotonic() + grace
+        if self._slots and self._jobs.close(self._close_by)[1]:
+            self._close_envs()  # the main thread is stuck, and any thread is better than none
+
+    def _close_envs(self) -> None:
+        busy = self._jobs.close(self._close_by)[0] if self._slots else ()
+        with self._closing:
+            while self._built:
+                close_env(self._built.popitem()[1])
+            for slot in self._slots.values():
+                if slot.hosted and slot.first not in busy:
+                    slot.enter(CLOSING)
+                    slot.close()
+                    slot.enter(CLOSED)
+        if self._settings.own_process:
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(Exception):
+                    stream.flush()
+            os._exit(0)  # without waiting for a thread that a straggler still holds
+        self._outbox.hang_up()

@@ -1,0 +1,188 @@
+"""Run one env inside a worker, and write its results into its rows."""
+
+import pickle
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from plugrl_async.vector.shared.rows import STEPPING
+from plugrl_async.vector.workers.slot import Context, Slot
+
+
+class EnvSlot(Slot):
+    def __init__(self, context: Context, first: int, count: int, build: Callable[[], Any]) -> None:
+        super().__init__(context, first, count, build)
+        rows, tree = context.rows, context.tree
+        self._final = rows.final_row(first)
+        self._views = {
+            row: [column[row, ...] for column in rows.obs]
+            for row in (2 * first, 2 * first + 1, self._final)
+        }
+        self._nested = {row: tree.nest(views) for row, views in self._views.items()}
+        self._dtype: Any = tree.plain and tree.plain[0]
+        self._shape = tree.leaves[0].shape
+        cells: Any = [a.data for a in (rows.reward, rows.steps, rows.schema, rows.flags)]
+        self._reward, self._steps, self._schema, self._flags = cells
+        self._aim: Callable[[Any], None] | None = None
+
+    def install(self, env: Any) -> None:
+        super().install(env)
+        # Looked up on the class: a wrapper that forwards attributes must not opt in by accident.
+        opted_in = hasattr(type(env), "set_observation_buffer") and not self.context.tree.opaque
+        self._aim = env.set_observation_buffer if opted_in else None
+
+    def step(self, action: Any) -> bool:
+        if self._detour:
+            return self._instead_of_step()
+        i = self.first
+        row = self._shown[i] ^ 1
+        if self._aim is not None:
+            self._aim(self._nested[row])
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        try:
+            self._reward[i] = reward
+        except TypeError:
+            self._reward[i] = _number(reward)
+        self._steps[i] = 1
+        if terminated or truncated:
+            return self._end_episode(obs, terminated, truncated, info)
+        self._write(row, obs, i, info)
+        return True
+
+    def chunk(self, actions: Sequence[Any]) -> bool:
+        if self._detour:
+            return self._instead_of_step()
+        i, total, context = self.first, 0.0, self.context
+        row = self._shown[i] ^ 1
+        for steps, action in enumerate(actions, 1):
+            if self._aim is not None:
+                self._aim(self._nested[row])
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            total += _number(reward)
+            if terminated or truncated or steps == len(actions):
+                break
+            if context.tracing:
+                self._write(row, obs, i, None)
+                leaves = [view[()] for view in self._views[row]]
+                context.outbox.part(i, ("trace", steps), (leaves, _number(reward)))
+            self.enter(STEPPING)  # the time limit is per env step
+        if context.tracing and steps > 1:
+            context.outbox.part(i, "last_reward", _number(reward))
+        self._reward[i], self._steps[i] = total, steps
+        if terminated or truncated:
+            return self._end_episode(obs, terminated, truncated, info)
+        self._write(row, obs, i, info)
+        return True
+
+    def reset(self, request: bytes | None) -> bool:
+        seeds, options = pickle.loads(request) if request else ([None], None)
+        if self.context.draining and self._leaves():
+            return False
+        self.reopen(seeds[0], options)
+        self._reward[self.first] = self._steps[self.first] = 0
+        self.context.rows.reset_only[self.first] = True
+        return True
+
+    def reopen(self, seed: int | None = None, options: Any = None) -> bool:
+        """Begin an episode. As a job, it follows a last step that another instance recorded."""
+        seed = self._begin_reset(seed)
+        row = self._shown[self.first] ^ 1
+        if self._aim is not None:
+            self._aim(self._nested[row])
+        # Only what was given, for native envs whose reset lacks one keyword or the other.
+        given: dict[str, Any] = {} if seed is None else {"seed": seed}
+        if options is not None:
+            given["options"] = options
+        result = self.env.reset(**given)
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            raise TypeError(f"reset() must return (observation, info), not {type(result)}.")
+        self._write(row, result[0], self.first, result[1])
+        self._ended = False
+        self._end_reset(bool(given))
+        return True
+
+    def _end_episode(self, obs: Any, terminated: Any, truncated: Any, info: Any) -> bool:
+        i, context = self.first, self.context
+        if self._same_step:
+            self._write(self._final, obs, context.rows.size + i, info)
+        else:
+            self._write(self._shown[i] ^ 1, obs, i, info)
+            self._ended = self._detour = True
+        # With these set, the parent keeps this step even if the reset after it fails.
+        self._flags[0, i], self._flags[1, i] = terminated, truncated
+        if not self._same_step:
+            return True
+        return not (context.draining and self._leaves()) and self.reopen()
+
+    def _instead_of_step(self) -> bool:
+        if self._ended:
+            return self.reset(None)
+        i, rows = self.first, self.context.rows
+        if self._same_step:
+            self.reopen()
+            self._schema[rows.size + i] = 0
+        else:
+            self._build()
+            self.enter(STEPPING)
+            self._schema[i], self._ended = 0, True
+        self._reward[i] = self._steps[i] = 0
+        rows.restarted[i] = rows.truncated[i] = True
+        self.context.outbox.send("marker", i)
+        return True
+
+    def _leaves(self) -> bool:
+        """Give the env up to the successor, unless this thread is not the one to close it."""
+        if threading.get_ident() != self.context.main_thread:
+            return False
+        self.close()
+        self.hosted = False
+        self.give_up("left")
+        return True
+
+    def _write(self, row: int, obs: Any, record: int, info: Any) -> None:
+        if type(obs) is ndarray and obs.dtype is self._dtype and obs.shape == self._shape:
+            self._nested[row][...] = obs
+        elif obs is not self._nested[row]:  # else the env wrote straight into its row
+            self._write_leaves(row, obs)
+        if info:
+            self.context.infos.write(record, info)
+        else:
+            self._schema[record] = 0
+
+    def _write_leaves(self, row: int, obs: Any) -> None:
+        for k, (leaf, view) in enumerate(zip(self.context.tree.leaves, self._views[row])):
+            value = leaf.pick(obs, "observation")
+            if type(value) is ndarray and value.dtype is leaf.dtype and value.shape == leaf.shape:
+                view[...] = value
+            elif leaf.opaque:
+                view[()] = value
+                self.context.outbox.part(self.first, ("object", k, row), value)
+            else:
+                view[...] = leaf.convert(value, "observation")
+
+    def _do(self, verb: str, name: str, args: Any, kwargs: Any) -> list[Any]:
+        env = self.env
+        if verb == "wrapped":
+            while not isinstance(env, args[0]) and hasattr(env, "env"):
+                env = env.env
+            return [isinstance(env, args[0])]
+        if verb == "set":
+            getattr(env, "set_wrapper_attr", env.__setattr__)(name, args[0])
+            return [None]
+        value = (
+            env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)
+        )
+        if verb == "has":
+            return [True]
+        return [value(*args, **kwargs) if verb == "call" and callable(value) else value]
+
+
+def _number(reward: Any) -> float:
+    if type(reward) is float:
+        return reward
+    if np.size(reward) != 1 or np.asarray(reward).dtype.kind not in "biuf":
+        raise TypeError(f"The reward must be one number, not {reward!r}.")
+    return float(np.asarray(reward).reshape(()))

@@ -1,0 +1,174 @@
+"""Work through a worker's jobs, passing the queue to another thread when one job overruns.
+
+Invariant: only the thread whose turn it is takes from the queue, and reads commands once that is
+empty. A thread that loses its turn finishes its job and waits. Two threads never hold the same
+env, because the parent posts no job for an env until its last one is done.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+from time import monotonic, sleep
+from typing import Any, Protocol
+
+from plugrl_async.vector.shared.rows import CALLING, Rows
+from plugrl_async.vector.workers.alarm import make_alarm
+
+Job = tuple[int, Callable[[Any], bool], Any]
+"""An env's id, a method of its slot that returns whether there is a result, and the argument."""
+
+MAX_THREADS = 64
+_OVERRUN = 2.5  # times the usual step
+_FIRST_PATIENCE = 0.5  # before any step has been timed
+_MIN_PATIENCE = 0.0004
+_CALM_PATIENCE = 0.003  # while no straggler has been seen: setting the alarm often is not free
+_ALERT_FOR = 5.0  # seconds after a straggler
+_SELDOM = 0.02
+
+
+class Owner(Protocol):
+    def read_command(self) -> None: ...
+    def report_fault(self, env_id: int) -> None: ...
+    def inspect_all(self) -> None: ...
+
+
+class _Thread:
+    def __init__(self) -> None:
+        self.working = False
+        self.env_id = 0  # of its latest job
+        self.wake: SimpleQueue[None] = SimpleQueue()
+
+
+class JobRunner:
+    def __init__(
+        self, owner: Owner, rows: Rows, span: slice, ring: Callable[[], None], handover: bool
+    ) -> None:
+        self.queue: deque[Job] = deque()
+        self.main_only: deque[Job] = deque()  # for the thread that builds and closes the envs
+        self.handover = handover  # may be turned off later
+        self._owner, self._rows, self._span, self._ring = owner, rows, span, ring
+        self._cells: Any = [a.data for a in (rows.since, rows.seconds, rows.finished_at, rows.done)]
+        self._lock = threading.Lock()  # guards the turn, and each thread's `working`
+        self._turn = self._main = _Thread()
+        self._threads = [self._main]
+        self._closed = False
+        self._usual = self._alert_until = self._learn_at = 0.0
+        self._patience = _FIRST_PATIENCE
+        self._alarm = make_alarm()
+        if handover:
+            threading.Thread(target=self._watch, daemon=True).start()
+
+    def serve(self, me: _Thread | None = None) -> None:
+        """Until `close`. The main thread gives no argument."""
+        main = self._main
+        me = me or main
+        while not self._closed:
+            with self._lock:
+                if me is self._turn is not main and not (main.working and self.handover):
+                    self._give_turn(main)
+                jobs = self.main_only if me is main and self.main_only else self.queue
+                my_turn = self._turn is me
+                me.working = bool(jobs) and (my_turn or jobs is self.main_only)
+            if me.working:
+                self._work(me, jobs)
+            elif my_turn:
+                self._owner.read_command()
+            else:
+                me.wake.get()
+        me.working = False
+
+    def close(self, deadline: float) -> tuple[set[int], bool]:
+        """Wait for the jobs that run. Returns the envs that are left, and if main has one."""
+        self._closed = True
+        self._drop_jobs()
+        self._alarm.arm(0)
+        for thread in self._threads:
+            thread.wake.put(None)
+        while (busy := [t for t in self._threads if t.working]) and monotonic() < deadline:
+            sleep(0.005)
+        return {thread.env_id for thread in busy}, self._main in busy
+
+    def _work(self, me: _Thread, jobs: deque[Job]) -> None:
+        since, seconds, finished_at, done = self._cells
+        rows, pop, any_turn = self._rows, jobs.popleft, jobs is self.main_only
+        fence, slack = rows.fence, rows.slack
+        now = began = chores_at = monotonic()
+        while jobs and (self._turn is me or any_turn):
+            if now >= chores_at:
+                chores_at = self._chores(now)
+            try:
+                i, method, argument = pop()
+            except IndexError:
+                break
+            me.env_id = i
+            since[i] = began = now
+            try:
+                finished = method(argument)
+            except BaseException:  # sys.exit() in an env is a fault too
+                self._owner.report_fault(i)
+                finished = False
+            now = monotonic()
+            if finished:
+                since[i], seconds[i], finished_at[i] = 0.0, now - began, now
+                if fence:
+                    fence()
+                done[i] = True  # last: from here on the rows are the parent's
+                if len(jobs) <= slack[0] and rows.enough_done():
+                    slack[0] = -1  # one bell is enough
+                    self._ring()
+        if self._turn is not me and now - began > 3 * max(_CALM_PATIENCE, _OVERRUN * self._usual):
+            self._alert_until = now + _ALERT_FOR
+
+    def _chores(self, now: float) -> float:
+        """What need not be done before every job. Returns when it is due again."""
+        if self._rows.closing[0]:
+            self._drop_jobs()
+        if not self.handover:
+            return now + _SELDOM
+        if now >= self._learn_at:
+            self._learn(now)
+        self._alarm.arm(1.5 * self._patience)
+        return now + self._patience / 2 if self._usual else now
+
+    def _learn(self, now: float) -> None:
+        """The usual step is the median of each env's latest, which stragglers do not move."""
+        steps, seconds = self._rows.steps[self._span].tolist(), self._rows.seconds[self._span]
+        if times := sorted([t / n for t, n in zip(seconds.tolist(), steps) if t and n]):
+            if not self._usual:
+                self._owner.inspect_all()  # an env may make its GL context in its first step
+            self._usual, self._learn_at = times[(len(times) - 1) // 2], now + 5 * _SELDOM
+            least = _MIN_PATIENCE if now < self._alert_until else _CALM_PATIENCE
+            self._patience = max(least, _OVERRUN * self._usual)
+
+    def _drop_jobs(self) -> None:
+        self.queue.clear()
+        self.main_only.clear()
+
+    def _watch(self) -> None:
+        while not self._closed:
+            self._alarm.wait()
+            with self._lock:
+                i, now = self._turn.env_id, monotonic()
+                if not (self.handover and self._turn.working) or self._rows.phase[i] == CALLING:
+                    continue  # a call sets no `done`, so the env's next job may be queued already
+                if (left := (self._rows.since[i] or now) + self._patience - now) > 0:
+                    self._alarm.arm(left)
+                elif not self._closed:
+                    self._hand_over()
+
+    def _hand_over(self) -> None:
+        spare = next((thread for thread in self._threads if not thread.working), None)
+        if spare is None and len(self._threads) < MAX_THREADS:
+            self._threads.append(spare := _Thread())
+            threading.Thread(target=self.serve, args=(spare,), daemon=True).start()
+        if spare is None:
+            self._alarm.arm(_SELDOM)
+            return
+        if not self._usual:  # perhaps every step takes this long
+            self._patience *= 2
+        self._give_turn(spare)
+
+    def _give_turn(self, thread: _Thread) -> None:
+        self._turn = thread
+        thread.wake.put(None)

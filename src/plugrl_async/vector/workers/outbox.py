@@ -1,0 +1,91 @@
+"""A worker's line to the parent: a bell that wakes it, and mail for what has no shared row.
+
+Invariant: the mail of a result is sent before its env is marked done.
+"""
+
+import socket
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from plugrl_async._base.polling import wait_writable
+from plugrl_async.vector.shared import messages
+from plugrl_async.vector.shared.infos import Layout, fields_of, layout_of
+from plugrl_async.vector.shared.rows import Rows
+
+_DONT_WAIT = getattr(socket, "MSG_DONTWAIT", 0)
+_MAX_LAYOUTS = 256  # an info whose shape always changes must not fill the memory
+
+
+class Outbox:
+    def __init__(self, bell: socket.socket, mail: socket.socket) -> None:
+        self._bell, self._mail = bell, mail
+        mail.setblocking(False)
+        self._lock = threading.Lock()
+        self.flag: Any = [0]  # `Rows.mail`, once there are rows
+
+    def ring(self) -> None:
+        try:  # noqa: SIM105 (`suppress` would double the cost)
+            self._bell.send(messages.BELL, _DONT_WAIT)
+        except OSError:  # it is full of bells already, or the parent has gone
+            pass
+
+    def send(self, *message: Any) -> None:
+        """Mail that can wait until the parent wakes."""
+        data = memoryview(messages.mail(*message))
+        with self._lock, suppress(OSError):  # the reader of commands finds out that it has gone
+            while True:
+                with suppress(BlockingIOError):
+                    data = data[self._mail.send(data) :]
+                self.flag[0] = 1
+                if not data:
+                    return
+                self.ring()
+                wait_writable(self._mail)
+
+    def urgent(self, *message: Any) -> None:
+        self.send(*message)
+        self.ring()
+
+    def hang_up(self) -> None:
+        with suppress(OSError):
+            self._bell.shutdown(socket.SHUT_WR)
+
+    def part(self, env_id: int, key: Any, value: Any) -> None:
+        """A part of an env's result; see `Extras`."""
+        self.send("part", env_id, key, messages.dumps(value))
+
+
+class InfoWriter:
+    """Pickles infos until the parent has made a schema for their layout, if it can have one."""
+
+    def __init__(self, rows: Rows, outbox: Outbox) -> None:
+        self._size, self._outbox = rows.size, outbox
+        self._numbers: Any = rows.schema.data
+        self.schemas: dict[Layout, tuple[int, Any]] = {}  # the number, or 0, and the columns
+
+    def write(self, record: int, info: Mapping[str, Any] | None) -> None:
+        self._numbers[record] = 0
+        if not info:
+            return
+        leaves: list[Any] = []
+        layout = layout_of(info, leaves)
+        number, columns = self.schemas.get(layout) or self._ask_for(layout)
+        try:
+            for column, value in zip(columns, leaves):
+                column[record] = value
+        except OverflowError:  # an int beyond 64 bits
+            number = 0
+        if number:
+            self._numbers[record] = number
+        else:
+            final, env_id = divmod(record, self._size)
+            self._outbox.part(env_id, "final_info" if final else "info", dict(info))
+
+    def _ask_for(self, layout: Layout) -> tuple[int, Any]:
+        if len(self.schemas) < _MAX_LAYOUTS:
+            self.schemas.setdefault(layout, (0, ()))
+            if fields_of(layout, self._size) is not None:
+                self._outbox.send("layout", layout)
+        return 0, ()

@@ -1,0 +1,142 @@
+"""What a single env and a block of envs have in common inside a worker.
+
+A job method writes a result into the rows and returns True, or returns False if it has none.
+"""
+
+import pickle
+import random
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from plugrl_async._base.spaces import Tree
+from plugrl_async.vector.shared import messages
+from plugrl_async.vector.shared.rows import BUILDING, CALLING, RESETTING, STEPPING, Rows
+from plugrl_async.vector.shared.settings import Settings
+from plugrl_async.vector.workers.inspection import describe
+from plugrl_async.vector.workers.outbox import InfoWriter, Outbox
+
+
+@dataclass
+class Context:
+    """What all slots of a worker share."""
+
+    settings: Settings
+    spaces: tuple[Any, Any]
+    tree: Tree
+    rows: Rows
+    outbox: Outbox
+    infos: InfoWriter
+    inspect: Callable[[Any], None]  # turns hand-over off if the env renders
+    main_thread: int = field(default_factory=threading.get_ident)
+    untried: set[int] = field(default_factory=set)  # envs not yet known to be safe to hand over
+    tracing: bool = False  # report every step of a chunk
+    draining: bool = False  # give envs up at their next reset
+
+
+def close_env(env: Any) -> None:
+    try:
+        getattr(env, "close", bool)()
+    except BaseException:  # the others must still be closed
+        traceback.print_exc()
+
+
+class Slot:
+    def __init__(self, context: Context, first: int, count: int, build: Callable[[], Any]) -> None:
+        self.context, self.first, self.count = context, first, count
+        self.env: Any = None
+        self.hosted = False  # while a worker is recycled, it and its successor each have a slot
+        self._factory = build
+        self._same_step = context.settings.mode is AutoresetMode.SAME_STEP
+        self._since: Any = context.rows.since.data
+        self._phase: Any = context.rows.phase.data
+        self._shown: Any = context.rows.shown.data
+        self._stale = False  # the env must be built anew
+        self._seed: int | None = None  # for the first reset of a rebuilt env
+        self._detour = False  # the next step is a reset or a marker
+        self._ended: Any = False
+
+    def install(self, env: Any) -> None:
+        self.env, self.hosted, self._stale = env, True, False
+        if self.context.settings.handover:
+            self.context.untried.discard(self.first)
+        self.context.inspect(env)
+
+    def adopt(self, seed: int, ended: np.ndarray) -> None:
+        """Take on an env whose last instance is gone or broken. It is built when first needed."""
+        self._seed, self._ended = seed, ended
+        self.hosted = self._stale = self._detour = True
+        self.context.untried.add(self.first)
+
+    def close(self) -> None:
+        env, self.env = self.env, None
+        close_env(env)
+
+    def step(self, action: Any) -> bool:
+        raise NotImplementedError
+
+    def chunk(self, actions: Sequence[Any]) -> bool:
+        raise NotImplementedError
+
+    def call(self, request: tuple[int, bytes]) -> bool:
+        self._build()
+        self.enter(CALLING)
+        try:
+            worked, value = True, messages.dumps(self._do(*pickle.loads(request[1])))
+        except Exception:
+            worked, value = False, messages.dumps(traceback.format_exc())
+        self.context.inspect(self.env)
+        self.give_up("reply", request[0], worked, value)
+        return False
+
+    def _do(self, verb: str, name: str, args: Any, kwargs: Any) -> list[Any]:
+        """Return one value per row."""
+        raise NotImplementedError
+
+    def enter(self, phase: int) -> None:
+        self._since[self.first] = monotonic()  # first, or the old start meets the new limit
+        self._phase[self.first] = phase
+
+    def give_up(self, kind: str, *details: Any) -> None:
+        """End a job with a message instead of a result."""
+        self._since[self.first], self._phase[self.first] = 0.0, STEPPING
+        self.context.outbox.urgent(kind, self.first, *details)
+
+    def _build(self) -> None:
+        if not self._stale:
+            return
+        self.enter(BUILDING)
+        self.close()
+        self.env = self._factory()
+        found = describe(self.env)
+        if misfit := found.misfit(self.context.spaces, self.context.settings.same_spaces):
+            raise TypeError(f"The rebuilt env {misfit}")
+        if (found.block or (1,))[0] != self.count:
+            raise TypeError(f"The rebuilt env must have {self.count} rows, as it had at first.")
+        self.install(self.env)
+
+    def _begin_reset(self, seed: Any) -> Any:
+        self._build()
+        self.enter(RESETTING)
+        seed, self._seed = self._seed if seed is None else seed, None
+        if seed is not None and self.context.settings.own_process:
+            # For envs that draw from the global generators. Scrambled, so that these streams
+            # differ from any that the env derives from the same seed.
+            state = np.random.SeedSequence([seed, 1]).generate_state(2)
+            np.random.seed(state[0])
+            random.seed(int(state[1]))
+        return seed
+
+    def _end_reset(self, had_arguments: bool) -> None:
+        context = self.context
+        if had_arguments or self.first in context.untried:
+            context.inspect(self.env)
+            context.untried.discard(self.first)
+        self._detour = False
+        self.enter(STEPPING)
