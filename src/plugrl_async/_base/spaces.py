@@ -93,7 +93,7 @@ class Tree:
     def columns(self, batch: Any, root: str, lead: tuple[int, ...]) -> list[np.ndarray]:
         """Check a nested batch, and return one array per leaf with the leading shape `lead`."""
         if type(batch) is np.ndarray and (plain := self.plain):  # noqa: SIM102
-            if batch.dtype is plain[0] and batch.shape == lead + plain[1]:
+            if batch.dtype == plain[0] and batch.shape == lead + plain[1]:
                 return [batch]
         return [
             _objects(leaf.pick(batch, root), lead, leaf.name(root))

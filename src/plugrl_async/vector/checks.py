@@ -1,6 +1,7 @@
 """Check what callers pass to a vector env, before anything changes."""
 
 import operator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -38,18 +39,21 @@ def env_id_array(env_ids: Any, size: int) -> np.ndarray:
     if env_ids is None:
         return np.arange(size)
     ids = np.asarray(env_ids)
-    listed = ids.tolist()
     if ids.ndim != 1 or (
         ids.size
         and (
             ids.dtype.kind not in "iu"
-            or min(listed) < 0
-            or max(listed) >= size
-            or len(set(listed)) != len(listed)
+            or len(listed := set(ids.tolist())) != len(ids)
+            or not listed <= _ids_below(size)
         )
     ):
         raise InvalidAction(f"env_ids must be distinct integers from 0 to {size - 1}, not {ids}.")
     return ids.astype(np.intp)
+
+
+@lru_cache(8)
+def _ids_below(size: int) -> frozenset[int]:
+    return frozenset(range(size))
 
 
 def seed_list(seed: Any, size: int) -> list[int | None]:

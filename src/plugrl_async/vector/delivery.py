@@ -21,27 +21,31 @@ class Delivery:
         rows = table.rows
         self.table, self.rows = table, rows
         self.mask = mask = table.finished if among is None else table.finished & among
-        self.whole = 0 not in mask.tobytes()
+        self.whole = 0 not in (chosen := mask.tobytes())
         self.extras: Extras = table.extras
         if self.whole:
-            self.flags = rows.flags.copy()
-            uninterrupted(self._release, rows.shown ^ 1, table.none, table.none, {})
+            flags = rows.flags.copy()
+            uninterrupted(self._release, None, rows.shown ^ 1, table.none, table.none, {})
         else:
-            self.flags, kept = rows.flags & mask, {}
+            # Repeated by hand: NumPy's broadcasting costs a cold parent several microseconds.
+            each = np.ndarray(rows.flags.shape, bool, chosen * len(rows.flags))
+            flags, kept = rows.flags & each, {}
             if self.extras:
                 kept = {i: extra for i, extra in self.extras.items() if not mask[i]}
                 self.extras = {i: extra for i, extra in self.extras.items() if mask[i]}
             left = table.none if among is None else table.finished ^ mask
-            uninterrupted(self._release, rows.shown ^ mask, table.pending ^ mask, left, kept)
-        self.terminated, self.truncated, self.reset_only, self.restarted, _ = self.flags
+            shown = rows.shown ^ mask.astype(np.int64)
+            uninterrupted(self._release, each, shown, table.pending ^ mask, left, kept)
+        self.flags, self.terminated, self.truncated = flags, flags[0], flags[1]
+        self.reset_only, self.restarted = flags[2], flags[3]
 
-    def _release(self, shown: Any, pending: Any, finished: Any, extras: Extras) -> None:
+    def _release(self, each: Any, shown: Any, pending: Any, finished: Any, extras: Extras) -> None:
         table, rows = self.table, self.rows
-        if self.whole:
+        if each is None:
             rows.flags.fill(False)
         else:
-            np.copyto(rows.flags, False, where=self.mask)  # the workers write the other columns
-        rows.shown[:] = shown
+            rows.flags[each] = False  # and no others, which the workers may be writing
+        rows.shown[...] = shown
         table.pending, table.finished, table.extras = pending, finished, extras
 
     def ids(self) -> np.ndarray:
@@ -50,7 +54,10 @@ class Delivery:
         return ids[self.rows.finished_at[ids if heads is None else heads[ids]].argsort(0, "stable")]
 
     def _own(self, column: np.ndarray) -> np.ndarray:
-        return column.copy() if self.whole else np.where(self.mask, column, 0)
+        own = column.copy()
+        if not self.whole:
+            own[~self.mask] = 0
+        return own
 
     def rewards(self) -> np.ndarray:
         return self._own(self.rows.reward)

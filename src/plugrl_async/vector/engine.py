@@ -8,7 +8,7 @@ import gymnasium
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces
 
-from plugrl_async._base.system import usable_cores
+from plugrl_async._base.system import tuned, usable_cores
 from plugrl_async.errors import ConfigError
 from plugrl_async.vector.checks import check_skipping
 from plugrl_async.vector.env import SkippingVectorEnv
@@ -95,6 +95,7 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv):
             skipping=skip > 0,
             handover=False if max_concurrency else handover,
             own_process=own_process,
+            core_each=own_process and tuned() and self.num_workers <= cores,
             same_spaces=observation_mode == "same",
         )
         limits = Limits(

@@ -169,7 +169,7 @@ class SkippingVectorEnv(VectorEnv):
         self._state = _INTERRUPTED
         delivery = source.take(None, max_lag is not None)
         rewards, terminated, truncated = delivery.rewards(), delivery.terminated, delivery.truncated
-        valid = delivery.mask.copy()
+        valid = delivery.flags[4]
         infos = self._infos(delivery, None, valid, delivery.reset_only, delivery.restarted)
         if self._outputs:
             results = {"rewards": rewards, "terminated": terminated, "truncated": truncated}
@@ -237,10 +237,10 @@ class SkippingVectorEnv(VectorEnv):
         self._state = _INTERRUPTED
         delivery = self.source.take(among)
         ids = delivery.ids()
-        terminated, truncated, reset_only, restarted, valid = delivery.flags.take(ids, 1)
-        infos = self._infos(delivery, ids, valid, reset_only, restarted)
+        flags = delivery.flags.take(ids, 1)
+        infos = self._infos(delivery, ids, flags[4], flags[2], flags[3])
         obs = table.tree.nest_batch(table.gather(rows.shown[ids]))
-        batch = Batch(ids, obs, rows.reward[ids], terminated, truncated, infos, rows.steps[ids])
+        batch = Batch(ids, obs, rows.reward[ids], flags[0], flags[1], infos, rows.steps[ids])
         self._state = None
         return batch
 

@@ -39,16 +39,15 @@ class Quorum:
         pending, finished = table.pending, table.finished
         if self.among is not None:
             pending, finished = pending & self.among, finished & self.among
-        short = self.at_least - count(finished)
+        done = count(finished)
         if self.leave is None:
-            return short
-        running = (
-            pending ^ finished if table.offline is None else ~finished & pending & ~table.offline
-        )
-        if self.max_lag is not None:
-            overdue = self.max_lag <= (0 if table.lag is None else table.lag)
-            short = max(short, count(running & overdue))
-        return max(short, count(running) - self.leave)
+            return self.at_least - done
+        if table.offline is None and self.max_lag is None:
+            return max(self.at_least, count(pending) - self.leave) - done
+        running = pending & ~(finished if table.offline is None else finished | table.offline)
+        lag = 0 if table.lag is None else table.lag
+        overdue = 0 if self.max_lag is None else count(running & (lag >= self.max_lag))
+        return max(self.at_least - done, count(running) - self.leave, overdue)
 
 
 class Waiting(ABC):

@@ -20,6 +20,7 @@ from plugrl_async.vector.shared.memory import Arena
 from plugrl_async.vector.shared.settings import Settings
 from plugrl_async.vector.workers import main
 from plugrl_async.vector.workers.commands import Worker
+from plugrl_async.vector.workers.inbox import Inbox
 
 _DESCRIPTORS_PER_WORKER = 5
 
@@ -77,8 +78,8 @@ class Launcher:
 
 
 def _run_thread(commands: socket.socket, mail: socket.socket, arena: Arena, *rest: Any) -> None:
-    with commands, mail, commands.makefile("rb") as reader, closing(arena):
-        Worker(reader, (commands, mail), arena, *rest).run()
+    with commands, mail, closing(arena):
+        Worker(Inbox(commands), mail, arena, *rest).run()
 
 
 def _pickle_factories(factories: Sequence[Callable[[], Any]]) -> list[bytes]:

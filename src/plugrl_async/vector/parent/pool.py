@@ -98,10 +98,10 @@ class Pool(Source):
         key = (1 << (horizon - 1).bit_length() if horizon else 1, *[c.dtype for c in columns])
         region, targets = self._regions.get(key) or self._add_region(key)
         for target, column in zip(targets, columns):
-            if everyone:
-                target[: horizon or 1] = column
+            if horizon:
+                target[:horizon, ids] = column
             else:
-                target[slice(horizon) if horizon else 0, ids] = column
+                target[0][... if everyone else ids] = column
         if everyone:
             message = COMMAND.pack(0, self._ticket, region, horizon)
             for handle in handles:
@@ -164,7 +164,7 @@ class Pool(Source):
     def _expect(self, among: np.ndarray | None, short: int) -> bool:
         table, rows = self.table, self.table.rows
         finished = count(table.finished)
-        rows.awaited[:] = True if among is None else among
+        rows.awaited[...] = table.all if among is None else among
         rows.needed[0] = short + (finished if among is None else count(table.finished & among))
         rows.slack[0] = count(table.pending) - finished - short
         return not rows.enough_done()

@@ -13,6 +13,7 @@ class Settings:
     skipping: bool
     handover: bool | None
     own_process: bool
+    core_each: bool  # every worker is a process with a core to itself
     same_spaces: bool  # False lets the bounds of the observation spaces differ
 
 

@@ -8,7 +8,6 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from io import BufferedIOBase
 from itertools import compress
 from time import monotonic
 from typing import Any
@@ -18,12 +17,13 @@ import numpy as np
 from plugrl_async._base.spaces import Tree
 from plugrl_async.vector.shared.infos import Layout
 from plugrl_async.vector.shared.memory import Arena, Region
-from plugrl_async.vector.shared.messages import COMMAND, dumps
+from plugrl_async.vector.shared.messages import dumps
 from plugrl_async.vector.shared.rows import CLOSED, CLOSING, Rows
 from plugrl_async.vector.shared.settings import Settings
 from plugrl_async.vector.workers.block_slot import BlockSlot
 from plugrl_async.vector.workers.env_slot import EnvSlot
 from plugrl_async.vector.workers.handover import Job, JobRunner
+from plugrl_async.vector.workers.inbox import Inbox
 from plugrl_async.vector.workers.inspection import describe, renders
 from plugrl_async.vector.workers.outbox import InfoWriter, Outbox
 from plugrl_async.vector.workers.slot import Context, Slot, close_env
@@ -32,14 +32,15 @@ from plugrl_async.vector.workers.slot import Context, Slot, close_env
 class Worker:
     def __init__(
         self,
-        commands: BufferedIOBase,
-        sockets: Sequence[socket.socket],
+        inbox: Inbox,
+        mail: socket.socket,
         arena: Arena,
         settings: Settings,
         factories: Mapping[int, Callable[[], Any]],
     ) -> None:
-        """`commands` reads the first socket. `factories` has one per unit: an env or a block."""
-        self._read, self._outbox = commands.read, Outbox(*sockets)
+        """`factories` has one per unit: an env or a block."""
+        self._inbox, self._outbox = inbox, Outbox(inbox.socket, mail)
+        inbox.has_core = settings.core_each
         self._arena, self._settings, self._factories = arena, settings, factories
         self._built: dict[int, Any] = {}  # by unit, until they have slots
         self._slots: dict[int, Slot] = {}  # by first env id
@@ -57,11 +58,8 @@ class Worker:
         self._close_envs()
 
     def read_command(self) -> None:
-        header = b""
         try:
-            header = self._read(COMMAND.size)
-            size, ticket, region, horizon = COMMAND.unpack(header)
-            payload = self._read(size) if size else b""
+            ticket, region, horizon, payload = self._inbox.read()
             if ticket and ticket == self._ticket:
                 return
             self._ticket = ticket or self._ticket
@@ -70,8 +68,8 @@ class Worker:
             else:
                 name, *arguments = pickle.loads(payload)
                 getattr(self, f"_on_{name}")(*arguments)
-        except Exception:
-            if header:  # else the parent has gone
+        except Exception as error:
+            if not isinstance(error, EOFError):
                 traceback.print_exc()
             self._on_close(0.0)
 
@@ -122,7 +120,7 @@ class Worker:
     def inspect_all(self) -> None:
         self._inspect(*(slot.env for slot in self._slots.values()))
 
-    def _on_step(self, columns: list[np.ndarray], horizon: int, chosen: bytes) -> None:
+    def _on_step(self, columns: list[np.ndarray], horizon: int, chosen: bytearray) -> None:
         tree, start, slots = self._action_tree, self._span.start, self._slots
         ids: Any = list(compress(range(start, self._span.stop), chosen)) if chosen else slots
         if chosen or self._settings.skipping:
@@ -166,7 +164,7 @@ class Worker:
         self._objects = columns
 
     def _on_schema(self, number: int, layout: Layout, region: Region) -> None:
-        self._context.infos.schemas[layout] = number, self._arena.map(region)
+        self._context.infos.add_schema(number, layout, self._arena.map(region))
 
     def _on_adopt(self, first: int, seed: int, ended: np.ndarray) -> None:
         self._slots[first].adopt(seed, ended)

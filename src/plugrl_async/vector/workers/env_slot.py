@@ -22,8 +22,8 @@ class EnvSlot(Slot):
             for row in (2 * first, 2 * first + 1, self._final)
         }
         self._nested = {row: tree.nest(views) for row, views in self._views.items()}
-        self._dtype: Any = tree.plain and tree.plain[0]
-        self._shape = tree.leaves[0].shape
+        vector = tree.plain and len(tree.leaves[0].shape) == 1
+        self._vectors = {row: views[0].data for row, views in self._views.items() if vector}
         cells: Any = [a.data for a in (rows.reward, rows.steps, rows.schema, rows.flags)]
         self._reward, self._steps, self._schema, self._flags = cells
         self._aim: Callable[[Any], None] | None = None
@@ -143,8 +143,11 @@ class EnvSlot(Slot):
         return True
 
     def _write(self, row: int, obs: Any, record: int, info: Any) -> None:
-        if type(obs) is ndarray and obs.dtype is self._dtype and obs.shape == self._shape:
-            self._nested[row][...] = obs
+        if self._vectors:
+            try:
+                self._vectors[row][:] = obs  # which checks the dtype and shape as it copies
+            except (TypeError, ValueError):
+                self._write_leaves(row, obs)
         elif obs is not self._nested[row]:  # else the env wrote straight into its row
             self._write_leaves(row, obs)
         if info:

@@ -12,7 +12,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from plugrl_async.vector.shared.messages import COMMAND, DUMP_SIGNAL
+from plugrl_async.vector.shared.messages import DUMP_SIGNAL
+from plugrl_async.vector.workers.inbox import Inbox
 
 _THREAD_LIMITS = (
     "OMP_NUM_THREADS",
@@ -50,12 +51,11 @@ def main(
         os.set_inheritable(arena.fd, False)
     else:
         arena = Arena.open(arena_path)
-    reader = commands.makefile("rb")
-    size, *_ = COMMAND.unpack(reader.read(COMMAND.size))
-    settings, factories, specs = pickle.loads(reader.read(size))
+    inbox = Inbox(commands)
+    settings, factories, specs = pickle.loads(inbox.read()[-1])
     _register(specs)
     loaders = {unit: partial(_make, payload) for unit, payload in factories.items()}
-    Worker(reader, (commands, mail), arena, settings, inherited or loaders).run()
+    Worker(inbox, mail, arena, settings, inherited or loaders).run()
 
 
 def _limit_threads() -> None:

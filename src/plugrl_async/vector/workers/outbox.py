@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from plugrl_async._base.polling import wait_writable
 from plugrl_async.vector.shared import messages
 from plugrl_async.vector.shared.infos import Layout, fields_of, layout_of
@@ -63,19 +65,24 @@ class InfoWriter:
     def __init__(self, rows: Rows, outbox: Outbox) -> None:
         self._size, self._outbox = rows.size, outbox
         self._numbers: Any = rows.schema.data
-        self.schemas: dict[Layout, tuple[int, Any]] = {}  # the number, or 0, and the columns
+        self._schemas: dict[Layout, tuple[int, Any]] = {}  # the number, or 0, and the columns
+        self._flat: dict[Any, tuple[int, Any]] = {}  # the same, by keys and types alone
 
     def write(self, record: int, info: Mapping[str, Any] | None) -> None:
         self._numbers[record] = 0
         if not info:
             return
-        leaves: list[Any] = []
-        layout = layout_of(info, leaves)
-        number, columns = self.schemas.get(layout) or self._ask_for(layout)
+        leaves: Any = info.values()
+        if (found := self._flat.get(kinds := (*info, *map(type, leaves)))) is None:
+            layout = layout_of(info, leaves := [])
+            found = self._schemas.get(layout) or self._ask_for(layout)
+            if found[0] and all(detail is None for _, _, detail in layout):
+                self._flat[kinds] = found
+        number, columns = found
         try:
             for column, value in zip(columns, leaves):
                 column[record] = value
-        except OverflowError:  # an int beyond 64 bits
+        except ValueError:  # an int beyond 64 bits
             number = 0
         if number:
             self._numbers[record] = number
@@ -83,9 +90,13 @@ class InfoWriter:
             final, env_id = divmod(record, self._size)
             self._outbox.part(env_id, "final_info" if final else "info", dict(info))
 
+    def add_schema(self, number: int, layout: Layout, columns: list[np.ndarray]) -> None:
+        quick = [c.data if c.ndim == 1 and c.dtype != "f2" else c for c in columns]
+        self._schemas[layout] = number, quick
+
     def _ask_for(self, layout: Layout) -> tuple[int, Any]:
-        if len(self.schemas) < _MAX_LAYOUTS:
-            self.schemas.setdefault(layout, (0, ()))
+        if len(self._schemas) < _MAX_LAYOUTS:
+            self._schemas.setdefault(layout, (0, ()))
             if fields_of(layout, self._size) is not None:
                 self._outbox.send("layout", layout)
         return 0, ()
