@@ -262,3 +262,45 @@ def test_close_drops_the_jobs_that_have_not_begun(engine, gate, tmp_path):
     threading.Timer(0.3, gate.open).start()
     envs.close()
     assert not (tmp_path / "stepped").exists()
+
+
+@pytest.fixture
+def one_core(monkeypatch):
+    monkeypatch.setattr("plugrl_async.vector.engine.usable_cores", lambda: 1)
+
+
+def test_workers_that_share_cores_are_forks_of_one_template(engine, one_core, logs):
+    class Drawing(Faulty):
+        def draw(self):
+            import random
+
+            return id(type), np.random.random(), random.random()
+
+    options = {"on_error": "restart", "autoreset_mode": "SameStep", "num_workers": 5}
+    envs = engine([partial(Drawing, "segfault", length=99)] * 5, **options)
+    envs.reset()
+    addresses, *draws = map(set, zip(*envs.call("draw")))
+    assert len(addresses) == 1 and [len(each) for each in draws] == [5, 5]
+    (template,) = psutil.Process().children()
+    assert envs.step([0, 99, 0, 0, 0])[4]["restarted"].tolist() == [0, 1, 0, 0, 0]
+    assert "SIGSEGV" in logs[0] and len(template.children()) == 5
+    template.kill()  # which costs no episode, and a worker can still be replaced
+    assert envs.step([0, 0, 99, 0, 0])[4]["restarted"].tolist() == [0, 0, 1, 0, 0]
+    assert envs.step([0] * 5)[0][:, 1].tolist() == [3, 2, 1, 3, 3]
+
+
+def test_forked_workers_end_with_a_parent_that_is_killed():
+    body = """
+        import plugrl_async.vector.engine
+        plugrl_async.vector.engine.usable_cores = lambda: 1
+        envs = AsyncVectorEnvWithSkipping([lambda: Faulty("hang with the GIL")] * 3, num_workers=3)
+        envs.reset()
+        envs.step_async([99, 0, 0])
+        print(flush=True)
+        envs.step_wait()
+    """
+    with script(body) as process:
+        process.stdout.readline()
+        tree = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+    assert len(tree) == 4 and until(lambda: not living(tree), 5)

@@ -1,8 +1,9 @@
-"""`select.poll`, or its few used methods on top of `select` where it is missing."""
+"""Wait for descriptors with the cheapest call that the system has."""
 
 import select
 import socket
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from plugrl_async._base.system import tuned
 
@@ -12,12 +13,13 @@ Poll = Callable[[float], Sequence[tuple[int, int]]]
 def poller(fds: Iterable[int]) -> Poll:
     """A function from milliseconds to the (descriptor, event) pairs that are readable."""
     watched = list(fds)
-    if tuned():
-        poll = select.poll()
-        for fd in watched:
-            poll.register(fd, select.POLLIN)
-        return poll.poll
-    return lambda ms: [(fd, 0) for fd in select.select(watched, [], [], ms / 1000)[0]]
+    if not tuned():
+        return lambda ms: [(fd, 0) for fd in select.select(watched, [], [], ms / 1000)[0]]
+    # epoll's cost does not grow with the descriptors, but it takes one of its own.
+    poll: Any = select.epoll() if len(watched) > 4 else select.poll()
+    for fd in watched:
+        poll.register(fd, select.POLLIN)
+    return (lambda ms: poll.poll(ms / 1000, 8)) if len(watched) > 4 else poll.poll
 
 
 def wait_writable(sock: socket.socket) -> None:

@@ -22,9 +22,10 @@ from plugrl_async._base.system import tuned
 
 _BOOT = """import pickle, sys
 sys.path[:], sys.argv[:] = pickle.load(sys.stdin.buffer)
-from plugrl_async._base.processes import _boot
-_boot(*pickle.load(sys.stdin.buffer))"""
+from plugrl_async._base.processes import boot
+boot(*pickle.load(sys.stdin.buffer))"""
 
+_KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 _parent_ends: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
@@ -86,7 +87,7 @@ class Helper:
                 import multiprocess
 
                 self._process = multiprocess.get_context(context or "spawn").Process(
-                    target=_boot, args=(target, ends, arguments, litter)
+                    target=boot, args=(target, ends, arguments, litter)
                 )
                 self._process.start()
                 # At exit the library would wait for it, before we have told it to stop.
@@ -127,16 +128,15 @@ class Helper:
                 process.kill()
         with suppress(OSError, AttributeError):
             os.killpg(self.pid, signal.SIGKILL)
-        if self.exit_code() is None:
-            (self._popen or self._process).kill()
+        self.signal(_KILL)
 
     def kill(self, strays: Sequence[Any] = (), wait: float = 5.0) -> None:
         if self._lifeline.fileno() < 0:
             return
         self.begin_kill(strays)
-        self._lifeline.close()
         if self.exit_code(wait) is not None and self._process is not None:
             self._process.close()
+        self._lifeline.close()
 
 
 def explain_exit(code: int | None) -> str:
@@ -149,7 +149,7 @@ def explain_exit(code: int | None) -> str:
     return f"was killed by signal {-code}"
 
 
-def _boot(target: str, ends: Sequence[Any], arguments: Sequence[Any], litter: str | None) -> None:
+def boot(target: str, ends: Sequence[Any], arguments: Sequence[Any], litter: str | None) -> None:
     lifeline, *sockets = (socket.socket(fileno=e) if isinstance(e, int) else e for e in ends)
     for sock in (lifeline, *sockets):
         sock.set_inheritable(False)

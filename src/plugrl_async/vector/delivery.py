@@ -25,7 +25,7 @@ class Delivery:
         self.extras: Extras = table.extras
         if self.whole:
             flags = rows.flags.copy()
-            uninterrupted(self._release, None, rows.shown ^ 1, table.none, table.none, {})
+            uninterrupted(self._release, None, rows.shown ^ table.ones, table.none, table.none, {})
         else:
             # Repeated by hand: NumPy's broadcasting costs a cold parent several microseconds.
             each = np.ndarray(rows.flags.shape, bool, chosen * len(rows.flags))
@@ -34,7 +34,7 @@ class Delivery:
                 kept = {i: extra for i, extra in self.extras.items() if not mask[i]}
                 self.extras = {i: extra for i, extra in self.extras.items() if mask[i]}
             left = table.none if among is None else table.finished ^ mask
-            shown = rows.shown ^ mask.astype(np.int64)
+            shown = rows.shown ^ mask.astype(rows.shown.dtype)
             uninterrupted(self._release, each, shown, table.pending ^ mask, left, kept)
         self.flags, self.terminated, self.truncated = flags, flags[0], flags[1]
         self.reset_only, self.restarted = flags[2], flags[3]
@@ -81,7 +81,7 @@ class Delivery:
         """The row of what each env observed after its last step, before any reset."""
         if not self.table.same_step:
             return self.rows.shown
-        return np.where(self.ended(), self.rows.final_row(self.table.everyone), self.rows.shown)
+        return np.where(self.ended(), self.table.final_rows, self.rows.shown)
 
     def last_info(self, env_id: int) -> dict[str, Any]:
         """The info of the step that ended an env's episode."""
@@ -112,7 +112,9 @@ class Delivery:
         if table.same_step and 1 in (ended := self.terminated | self.truncated).tobytes():
             mask = ended if ids is None else ended[ids]
             places = mask.nonzero()[0]
-            columns = table.gather(self.rows.final_row(places if ids is None else ids[places]))
+            columns = table.gather(
+                table.final_rows.take(places if ids is None else ids.take(places))
+            )
             finals = columns[0] if table.tree.bare else map(table.tree.nest, zip(*columns))
             infos["final_obs"] = batching.object_column(len(mask), places.tolist(), finals)
             infos["_final_obs"], infos["_final_info"] = mask, mask.copy()

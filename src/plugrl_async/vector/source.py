@@ -80,7 +80,7 @@ class Source(Waiting):
             mask = ~table.pending
             ids = mask.nonzero()[0]
             columns = [column.take(ids, 0) for column in columns]
-        if self.mode is AutoresetMode.DISABLED and (ended := mask & table.ended).any():
+        if not table.autoresets and (ended := mask & table.ended).any():
             raise NotReady(
                 f"Envs {np.flatnonzero(ended).tolist()} have ended, and autoreset is disabled. "
                 "Call reset(options={'reset_mask': mask}) first."

@@ -33,12 +33,15 @@ class Table:
         self.same_step = mode is AutoresetMode.SAME_STEP
         self.heads = heads  # with blocks: the first env id of each env's block
         self.everyone = np.arange(self.size)
+        # Made once: an operation with a Python number costs a cold parent several microseconds.
+        self.ones, self.final_rows = np.ones_like(rows.shown), rows.final_row(self.everyone)
         self.all, self.none = np.ones(self.size, bool), np.zeros(self.size, bool)
         self.pending = self.finished = self.none
         self.offline: np.ndarray | None = None  # envs whose host is away
         self.lag: np.ndarray | None = None  # how many deliveries in a row have skipped each env
         self.ended = np.zeros(self.size, bool)  # delivered a done row, and has not reset since
-        self.tracks_ends = mode is AutoresetMode.DISABLED  # whether anything reads `ended`
+        self.autoresets = mode is not AutoresetMode.DISABLED
+        self.tracks_ends = not self.autoresets  # whether anything reads `ended`
         self.extras: Extras = {}
         self.schemas: dict[Layout, tuple[int, Schema]] = {}  # numbered from 1
         rows.shown[:], rows.slack[0] = 2 * self.everyone, -1

@@ -13,7 +13,8 @@ import cloudpickle
 import gymnasium
 
 from plugrl_async._base.processes import Helper, socket_pair
-from plugrl_async._base.system import free_descriptors
+from plugrl_async._base.system import free_descriptors, tuned
+from plugrl_async._base.template import Template
 from plugrl_async.errors import ConfigError
 from plugrl_async.vector.parent.handle import Handle
 from plugrl_async.vector.shared.memory import Arena
@@ -47,6 +48,8 @@ class Launcher:
             self._factories = _pickle_factories(factories)
             self._specs = _registered_specs()
         self.arena = Arena.create()
+        crowded = settings.own_process and not settings.core_each and context is None and tuned()
+        self._template = Template(f"{main.__name__}:preload") if crowded else None
 
     def start(self, seat: int, units: Sequence[int]) -> Handle:
         (commands, their_commands), (mail, their_mail) = socket_pair(), socket_pair()
@@ -62,17 +65,18 @@ class Launcher:
         path = self.arena.path
         if path is None:
             socket.send_fds(commands, [b"\0"], [self.arena.fd])
-        handle.helper = Helper(
-            f"{main.__name__}:main",
-            [their_commands, their_mail],
-            [path, factories if self._inherited else None],
-            context=self._context,
-            litter=path,
-        )
+        inherited = factories if self._inherited else None
+        start: Any = f"{main.__name__}:main", [their_commands, their_mail], [path, inherited]
+        if self._template is None:
+            handle.helper = Helper(*start, context=self._context, litter=path)
+        else:
+            handle.helper = self._template.start(*start)
         handle.tell(self._settings, *(({}, {}) if self._inherited else (factories, self._specs)))
         return handle
 
     def close(self) -> None:
+        if self._template is not None:
+            self._template.close()
         self.arena.close()
         self.arena.unlink()
 

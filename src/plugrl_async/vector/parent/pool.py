@@ -244,5 +244,5 @@ class Pool(Source):
             # Each mapping holds a descriptor until its last array goes.
             self._regions.clear()
             self.taps.clear()
-            for name in ("table", "_supervisor"):
+            for name in ("table", "_supervisor", "_workers", "_call"):
                 self.__dict__.pop(name, None)

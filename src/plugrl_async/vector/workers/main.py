@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from plugrl_async.vector.shared.messages import DUMP_SIGNAL
@@ -56,6 +57,12 @@ def main(
     _register(specs)
     loaders = {unit: partial(_make, payload) for unit, payload in factories.items()}
     Worker(inbox, mail, arena, settings, inherited or loaders).run()
+
+
+def preload() -> None:
+    """For a template, from which workers are forked."""
+    _limit_threads()
+    import_module("plugrl_async.vector.workers.commands")
 
 
 def _limit_threads() -> None:
