@@ -3,6 +3,7 @@
 Rows that are dummies or only resets are not steps. Actions are drawn beforehand.
 """
 
+import mmap
 import multiprocessing
 import multiprocessing.connection
 from functools import partial
@@ -31,13 +32,33 @@ def actions(space, rows):
 
 def drive(envs):
     envs.reset(seed=0)
+    resets_are_rows = envs.autoreset_mode is gym.vector.AutoresetMode.NEXT_STEP
     for batch in actions(envs.single_action_space, envs.num_envs):
-        infos = envs.step(batch)[4]
-        yield count(infos["valid"]) - count(infos["reset_only"]) - count(infos["restarted"])
+        infos = envs.step(batch)[4]  # a fault raises, so there are no restart markers
+        yield count(infos["valid"]) - (count(infos["reset_only"]) if resets_are_rows else 0)
 
 
 def ours(env, num_envs, **options):
     yield from drive(AsyncVectorEnvWithSkipping(factories(env, num_envs), **options))
+
+
+def ours_halves(env, num_envs, fixed=False):
+    """`send` and `recv` by halves: whichever envs finish first, or the even and odd in turn."""
+    envs = AsyncVectorEnvWithSkipping(factories(env, num_envs))
+    envs.reset(seed=0)
+    turns = cycle([np.arange(k, num_envs, 2) for k in (0, 1)])
+    envs.send(envs.action_space.sample())
+    for batch in actions(envs.single_action_space, num_envs):
+        rows = envs.recv(env_ids=next(turns)) if fixed else envs.recv(num_envs // 2)
+        envs.send(batch[: len(rows)], rows.env_ids)
+        yield count(rows.steps)
+
+
+def numpy_block(num_envs):
+    """Gymnasium's own NumPy CartPole, in this process."""
+    envs = gym.make_vec("CartPole-v1", num_envs, "vector_entry_point")
+    envs.reset(seed=0)
+    yield from _next_step_rows(envs)
 
 
 def ours_blocks(num_envs, blocks):
@@ -59,7 +80,7 @@ def _bare_loop(fns, pipe):
 
     loop = calls()
     while True:
-        pipe.send(time_calls(loop, pipe.recv())["rate"])
+        pipe.send(time_calls(loop, pipe.recv()))
 
 
 def limit(env, num_envs):
@@ -73,7 +94,56 @@ def limit(env, num_envs):
     while True:
         for pipe in pipes:
             pipe.send(seconds)
-        seconds = yield {"rate": sum(pipe.recv() for pipe in pipes)}
+        loops = [pipe.recv() for pipe in pipes]
+        rate = sum(loop["rate"] for loop in loops)
+        cpu = sum(loop["all_us_per_row"] * loop["rate"] for loop in loops) / rate
+        seconds = yield {"rate": rate, "workers_us_per_row": cpu, "all_us_per_row": cpu}
+
+
+def _barrier_worker(fns, span, start, finish, chosen, results):
+    envs = [fn() for fn in fns[span]]
+    for seed, env in enumerate(envs):
+        env.reset(seed=seed)
+    finals, *columns = (array[span] for array in results)
+    while True:
+        start.acquire()
+        outcomes = []
+        for k, action in enumerate(chosen[span].copy()):
+            *outcome, _ = envs[k].step(action)
+            if outcome[2] or outcome[3]:
+                finals[k] = outcome[0]
+                outcome[0], _ = envs[k].reset()
+            outcomes.append(outcome)
+        for column, values in zip(columns, zip(*outcomes)):
+            column[...] = values
+        finish.release()
+
+
+def barrier(env, num_envs, num_workers=None):
+    """The least that a parent with workers can do: no checks, infos, skipping or supervision."""
+
+    def shared(like):
+        return np.ndarray(
+            (num_envs, *like.shape), like.dtype, mmap.mmap(-1, num_envs * like.nbytes)
+        )
+
+    fns, fork = factories(env, num_envs), multiprocessing.get_context("fork")
+    sample = fns[0]()
+    obs, chosen = sample.observation_space.sample(), shared(sample.action_space.sample())
+    results = [shared(like) for like in (obs, obs, np.float64(), np.False_, np.False_)]
+    starts, finish = [], fork.Semaphore(0)
+    for ids in np.array_split(range(num_envs), num_workers or usable_cores()):
+        starts.append(fork.Semaphore(0))
+        own = fns, slice(ids[0], ids[-1] + 1), starts[-1], finish, chosen, results
+        fork.Process(target=_barrier_worker, args=own).start()
+    for batch in actions(sample.action_space, num_envs):
+        chosen[...] = batch
+        for start in starts:
+            start.release()
+        for _ in starts:
+            finish.acquire()
+        copies = [column.copy() for column in results[1:]]
+        yield len(copies[0])
 
 
 def _next_step_rows(envs):

@@ -4,6 +4,7 @@ Every contestant is built once and then frozen, so nothing else runs while one i
 """
 
 import json
+import math
 import os
 import platform
 import select
@@ -13,17 +14,20 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
-from functools import cache
+from functools import cache, partial
 from importlib import import_module, metadata
 from pathlib import Path
 
 import psutil
 
+from perf.cpu import CpuMeter
 from plugrl_async._base.system import tree_memory, usable_cores
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "perf" / "results"
 START_LIMIT = 900
+_WARM_UP = 0.1  # seconds: past work that finished, and waits that ran out, while it was frozen
+_SHOWN = ("parent_us_per_call", "parent_us_per_row", "workers_us_per_row", "server_us_per_row")
 
 
 class Frozen:
@@ -85,18 +89,23 @@ class Command(Frozen):
         while len(found := rows()) == seen:
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"{self.process.args} ended or never started")
-            time.sleep(0.1)
+            time.sleep(0.01)
         return json.loads(found[-1])
 
     def run_for(self, seconds):
         time.sleep(0.7)  # past the row that is written on waking
-        first = self._next_row()
+        first, meter = self._next_row(), CpuMeter(self.process.pid)
         time.sleep(max(0, seconds - 0.5))
         last = self._next_row()
         # A long freeze trips the server's feedback timer, but that is over by the first row.
         assert not last["restarts"] and last["reconnects"] == first["reconnects"]
-        rate = (last["env_steps"] - first["env_steps"]) / (last["seconds"] - first["seconds"])
-        return {"rate": rate, "startup_seconds": last["startup_seconds"]}
+        steps = last["env_steps"] - first["env_steps"]
+        rate = steps / (last["seconds"] - first["seconds"])
+        return {"rate": rate, "startup_seconds": last["startup_seconds"], **meter.figures(steps)}
+
+
+def entry(target, **arguments):
+    return partial(Contestant, target if ":" in target else f"contestants:{target}", **arguments)
 
 
 def compete(entries, seconds=2.0, repeats=5):
@@ -115,26 +124,33 @@ def compete(entries, seconds=2.0, repeats=5):
             memory[name] = tree_memory(running[name].process.pid) / 1e6
     results = {}
     for name, found in samples.items():
-        rates = [sample["rate"] for sample in found]
-        medians = {key: statistics.median(sample[key] for sample in found) for key in found[0]}
-        results[name] = {**medians, "rates": rates, "pss_mb": memory[name]}
-        print(
-            f"  {name:<44}{medians['rate']:>12,.0f}  ({min(rates):,.0f} to {max(rates):,.0f})",
-            flush=True,
-        )
+        rounds = {key: [sample[key] for sample in found] for key in found[0]}
+        medians = {key: statistics.median(values) for key, values in rounds.items()}
+        results[name] = {**medians, "rounds": rounds, "pss_mb": memory[name]}
+        cpu = [
+            f"{key.replace('_us_per_', ' ')} {medians[key]:,.2f}"
+            for key in _SHOWN
+            if key in medians
+        ]
+        print(f"  {name:<44}{medians['rate']:>12,.0f}/s  CPU us: {', '.join(cpu)}", flush=True)
     return results
 
 
-def ratio(results, ours, *others):
-    """The median over rounds of ours to the best of the others, and its range."""
+def ratio(results, ours, *others, key="rate"):
+    """The median over rounds of our figure to that of the fastest of the others.
+
+    Its 95% interval comes from the sign test, and assumes nothing about the noise but that the
+    rounds are independent. Below six rounds there is none, and it is their range.
+    """
     best = max(others, key=lambda name: results[name]["rate"])
-    ratios = [a / b for a, b in zip(results[ours]["rates"], results[best]["rates"])]
-    found = {"of": ours, "to": best, "median": statistics.median(ratios)}
-    print(
-        f"  {ours} / {best} = {found['median']:.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
-        flush=True,
-    )
-    return {**found, "min": min(ratios), "max": max(ratios)}
+    rounds = (results[name]["rounds"][key] for name in (ours, best))
+    ratios = sorted(a / b for a, b in zip(*rounds))
+    n, cut = len(ratios), 0
+    while sum(math.comb(n, k) for k in range(cut + 2)) <= 0.025 * 2**n:
+        cut += 1
+    median, low, high = statistics.median(ratios), ratios[cut], ratios[-1 - cut]
+    print(f"  {key}: {ours} / {best} = {median:.2f} ({low:.2f} to {high:.2f})", flush=True)
+    return {"of": ours, "to": best, "key": key, "median": median, "low": low, "high": high}
 
 
 @cache
@@ -161,6 +177,9 @@ def save(name, results):
         return float(f"{float(text):.5g}")
 
     RESULTS.mkdir(exist_ok=True)
+    for found in results.values():  # of the rounds, only the rates are kept
+        if isinstance(found, dict) and "rounds" in found:
+            found["rates"] = found.pop("rounds")["rate"]
     data = json.loads(json.dumps({"machine": machine(), **results}), parse_float=rounded)
     lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in data.items())
     (RESULTS / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
@@ -179,20 +198,24 @@ def _serve(target, arguments):
 
 
 def time_calls(calls, seconds):
-    for _ in range(3):  # past work that was finished before the clock starts
+    meter, began, warm_calls = CpuMeter(), time.perf_counter(), 0
+    while warm_calls < 3 or time.perf_counter() - began < _WARM_UP:
         next(calls)
-    steps, durations, cpu = 0, [], time.process_time()
+        warm_calls += 1
+    steps, durations = 0, []
+    meter.restart()
     began = now = time.perf_counter()
     while now - began < seconds:
         steps += next(calls)
         now, before = time.perf_counter(), now
         durations.append(now - before)
+    cpu = meter.figures(int(steps), len(durations))
     durations.sort()
     return {
         "rate": int(steps) / (now - began),
         "call_median_ms": 1e3 * durations[len(durations) // 2],
         "call_p99_ms": 1e3 * durations[len(durations) * 99 // 100],
-        "parent_us_per_step": 1e6 * (time.process_time() - cpu) / max(1, int(steps)),
+        **cpu,
     }
 
 

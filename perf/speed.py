@@ -1,4 +1,7 @@
-"""Ours beside every peer: `python -m perf.speed [SUITE ...]`. Results go to perf/results."""
+"""Ours beside every peer: `python -m perf.speed [SUITE ...]`. Results go to perf/results.
+
+The suite `quick` is for everyday tuning. It needs no peer, and saves nothing.
+"""
 
 import subprocess
 import sys
@@ -7,7 +10,8 @@ import time
 from functools import partial
 from pathlib import Path
 
-from perf.harness import ROOT, Command, Contestant, compete, ratio, save
+from perf import core
+from perf.harness import ROOT, Command, compete, entry, ratio, save
 from perf.wire import cpu_share
 from plugrl_async._base.system import tree_memory, usable_cores
 
@@ -15,10 +19,6 @@ PUFFER_PYTHON = ROOT / ".venv-puffer" / "bin" / "python"
 SKIPS = (0, 0.05, 0.1, 0.25, 0.5)
 ATARI_ROW = 4 * 84 * 84
 MAIN_JOB = ("atari-v1", "--num-envs", "256", "--skip", "0.1")
-
-
-def entry(target, **arguments):
-    return partial(Contestant, target if ":" in target else f"contestants:{target}", **arguments)
 
 
 def field(env, num_envs, skip, limit_env=None, puffer=((2, 2), (4, 2))):
@@ -32,6 +32,7 @@ def field(env, num_envs, skip, limit_env=None, puffer=((2, 2), (4, 2))):
     small = {"env": env, "num_envs": 32}
     entries = {
         "ours": entry("ours", env=env, num_envs=num_envs, skip=skip),
+        "ours, send and recv": entry("ours_halves", env=env, num_envs=num_envs),
         "limit": entry("limit", env=limit_env or env, num_envs=num_envs),
         "ours, 32 envs": entry("ours", **small, skip=skip),
         "Gymnasium Sync": entry("gymnasium", **small, kind="Sync"),
@@ -40,8 +41,10 @@ def field(env, num_envs, skip, limit_env=None, puffer=((2, 2), (4, 2))):
         "polling": entry("polling", **small, skip=skip),
     }
     size = min(num_envs, 64)
-    for workers, batches in puffer:
-        workers = min(size, workers * usable_cores() // 2)
+    settings = [(min(size, workers * usable_cores() // 2), batches) for workers, batches in puffer]
+    # Its parent spins, so one setting leaves that a core. Workers must divide the envs.
+    spare = max(n for n in range(1, max(2, usable_cores())) if not size % n)
+    for workers, batches in [*settings, (spare, 1 if spare % 2 else 2)]:
         entries[f"PufferLib, {workers} workers, batch {size // batches}"] = entry(
             "puffer",
             python=PUFFER_PYTHON,
@@ -65,27 +68,36 @@ def usual_ratios(results):
     return [
         ratio(results, "ours", "limit"),
         ratio(results, "ours", *puffers),
+        ratio(results, "ours, send and recv", *puffers),
         *(
             ratio(results, "ours, 32 envs", peer)
-            for peer in ("Gymnasium Async", "SB3 Subproc", "polling")
+            for peer in ("Gymnasium Sync", "Gymnasium Async", "SB3 Subproc", "polling")
         ),
     ]
 
 
+def native_ratios(results, natives):
+    return [ratio(results, ours, *natives) for ours in ("ours", "ours, send and recv")]
+
+
 def cartpole():
-    results = compete(field("CartPole-v1", 64, 0) | envpool("CartPole-v1", 64), 0.4, 9)
-    return results, [*usual_ratios(results), ratio(results, "ours", *envpool("", 0))]
+    results = compete(field("CartPole-v1", 64, 0) | envpool("CartPole-v1", 64), 0.4, 15)
+    return results, [*usual_ratios(results), *native_ratios(results, envpool("", 0))]
 
 
 def halfcheetah():
-    results = compete(field("HalfCheetah-v5", 64, 0.1) | envpool("HalfCheetah-v5", 64), 0.4, 9)
-    return results, [*usual_ratios(results), ratio(results, "ours", *envpool("", 0))]
+    results = compete(field("HalfCheetah-v5", 64, 0.1) | envpool("HalfCheetah-v5", 64), 0.4, 15)
+    return results, [*usual_ratios(results), *native_ratios(results, envpool("", 0))]
 
 
 def stragglers():
     settings = ((2, 2), (16, 16), (32, 32))
-    results = compete(field("stragglers", 64, 0.1, "no-waits", settings), 1.0, 5)
-    return results, usual_ratios(results)
+    entries = field("stragglers", 64, 0.1, "no-waits", settings)
+    for name, handover in (("ours, skip 0", False), ("ours, skip 0, hand-over", True)):
+        entries[name] = entry("ours", env="stragglers", num_envs=64, handover=handover)
+    results = compete(entries, 1.5, 11)
+    gains = [("ours, skip 0, hand-over", "ours, skip 0"), ("ours", "ours, skip 0, hand-over")]
+    return results, [*usual_ratios(results), *(ratio(results, *pair) for pair in gains)]
 
 
 def atari():
@@ -97,10 +109,10 @@ def atari():
             "gymnasium", env="atari-wrappers", num_envs=32, kind="Async"
         )
         entries["main job, 32 envs"] = partial(Command, folder / "a", *MAIN_JOB, "--num-envs", "32")
-        results = compete(entries, 1.0, 7)
+        results = compete(entries, 2.0, 11)
     return results, [
         *usual_ratios(results),
-        ratio(results, "ours", *natives),
+        *native_ratios(results, natives),
         ratio(results, "main job, 32 envs", "Gymnasium Async"),
         ratio(results, "main job, 32 envs", "Gymnasium Async, plain wrappers"),
     ]
@@ -137,11 +149,14 @@ def main_job():
             ),
             "engine alone": entry("ours", env="atari", num_envs=256, skip=0.1),
         }
-        results = compete(entries, 1.5, 7)
+        results = compete(entries, 8.0, 15)  # a round spans many of the dataset's commits
     print(f"  {facts}")
     ratios = [
         ratio(results, "main job", "engine alone"),
-        ratio(results, "main job, recording", "main job"),
+        *(
+            ratio(results, "main job, recording", "main job", key=key)
+            for key in ("rate", "all_us_per_row", "parent_us_per_row")
+        ),
     ]
     return results | {"facts": facts}, ratios
 
@@ -157,8 +172,8 @@ def pipeline():
             "bare websockets": entry("wire:bare_socket", rows=128, row_bytes=ATARI_ROW),
             "small rows": entry("wire:streamed", env="CartPole-v1", num_envs=256),
         },
-        5.0,
-        3,
+        4.0,
+        7,
     )
     with tempfile.TemporaryDirectory() as scratch:
         arguments = "classic-v1", "--num-envs", "256", "--skip", "0.1", "--inference-ms", "3600000"
@@ -195,25 +210,41 @@ def native():
         "processes": entry("ours", **springs),
         "limit": entry("limit", **springs),
         "CartPole blocks": entry("ours_blocks", num_envs=4096, blocks=usable_cores()),
+        "CartPole block, one process": entry("numpy_block", num_envs=4096),
     }
     results = compete(entries | natives, 0.4, 11)
     ratios = [ratio(results, name, "limit") for name in list(entries)[:3]]
-    return results, [*ratios, ratio(results, "CartPole blocks", *natives)]
+    peers = (natives, ["CartPole block, one process"])
+    return results, [*ratios, *(ratio(results, "CartPole blocks", *names) for names in peers)]
 
 
 def skips():
     results = {}
     for env in ("stragglers", "cpu-stalls", "slow-resets", "log-normal", "one-slow"):
         entries = {f"{env}, skip {s}": entry("ours", env=env, num_envs=64, skip=s) for s in SKIPS}
-        results |= compete(entries, 1.0, 3)
+        results |= compete(entries, 1.0, 5)
     return results, []
 
 
-SUITES = (cartpole, halfcheetah, stragglers, pipeline, scale, native, skips, main_job, atari)
+SUITES = (
+    *core.SUITES,
+    cartpole,
+    halfcheetah,
+    stragglers,
+    pipeline,
+    scale,
+    native,
+    skips,
+    main_job,
+    atari,
+)
 
 if __name__ == "__main__":
     by_name = {suite.__name__: suite for suite in SUITES}
     for name in sys.argv[1:] or by_name:
+        if name == "quick":
+            core.quick()
+            continue
         print(name, flush=True)
         results, ratios = by_name[name]()
         save(name, {**results, "ratios": ratios})

@@ -10,6 +10,7 @@ from websockets.asyncio.client import connect
 from websockets.asyncio.server import serve
 
 from perf.contestants import factories
+from perf.cpu import CpuMeter
 from plugrl_async import AsyncVectorEnvWithSkipping, collect
 from plugrl_async._base import network
 from plugrl_async._base.system import keep_large_buffers, run_loop
@@ -27,12 +28,12 @@ def streamed(env, num_envs, pipeline=2, skip=0.0, num_workers=None, **server_opt
     server = EmbeddedServer(ServerOptions(**server_options))
     seconds = yield None
     while True:
-        cpu = time.process_time()
+        meter = CpuMeter()
         summary = collect(envs, server.url, pipeline=pipeline, duration=seconds)
         seconds = yield {
             "rate": summary["steps_per_second"],
             "bytes_per_second": summary["sent_bytes"] / summary["seconds"],
-            "parent_us_per_step": 1e6 * (time.process_time() - cpu) / summary["env_steps"],
+            **meter.figures(summary["env_steps"]),
         }
 
 

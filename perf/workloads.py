@@ -73,6 +73,26 @@ class Free(gym.Env):
         return self.obs, 0.0, False, False, {}
 
 
+class Informative(gym.Wrapper):
+    """Gives an action mask, a NumPy bool and nested goals with every step and reset."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.mask, self.desired = np.ones(18, np.int8), np.zeros(3, np.float32)
+
+    def describe(self, obs):
+        goal = {"achieved": obs[:3], "desired": self.desired}
+        return {"action_mask": self.mask, "is_success": obs[0] > 0, "goal": goal}
+
+    def reset(self, **kwargs):
+        obs, _ = self.env.reset(**kwargs)
+        return obs, self.describe(obs)
+
+    def step(self, action):
+        obs, *outcome, _ = self.env.step(action)
+        return obs, *outcome, self.describe(obs)
+
+
 class Steady(Timed):
     def step(self, action):
         burn(0.001)
@@ -119,6 +139,8 @@ def make(name, index=0):
         from tests.atari_reference import reference_env
 
         return reference_env("BreakoutNoFrameskip-v4")
+    if name == "informative":
+        return Informative(make("CartPole-v1"))
     if name.endswith(("-v1", "-v5")):
         return make_gym(name, render=False)
     if name in ("free", "springs"):

@@ -1,0 +1,71 @@
+"""The engine's own overhead, against bare loops. These suites need no peer.
+
+Each takes its number of rounds, so that `quick` can run them all in about three minutes.
+"""
+
+from perf.harness import compete, entry, ratio
+
+SAME_STEP = {"autoreset_mode": "SameStep"}  # as the bare loops reset
+PARENT_CALL, PARENT_ROW = "parent_us_per_call", "parent_us_per_row"
+
+
+def _beside_the_barrier(rounds, workers):
+    work = {"env": "CartPole-v1", "num_envs": 64, "num_workers": workers}
+    skips = {f"skip {s}": entry("ours", **work, **SAME_STEP, skip=s) for s in (0, 0.1)}
+    results = compete({"barrier": entry("barrier", **work), **skips}, 0.25, rounds)
+    keys = ("rate", PARENT_CALL)
+    return results, [ratio(results, name, "barrier", key=key) for key in keys for name in skips]
+
+
+def barrier(rounds=41):
+    return _beside_the_barrier(rounds, None)
+
+
+def many_workers(rounds=31):
+    return _beside_the_barrier(rounds, 24)
+
+
+def limits(rounds=31):
+    results, ratios = {}, []
+    for env, bare, seconds in (("HalfCheetah-v5",) * 2 + (0.4,), ("stragglers", "no-waits", 1.0)):
+        entries = {
+            env: entry("ours", env=env, num_envs=64, skip=0.1),
+            f"limit, {env}": entry("limit", env=bare, num_envs=64),
+        }
+        results |= compete(entries, seconds, rounds)
+        ratios.append(ratio(results, *entries))
+    return results, ratios
+
+
+def infos(rounds=21):
+    entries = {
+        f"{name}, skip {skip}": entry("ours", env=env, num_envs=1024, skip=skip)
+        for skip in (0, 0.1)
+        for name, env in (("nested infos", "informative"), ("no infos", "CartPole-v1"))
+    }
+    results, names = compete(entries, 0.4, rounds), list(entries)
+    return results, [ratio(results, *names[k : k + 2], key=PARENT_ROW) for k in (0, 2)]
+
+
+def halves(rounds=31):
+    results, ratios = {}, []
+    for env in ("CartPole-v1", "HalfCheetah-v5"):
+        work = {"env": env, "num_envs": 64}
+        entries = {
+            f"{env}, step": entry("ours", **work),
+            f"{env}, first half to finish": entry("ours_halves", **work),
+            f"{env}, fixed halves": entry("ours_halves", **work, fixed=True),
+        }
+        results |= compete(entries, 0.25, rounds)
+        step, *others = entries
+        ratios += [ratio(results, name, step) for name in others]
+    return results, ratios
+
+
+SUITES = (barrier, many_workers, limits, infos, halves)
+
+
+def quick():
+    for suite in SUITES:
+        print(suite.__name__, flush=True)
+        suite(rounds=13)
