@@ -21,30 +21,20 @@ from plugrl_async.errors import EnvError
 from plugrl_async.remote.host import EnvHost
 from plugrl_async.server.options import ServerOptions
 from plugrl_async.server.server import PolicyServer
+from tests.leaks import nothing_left
+from tests.manual import ROOT
 from tests.toys import Gate, until
 
-ROOT = Path(__file__).parent.parent
 os.environ["PYTHONPATH"] = str(ROOT)
 os.environ["SDL_VIDEODRIVER"] = "dummy"
-
-
-def living(processes):
-    alive = []
-    for process in processes:
-        try:
-            helper_of_a_start_method = "multiprocess." in " ".join(process.cmdline())
-            if process.status() != psutil.STATUS_ZOMBIE and not helper_of_a_start_method:
-                alive.append(process)
-        except psutil.Error:
-            pass
-    return alive
+run_loop(asyncio.sleep(0))  # libuv opens a pipe for good with its first loop
 
 
 @pytest.fixture(autouse=True)
-def nothing_left_behind(tmp_path, monkeypatch):
+def nothing_left_behind(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    yield
-    until(lambda: not living(psutil.Process().children(recursive=True)), 10)
+    with nothing_left(descriptors=not request.node.get_closest_marker("keeps_descriptors")):
+        yield
 
 
 def descriptors():

@@ -14,6 +14,7 @@ import numpy as np
 from ray.cluster_utils import Cluster
 
 from plugrl_async import make_ray_vec
+from tests.manual import PAGES, python_of
 from tests.toys import Counter, until
 
 
@@ -93,6 +94,12 @@ def local_cluster():
         subprocess.check_output([sys.executable, "-m", "plugrl_async", *options.split()])
     )
     assert summary["episodes"] >= 6 and len(summary["steps_by_env"]) == 2
+
+
+def manual():
+    script = python_of(PAGES, ray=True)
+    assert script
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 if __name__ == "__main__":

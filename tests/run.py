@@ -11,18 +11,19 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PYTEST = ["pytest", "pytest-timeout"]
+PYTEST = ["pytest>=8.4", "pytest-timeout"]
+CONTRACT = [f"tests/test_{name}.py" for name in ("contract", "engine", "infos")]
+LIFE = [f"tests/test_{name}.py" for name in ("handover", "interrupts", "faults", "lifecycle")]
 # Each suite: its pip commands, and its tests.
 SUITES = {
     None: ([["-e", ".[test]"]], ["-n", "2"]),
     "oldest-gymnasium": (
         [["-e", ".", "gymnasium==1.1.0", *PYTEST]],
-        [
-            "tests/test_contract.py",
-            "tests/test_engine.py",
-            "-k",
-            "not (portable or process or stress or alone)",
-        ],
+        [*CONTRACT, "-k", "not (portable or process or alone or zero_copy)"],
+    ),
+    "newest-python": (  # whichever runs this file
+        [["-e", ".", *PYTEST]],
+        [*CONTRACT, *LIFE, "-k", "not (portable or remote or zero_copy or one_thread)"],
     ),
     "d4rl": ([["-e", ".[d4rl]", *PYTEST]], ["tests/robots/test_d4rl.py"]),
     "robomimic": ([["-e", ".[robomimic]", *PYTEST]], ["tests/robots/test_robomimic.py"]),
@@ -46,5 +47,6 @@ if __name__ == "__main__":
     if not python.exists():
         venv.create(home, with_pip=True)
     for arguments in installs:
-        subprocess.run([python, "-m", "pip", "install", "-q", *arguments], cwd=ROOT, check=True)
+        install = [python, "-m", "pip", "install", "-q", "--no-compile"]  # most of it is never run
+        subprocess.run([*install, *arguments], cwd=ROOT, check=True)
     sys.exit(subprocess.run([python, "-m", "pytest", "-q", *tests, *extra], cwd=ROOT).returncode)

@@ -17,7 +17,8 @@ from loguru import logger
 from plugrl_async.bench.command import _table
 from plugrl_async.cli.main import main
 from plugrl_async.cli.parse import parse
-from tests.conftest import ROOT, living, logged, summary_of
+from tests.conftest import ROOT, logged, summary_of
+from tests.leaks import living
 from tests.plain_server import PlainServer
 from tests.relay import free_port
 from tests.toys import until

@@ -24,7 +24,7 @@ ISOLATED = [
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("scenario", ["collectors", "vector_env", "local_cluster"])
+@pytest.mark.parametrize("scenario", ["collectors", "vector_env", "local_cluster", "manual"])
 def test_ray(scenario):
     """A Ray head probes cloud metadata addresses as it starts, so it gets only its own network."""
     pytest.importorskip("ray")

@@ -1,14 +1,17 @@
-"""The commands and links in the docs are real."""
+"""The code, commands and links in the docs are real."""
 
 import re
 import shlex
+import subprocess
+import sys
+from functools import partial
 
+import gymnasium
 import pytest
 
 from plugrl_async.cli.parse import parse
-from tests.conftest import ROOT
+from tests.manual import PAGES, ROOT, blocks, python_of
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMAND = re.compile(
     r"^(?: {4}|.*&& |(?:mpirun|srun) .*? )?(?:\.venv/bin/)?plugrl-async ([^#\n]*)", re.M
 )
@@ -16,7 +19,7 @@ COMMAND = re.compile(
 
 def commands():
     for page in PAGES:
-        for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.S):
+        for block in blocks(page, "sh"):
             yield from COMMAND.findall(block.replace("\\\n", " "))
     for example in sorted(ROOT.glob("examples/*.py")):
         yield from COMMAND.findall(example.read_text().replace("\\\\\n", " "))
@@ -37,3 +40,20 @@ def test_the_parser_takes_it(command, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if python_of([p], ray=False)], ids=lambda p: p.name
+)
+def test_the_python_runs(page, policy_server, env_host):
+    """Blocks that start Ray run in test_cluster.py. Servers of ours stand in for the local ones."""
+
+    def stand_in(address):
+        if address[1] == "8000":
+            return f'"{policy_server()}"'
+        return f'"{env_host([partial(gymnasium.make, "CartPole-v1")] * 2, backend="thread")}"'
+
+    script = re.sub(r'"(?:ws://)?localhost:(\d+)"', stand_in, python_of([page], ray=False))
+    assert set(re.findall(r"([\w.]+):\d{4}", script)) <= {"127.0.0.1"}
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr

@@ -17,7 +17,8 @@ from gymnasium import spaces
 
 from plugrl_async import AsyncVectorEnvWithSkipping
 from plugrl_async.errors import ConfigError, EnvError, EnvHung, WorkerDied
-from tests.conftest import descriptors, living
+from tests.conftest import descriptors
+from tests.leaks import living
 from tests.toys import Counter, Faulty, Scripted, until
 
 HEAD = """import gymnasium as gym, numpy as np

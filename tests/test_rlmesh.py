@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 rlmesh = pytest.importorskip("rlmesh")
+pytestmark = pytest.mark.keeps_descriptors
 
 
 def cartpole():

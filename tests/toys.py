@@ -109,6 +109,15 @@ class Faulty(Counter):
         return super().step(action)
 
 
+class Changeable(Counter):
+    """By its action, its info is flat numbers, nested arrays or text."""
+
+    def step(self, action):
+        flat = {"t": self.t, "x": np.float32(action), "on": True}
+        nested = {"t": self.t, "goal": {"at": np.full(2, action)}}
+        return *super().step(action)[:4], [flat, flat, nested, {"say": "so"}][action % 4]
+
+
 class Sampled(gym.Env):
     """Observes samples of any space, and echoes its action in its info."""
 

@@ -1,5 +1,20 @@
 """Every error that the package raises on purpose."""
 
+__all__ = [
+    "CallTimeout",
+    "ConfigError",
+    "EnvError",
+    "EnvHung",
+    "InvalidAction",
+    "NotReady",
+    "PlugRLAsyncError",
+    "ProtocolError",
+    "ServerError",
+    "StorageError",
+    "WorkerDied",
+    "WrongCount",
+]
+
 
 class PlugRLAsyncError(Exception):
     """The base class. The message names the cause and the cure."""

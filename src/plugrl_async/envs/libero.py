@@ -108,6 +108,9 @@ class Libero(Family):
     def task(self, spot: Spot) -> str:
         return self.assignment(spot)[0].instruction
 
+    def step_limit(self) -> int:
+        return STEP_LIMITS[self.task_suite_name]
+
     def make(self, spot: Spot) -> Any:
         render_headless()
         from plugrl_async.envs.robosuite_envs import LiberoEnv, open_libero

@@ -17,8 +17,6 @@ from gymnasium import spaces
 from PIL import Image
 
 from plugrl_async.envs.family import tame_mujoco_warnings
-from plugrl_async.envs.libero import STEP_LIMITS, Libero
-from plugrl_async.envs.robomimic import Robomimic
 from plugrl_async.errors import ConfigError
 
 Step = tuple[Any, float, bool, bool, dict[str, Any]]
@@ -66,7 +64,8 @@ class _RobosuiteEnv(gymnasium.Env):
 
 
 class RobomimicEnv(_RobosuiteEnv):
-    def __init__(self, config: Robomimic, index: int) -> None:
+    def __init__(self, config: Any, index: int) -> None:
+        """`config` is the `Robomimic` family, which imports this module."""
         robosuite = _import_robosuite()
         two_arms = config.name.startswith("transport")
         arms = range(2 if two_arms else 1)
@@ -157,9 +156,10 @@ def open_libero(bddl_file: Path, seed: int) -> Any:
 class LiberoEnv(_RobosuiteEnv):
     _WAIT = (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, -1.0)
 
-    def __init__(self, config: Libero, sim: Any, instruction: str, states: np.ndarray) -> None:
+    def __init__(self, config: Any, sim: Any, instruction: str, states: np.ndarray) -> None:
+        """`config` is the `Libero` family, which imports this module."""
         self._config, self._sim, self._instruction, self._states = config, sim, instruction, states
-        self._limit = STEP_LIMITS[config.task_suite_name]
+        self._limit = config.step_limit()
         self._episodes = 0
         self.np_random = np.random.default_rng(config.seed)
         image = spaces.Box(0, 255, (config.resize_size, config.resize_size, 3), np.uint8)

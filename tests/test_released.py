@@ -1,0 +1,59 @@
+"""This code beside that of the released commit."""
+
+import os
+import pickle
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+from gymnasium.vector import SyncVectorEnv
+
+from tests.conftest import ROOT, logged
+from tests.skips import NO_HISTORY
+from tests.test_contract import assert_same
+from tests.test_dataset import UNEVEN, assert_whole, load  # noqa: F401
+from tests.toys import Changeable
+
+RELEASED = "3345082"
+CLIENT = """import pickle, sys, plugrl_async
+with plugrl_async.RemoteVectorEnv(sys.argv[1]) as envs:
+    results = [envs.reset(seed=0), *(envs.step([t, t + 1, t + 2]) for t in range(20))]
+pickle.dump(results, sys.stdout.buffer)"""
+
+
+@pytest.fixture
+def released(tmp_path):
+    """An environment in which Python imports the released package."""
+    archive = subprocess.run(["git", "archive", RELEASED, "src"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(NO_HISTORY)
+    subprocess.run(["tar", "x"], input=archive.stdout, check=True)
+    environment = os.environ | {"PYTHONPATH": f"{tmp_path / 'src'}{os.pathsep}{ROOT}"}
+    subprocess.run([sys.executable, "-c", "import plugrl_async.stats"], env=environment, check=True)
+    return environment
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("older", ["host", "client"])
+def test_a_host_and_a_client_of_different_releases(released, spawn, older, mode):
+    options = f"--env.factory tests.toys:Changeable --num-envs 3 --port 0 --autoreset-mode {mode}"
+    host = spawn(
+        "serve-envs", "gym-v1", *options.split(), env=released if older == "host" else None
+    )
+    command = [sys.executable, "-c", CLIENT, logged(host, r"ws://127.0.0.1:\d+")[0]]
+    output = subprocess.check_output(command, env=released if older == "client" else None)
+    first, *steps = pickle.loads(output)
+    sync = SyncVectorEnv([partial(Changeable)] * 3, autoreset_mode=mode)
+    assert_same(first, sync.reset(seed=0))
+    for t, result in enumerate(steps):
+        assert_same(result, sync.step(np.arange(3) + t))
+
+
+def test_a_released_dataset_takes_more_and_its_run_folder_opens(released, run, spawn, load):  # noqa: F811
+    old = run(*UNEVEN, "--num-steps", 200, "--exp-name", "old", env=released)
+    new = run(*UNEVEN, "--num-steps", 200)
+    assert load().total_steps == old["env_steps"] + new["env_steps"]
+    assert_whole(load())
+    assert spawn("report", "runs/old").wait(60) == 0 and os.path.getsize("runs/old/report.html")

@@ -1,0 +1,112 @@
+"""How the package is put together, and which names it promises."""
+
+import ast
+import re
+import subprocess
+import sys
+from graphlib import TopologicalSorter
+from importlib import import_module
+
+import pytest
+
+import plugrl_async
+from tests.conftest import ROOT
+
+PACKAGE = ROOT / "src" / "plugrl_async"
+MODULES = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+    if path != PACKAGE / "__init__.py"  # it only loads public names, on their first use
+}
+
+
+def imports_of(path):
+    """Also those inside functions, and those that only a type checker makes."""
+    names = set()
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            for alias in node.names:
+                whole = f"{node.module}.{alias.name}"
+                names.add(whole if whole.removeprefix("plugrl_async.") in MODULES else node.module)
+    ours = {
+        name.removeprefix("plugrl_async.") for name in names if name.startswith("plugrl_async.")
+    }
+    assert ours <= MODULES.keys()
+    return ours
+
+
+IMPORTS = {module: imports_of(path) for module, path in MODULES.items()}
+
+
+def test_no_module_imports_itself_by_way_of_others():
+    assert set(TopologicalSorter(IMPORTS).static_order()) == MODULES.keys()
+
+
+def test_no_folder_imports_itself_by_way_of_others():
+    folders = {}
+    for module, names in IMPORTS.items():
+        top = module.split(".")[0]
+        folders.setdefault(top, set()).update({name.split(".")[0] for name in names} - {top})
+    assert set(TopologicalSorter(folders).static_order()) == folders.keys()
+    assert folders["vector"] == {"_base", "errors"}
+
+
+@pytest.mark.parametrize(
+    ("folder", "may_use"),
+    [
+        ("vector.shared", ("_base", "errors", "vector.shared")),
+        ("vector.workers", ("_base", "errors", "vector.shared", "vector.workers")),
+    ],
+)
+def test_code_for_workers_needs_none_of_the_parents(folder, may_use):
+    used = {
+        name for module, names in IMPORTS.items() if module.startswith(folder) for name in names
+    }
+    assert used and [name for name in used if not name.startswith(may_use)] == []
+
+
+def test_a_worker_can_set_its_thread_limits_before_numpy_loads():
+    script = "import sys, plugrl_async._base.template, plugrl_async.vector.workers.main\n"
+    script += "print('numpy' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
+
+
+def test_only_public_modules_lie_loose():
+    loose = {path.stem for path in PACKAGE.glob("*.py")}
+    assert loose == {"__init__", "__main__", "errors", "rollout", "sb3", "wrappers"}
+
+
+RELEASED = {
+    "vector.engine": ["AsyncVectorEnvWithSkipping", "make_vec"],
+    "vector.base": ["Batch"],
+    "vector.episodes": ["EpisodeRecord"],
+    "runner.base": ["Runner"],
+    "client.collect": ["collect"],
+    "remote.vector_env": ["RemoteVectorEnv"],
+    "remote.host": ["serve_envs"],
+    "remote.cluster": ["make_ray_vec"],
+    "server.server": ["StopServing"],
+    "server.policy": ["PolicyRequest"],
+    "server.memory": ["Transitions"],
+    "envs.family": ["Family", "Spot"],
+}
+
+
+@pytest.mark.parametrize("module", RELEASED)
+def test_exported_names_are_importable_from_where_they_were_released(module):
+    public = import_module("plugrl_async.envs") if module == "envs.family" else plugrl_async
+    for name in RELEASED[module]:
+        assert getattr(import_module(f"plugrl_async.{module}"), name) is getattr(public, name)
+
+
+def test_the_api_page_lists_what_is_exported():
+    sections = re.findall(
+        r"## `(\S+)`\n(.*?)(?=\n## |\Z)", (ROOT / "docs/api.md").read_text(), re.S
+    )
+    assert len(sections) == 6
+    for module, text in sections:
+        cells = re.findall(r"^\| (`.*?) \|", text, re.M)
+        assert set(re.findall(r"\w+", " ".join(cells))) == set(import_module(module).__all__)
