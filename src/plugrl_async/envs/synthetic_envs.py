@@ -6,11 +6,10 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from plugrl_async.envs.synthetic import Dummy
-
 
 class DummyEnv(gymnasium.Env):
-    def __init__(self, config: Dummy) -> None:
+    def __init__(self, config: Any) -> None:
+        """`config` is the `Dummy` family, which imports this module."""
         height, width, size = config.img_height, config.img_width, config.state_dim
         self._images = {"base": (height, width, 3), "wrist": (height // 2, width // 2, 3)}
         self._states = {"robot_state": size, "joint_angles": size // 2}

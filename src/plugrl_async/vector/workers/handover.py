@@ -21,9 +21,10 @@ Job = tuple[int, Callable[[Any], bool], Any]
 MAX_THREADS = 64
 _OVERRUN = 2.5  # times the usual step
 _FIRST_PATIENCE = 0.5  # before any step has been timed
-_MIN_PATIENCE = 0.0004
-_CALM_PATIENCE = 0.003  # while no straggler has been seen: setting the alarm often is not free
-_ALERT_FOR = 5.0  # seconds after a straggler
+_MIN_PATIENCE = 0.003
+_ALERT_FOR = 5.0  # seconds after a straggler, in which the two values below hold instead
+_ALERT_OVERRUN, _ALERT_PATIENCE = 1.5, 0.0003
+_MIN_SLACK = 0.0008  # between settings of the alarm, each of which can cost 20 µs in a VM
 _SELDOM = 0.02
 
 
@@ -117,7 +118,7 @@ class JobRunner:
                 if len(jobs) <= slack[0] and rows.enough_done():
                     slack[0] = -1  # one bell is enough
                     self._ring()
-        if self._turn is not me and now - began > 3 * max(_CALM_PATIENCE, _OVERRUN * self._usual):
+        if self._turn is not me and now - began > 3 * max(_MIN_PATIENCE, _OVERRUN * self._usual):
             self._alert_until = now + _ALERT_FOR
 
     def _chores(self, now: float) -> float:
@@ -128,8 +129,9 @@ class JobRunner:
             return now + _SELDOM
         if now >= self._learn_at:
             self._learn(now)
-        self._alarm.arm(1.5 * self._patience)
-        return now + self._patience / 2 if self._usual else now
+        slack = max(_MIN_SLACK, self._patience / 2)
+        self._alarm.arm(self._patience + slack)
+        return now + slack if self._usual else now
 
     def _learn(self, now: float) -> None:
         """The usual step is the median of each env's latest, which stragglers do not move."""
@@ -138,8 +140,9 @@ class JobRunner:
             if not self._usual:
                 self._owner.inspect_all()  # an env may make its GL context in its first step
             self._usual, self._learn_at = times[(len(times) - 1) // 2], now + 5 * _SELDOM
-            least = _MIN_PATIENCE if now < self._alert_until else _CALM_PATIENCE
-            self._patience = max(least, _OVERRUN * self._usual)
+            self._patience = max(_MIN_PATIENCE, _OVERRUN * self._usual)
+            if now < self._alert_until:
+                self._patience = max(_ALERT_PATIENCE, _ALERT_OVERRUN * self._usual)
 
     def _drop_jobs(self) -> None:
         self.queue.clear()
