@@ -220,13 +220,16 @@ class Garbled(Counter):
 @pytest.mark.parametrize("length", [1, 9], ids=["final info", "info"])
 def test_an_info_that_cannot_be_unpickled_is_that_envs_fault(engine, length):
     make = partial(engine, [partial(Garbled, length)] * 2, autoreset_mode="SameStep")
-    envs = make()
-    envs.reset()
-    with pytest.raises(EnvError, match=r"(?s)Env 1 .*unpickle.*second") as caught:
-        envs.step([0, 99])
-    assert caught.value.env_ids == (1,)
-    with pytest.raises(EnvError):
+    envs = make(num_workers=1)
+    for actions, culprit in (([0, 99], 1), ([99, 99], 0)):
         envs.reset()
+        assert envs.step([1, 2])[1].tolist() == [1, 1]
+        envs.reset()
+        for call in (partial(envs.step, actions), envs.step_wait):
+            with pytest.raises(EnvError, match=rf"(?s)Env {culprit} .*unpickle.*second") as caught:
+                call()
+            assert caught.value.env_ids == (culprit,)
+    assert envs.reset()[1]["valid"].all()
 
     envs = make(on_error="restart")
     first = envs.reset()[0]

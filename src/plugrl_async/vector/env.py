@@ -19,7 +19,7 @@ from plugrl_async.vector import checks
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.episodes import EpisodeLog, EpisodeRecord
 from plugrl_async.vector.shared.rows import count
-from plugrl_async.vector.source import Source
+from plugrl_async.vector.source import Source, Unreadable
 from plugrl_async.vector.waiting import Quorum, skip_count
 
 StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
@@ -111,14 +111,23 @@ class SkippingVectorEnv(VectorEnv):
         options: dict[str, Any] | None = None,
         timeout: float | None = None,
     ) -> None:
-        source = self._open("reset")
+        source = self.source
+        if not isinstance(source.failure, Unreadable) or source.closed:
+            source.check_open("reset")
         seeds = checks.seed_list(seed, self.num_envs)
         mask = source.table.all
         if options is not None and "reset_mask" in options:
             options = dict(options)
             mask = self._reset_mask(options.pop("reset_mask"))
         source.check_options(options)
-        source.settle(mask, timeout)
+        while True:
+            try:
+                source.settle(mask, timeout)
+                break
+            except Unreadable:
+                if not mask.all():
+                    raise
+                self._state, source.failure = _INTERRUPTED, None  # that result is dropped anyway
         self._state = _INTERRUPTED
         source.reset(mask, seeds, options)
         if self._log is not None:

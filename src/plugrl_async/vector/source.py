@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode
 
 from plugrl_async._base.interrupts import uninterrupted
 from plugrl_async._base.spaces import Tree
-from plugrl_async.errors import CallTimeout, InvalidAction, NotReady, WrongCount
+from plugrl_async.errors import CallTimeout, EnvError, InvalidAction, NotReady, WrongCount
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.waiting import Quorum, Waiting
 
@@ -23,6 +23,10 @@ class Fault:
     kind: str  # exception, death, hang, recycle or offline
     env_ids: tuple[int, ...]
     message: str
+
+
+class Unreadable(EnvError):
+    """A result cannot be unpickled. Its env is unharmed, so resetting all envs ends the failure."""
 
 
 def fresh_seed(base: int | None, life: int) -> int:

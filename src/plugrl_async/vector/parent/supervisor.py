@@ -26,7 +26,7 @@ from plugrl_async.vector.parent.handle import Handle
 from plugrl_async.vector.parent.workers import Workers, name_envs
 from plugrl_async.vector.shared.messages import DUMP_SIGNAL
 from plugrl_async.vector.shared.rows import BUILDING, CALLING, RESETTING, STEPPING
-from plugrl_async.vector.source import Fault, Tap, fresh_seed
+from plugrl_async.vector.source import Fault, Tap, Unreadable, fresh_seed
 from plugrl_async.vector.table import Table
 from plugrl_async.vector.workers import handover
 
@@ -186,9 +186,12 @@ class Supervisor(Tap):
         while not self._table.finished[unit]:
             yield
         ids = self._workers.env_ids[unit]
+        what = f"returned a value that the parent cannot unpickle. Return plain data.\n{text}"
+        if self._limits.restarts is None:
+            raise Unreadable(f"{name_envs(ids)} {what}".strip(), tuple(ids))
         self._rows.flags[:, ids] = False
         self._table.finished = self._table.finished & ~self._table.mask_of(ids)
-        yield from self._blame(unit, f"returned a value that the parent cannot unpickle:\n{text}")
+        yield from self._blame(unit, what)
 
     def _move(self, unit: int) -> Task:
         old = self._workers.owners[unit]
