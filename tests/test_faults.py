@@ -14,7 +14,7 @@ from gymnasium import spaces
 from plugrl_async.errors import EnvError, EnvHung, WorkerDied
 from tests.conftest import descriptors
 from tests.test_contract import step_until_valid
-from tests.toys import Counter, Faulty, until
+from tests.toys import Counter, Faulty, Sampled, until
 
 
 @pytest.mark.parametrize(
@@ -274,3 +274,10 @@ def test_a_restart_never_sleeps_in_the_event_loop(engine, monkeypatch, number):
     with monkeypatch.context() as patch:
         patch.setattr(time, "sleep", lambda seconds: pytest.fail(f"it slept for {seconds} s"))
         assert asyncio.run(envs.recv_async()).infos["restarted"].all()
+
+
+def test_an_action_that_a_worker_cannot_unpickle_is_that_envs_fault(engine):
+    envs = engine([partial(Sampled, spaces.Text(3))] * 2, on_error="restart", num_workers=1)
+    envs.reset()
+    infos = envs.step(["a", Unreadable(1, 2)])[4]
+    assert infos["restarted"].tolist() == [False, True] and infos["action"][0] == ["a"]

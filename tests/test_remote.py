@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from gymnasium.vector import SyncVectorEnv
 from PIL import Image
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
@@ -239,3 +240,12 @@ def test_a_reset_while_a_host_is_away_keeps_its_seed(env_host, remote, stack, ot
         relay.flowing.set()
         obs, infos = envs.reset_wait()
     assert (obs == expected[:2]).all() and infos["level"].tolist() == [4, 4]
+
+
+def test_a_host_of_blocks_beside_one_of_single_envs(env_host, remote):
+    hosts = env_host([partial(SyncVectorEnv, [LONG] * 2)]), env_host([LONG])
+    envs = remote(hosts)
+    envs.reset()
+    for t in (1, 2, 3):
+        infos = envs.step([0, 0, 0])[4]
+        assert infos["t"].tolist() == [t] * 3 and infos["_t"].all()

@@ -32,7 +32,7 @@ from plugrl_async.remote import wire
 from plugrl_async.remote.links import Links
 from plugrl_async.remote.results import ResultReader
 from plugrl_async.vector.shared.rows import Rows
-from plugrl_async.vector.source import Fault, Source, fresh_seed
+from plugrl_async.vector.source import Columns, Fault, Source, fresh_seed
 from plugrl_async.vector.table import Table
 from plugrl_async.vector.waiting import TICK, Quorum
 
@@ -134,7 +134,7 @@ class RemoteSource(Source):
             if theirs != ours:
                 raise ConfigError(f"{hello['url']} has the {what} {theirs}, but {ours} is needed.")
 
-    def _check_actions(self, columns: Sequence[np.ndarray], horizon: int) -> None:
+    def _check_actions(self, columns: Columns, horizon: int) -> None:
         wire.check_action_values(self.actions, columns)
         if horizon > wire.MAX_CHUNK:
             raise InvalidAction(f"A chunk has at most {wire.MAX_CHUNK} steps.")
@@ -143,12 +143,7 @@ class RemoteSource(Source):
         codec.encode({"options": wire.to_data(options)})
 
     def _post_steps(
-        self,
-        mask: np.ndarray,
-        ids: np.ndarray,
-        columns: Sequence[np.ndarray],
-        horizon: int,
-        leave: int | None,
+        self, mask: np.ndarray, ids: np.ndarray, columns: Columns, horizon: int, leave: int | None
     ) -> None:
         cut = self._cut[ids]
         order = self.table.rows.finished_at[ids].argsort(kind="stable")  # older hosts queue by it

@@ -58,7 +58,7 @@ class RemoteVectorEnv(SkippingVectorEnv):
 
     def render_png(self, env_id: int, timeout: float | None = None) -> bytes:
         """One env's picture. If it is in a step, the picture is from after that step."""
-        self._open("render")
+        self.source.check_open("render")
         ids = checks.env_id_array([env_id], self.num_envs)
         host = next(host for host in self.source.hosts if host.own(ids).all())
         return self.source.ask(host, {"type": "render", "ids": ids - host.first}, timeout)["png"]
@@ -69,7 +69,7 @@ class RemoteVectorEnv(SkippingVectorEnv):
 
     def shutdown(self, timeout: float | None = 10.0) -> None:
         """End the hosts, which must have been started with --allow-shutdown, and close."""
-        self._open("shutdown")
+        self.source.check_open("shutdown")
         for host in self.source.hosts:
             self.source.ask(host, {"type": "shutdown"}, timeout)
         self.close()

@@ -39,14 +39,8 @@ def env_id_array(env_ids: Any, size: int) -> np.ndarray:
     if env_ids is None:
         return np.arange(size)
     ids = np.asarray(env_ids)
-    if ids.ndim != 1 or (
-        ids.size
-        and (
-            ids.dtype.kind not in "iu"
-            or len(listed := set(ids.tolist())) != len(ids)
-            or not listed <= _ids_below(size)
-        )
-    ):
+    whole = ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size)
+    if not whole or len(_ids_below(size).intersection(ids.tolist())) != len(ids):
         raise InvalidAction(f"env_ids must be distinct integers from 0 to {size - 1}, not {ids}.")
     return ids.astype(np.intp)
 

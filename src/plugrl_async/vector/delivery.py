@@ -112,9 +112,7 @@ class Delivery:
         if table.same_step and 1 in (ended := self.terminated | self.truncated).tobytes():
             mask = ended if ids is None else ended[ids]
             places = mask.nonzero()[0]
-            columns = table.gather(
-                table.final_rows.take(places if ids is None else ids.take(places))
-            )
+            columns = table.gather(table.final_rows[places if ids is None else ids[places]])
             finals = columns[0] if table.tree.bare else map(table.tree.nest, zip(*columns))
             infos["final_obs"] = batching.object_column(len(mask), places.tolist(), finals)
             infos["_final_obs"], infos["_final_info"] = mask, mask.copy()
@@ -123,23 +121,24 @@ class Delivery:
         return infos
 
     def _batched(self, having: np.ndarray, ids: np.ndarray | None, final: bool) -> dict[str, Any]:
-        table, infos = self.table, {}
+        table, parts = self.table, []
         envs, having = (table.everyone, having) if ids is None else (ids, having[ids])
         records, size = envs + table.size if final else envs, len(envs)
         if self.extras:
             place = dict(zip(envs.tolist(), range(size)))
             key, extras = "final_info" if final else "info", sorted(self.extras.items())
-            infos = batching.merge(size, [(place[i], e[key]) for i, e in extras if key in e])
+            parts.append(batching.merge(size, [(place[i], e[key]) for i, e in extras if key in e]))
             blocks = [(place[i], e["block_info"]) for i, e in extras if "block_info" in e]
             if blocks and not final:
-                return batching.join(size, [(slice(at, at + n), b) for at, (n, b) in blocks])
+                parts.append(batching.join(size, [(slice(k, k + n), b) for k, (n, b) in blocks]))
         numbers = self.rows.schema.take(records) * having
         used = numbers.tobytes()
         for number, schema in table.schemas.values():
             if number in used:
                 mask, everywhere = numbers == number, used.count(number) == size
                 picked = records if everywhere else np.where(mask, records, 2 * table.size)
-                if not batching.overlay(infos, schema.batch(picked, mask)):
-                    places = having.nonzero()[0].tolist()
-                    return batching.merge(size, [(k, self.info(envs[k], final)) for k in places])
-        return infos
+                parts.append(schema.batch(picked, mask))
+        if all(batching.overlay(parts[0], part) for part in parts[1:]):
+            return parts[0] if parts else {}
+        places = having.nonzero()[0].tolist()  # a key has several types, so look at every value
+        return batching.merge(size, [(k, self.info(envs[k], final)) for k in places])

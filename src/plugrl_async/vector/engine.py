@@ -98,14 +98,9 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv):
             core_each=own_process and tuned() and self.num_workers <= cores,
             same_spaces=observation_mode == "same",
         )
-        limits = Limits(
-            step_timeout,
-            reset_timeout,
-            start_timeout,
-            max_restarts if on_error == "restart" else None,
-            recycle_episodes,
-            recycle_memory_mb,
-        )
+        timeouts = step_timeout, reset_timeout, start_timeout
+        restarts = max_restarts if on_error == "restart" else None
+        limits = Limits(*timeouts, restarts, recycle_episodes, recycle_memory_mb)
         pool = Pool(factories, self.num_workers, settings, limits, context, progress)
         if recycling and pool.table.heads is not None:
             pool.close()

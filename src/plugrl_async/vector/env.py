@@ -135,7 +135,7 @@ class SkippingVectorEnv(VectorEnv):
         self._resetting, self._state = mask, _RESETTING
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        source = self._open("reset_wait")
+        source = self.source.check_open("reset_wait")
         if self._state is not _RESETTING:
             raise NotReady("reset_wait() came without reset_async().")
         # Even with every host away, a call has a valid row.
@@ -143,7 +143,7 @@ class SkippingVectorEnv(VectorEnv):
         self._state = _INTERRUPTED
         delivery = source.take(self._resetting)
         valid = ~source.table.pending
-        infos = self._infos(delivery, None, valid, delivery.reset_only, delivery.restarted)
+        infos = self._infos(delivery, None, delivery.flags, valid)
         observations = self._observations(valid)
         self._was_reset, self._state = True, None
         return observations, infos
@@ -167,7 +167,7 @@ class SkippingVectorEnv(VectorEnv):
 
     def step_wait(self, timeout: float | None = None) -> StepResult:
         """After a `CallTimeout` the step is still pending: call this again."""
-        source, max_lag = self._open("step_wait"), self.max_lag
+        source, max_lag = self.source.check_open("step_wait"), self.max_lag
         if self._state is not _STEPPING:
             raise NotReady("step_wait() came without step_async().")
         if not source.ready(Quorum(None, self._leave, 1, max_lag), timeout):
@@ -179,7 +179,7 @@ class SkippingVectorEnv(VectorEnv):
         delivery = source.take(None, max_lag is not None)
         rewards, terminated, truncated = delivery.rewards(), delivery.terminated, delivery.truncated
         valid = delivery.flags[4]
-        infos = self._infos(delivery, None, valid, delivery.reset_only, delivery.restarted)
+        infos = self._infos(delivery, None, delivery.flags, valid)
         if self._outputs:
             results = {"rewards": rewards, "terminated": terminated, "truncated": truncated}
             for name, buffer in self._outputs.items():
@@ -247,7 +247,7 @@ class SkippingVectorEnv(VectorEnv):
         delivery = self.source.take(among)
         ids = delivery.ids()
         flags = delivery.flags.take(ids, 1)
-        infos = self._infos(delivery, ids, flags[4], flags[2], flags[3])
+        infos = self._infos(delivery, ids, flags, flags[4])
         obs = table.tree.nest_batch(table.gather(rows.shown[ids]))
         batch = Batch(ids, obs, rows.reward[ids], flags[0], flags[1], infos, rows.steps[ids])
         self._state = None
@@ -261,7 +261,7 @@ class SkippingVectorEnv(VectorEnv):
         They return NumPy views of them, which the next `reset` or `step` overwrites. Call this
         again at any time to aim at other buffers, such as the next slice of a rollout.
         """
-        tree = self._open("use_buffers").table.tree
+        tree = self.source.check_open("use_buffers").table.tree
         try:
             buffers = [
                 checks.buffer_view(
@@ -289,9 +289,7 @@ class SkippingVectorEnv(VectorEnv):
                 self._buffers = columns
         else:
             for column, buffer in zip(table.rows.obs, columns, strict=True):
-                column.take(
-                    table.rows.shown, axis=0, out=buffer, mode="clip"
-                )  # "raise" copies twice
+                column.take(table.rows.shown, 0, buffer, "clip")  # "raise" would copy twice
         if self._zero_dummies:
             for leaf, column in zip(table.tree.leaves, columns, strict=True):
                 if leaf.opaque:
@@ -302,16 +300,11 @@ class SkippingVectorEnv(VectorEnv):
         return table.tree.nest_batch(columns)
 
     def _infos(
-        self,
-        delivery: Delivery,
-        ids: np.ndarray | None,
-        valid: Any,
-        reset_only: Any,
-        restarted: Any,
+        self, delivery: Delivery, ids: np.ndarray | None, flags: np.ndarray, valid: np.ndarray
     ) -> dict[str, Any]:
         """With a row for every env, or for each of `ids`."""
         infos, table = delivery.infos(ids), delivery.table
-        ours = {"valid": valid, "reset_only": reset_only, "restarted": restarted}
+        ours = {"valid": valid, "reset_only": flags[2], "restarted": flags[3]}
         if table.offline is not None:
             ours["offline"] = table.offline.copy() if ids is None else table.offline[ids]
         if self._log is not None:
@@ -368,15 +361,11 @@ class SkippingVectorEnv(VectorEnv):
     def __del__(self) -> None:
         """The finalizer closes. Some Gymnasium versions would, too, in a forked child."""
 
-    def _open(self, what: str) -> Source:
-        self.source.check_open(what)
-        return self.source
-
     def _steppable(self, what: str) -> Source:
-        self.source.check_open(what)
+        source = self.source.check_open(what)
         if self._state is not None:
             raise NotReady(f"{what}() came {self._state}")
-        return self.source
+        return source
 
     def _reset_mask(self, mask: Any) -> np.ndarray:
         mask = np.array(mask)

@@ -6,7 +6,7 @@ Everything that drives envs or records them uses this and nothing beneath it.
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -16,6 +16,8 @@ from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import CallTimeout, EnvError, InvalidAction, NotReady, WrongCount
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.waiting import Quorum, Waiting
+
+Columns = Sequence[np.ndarray]  # one for each leaf of the action space
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ def fresh_seed(base: int | None, life: int) -> int:
 class Tap:
     """Sees every action that is accepted and every result that is delivered."""
 
-    def accepted(self, ids: np.ndarray, columns: Sequence[np.ndarray], horizon: int) -> None:
+    def accepted(self, ids: np.ndarray, columns: Columns, horizon: int) -> None:
         """Called before the actions are posted. Each column has a row for each of `ids`."""
 
     def delivered(self, delivery: Delivery) -> None:
@@ -63,11 +65,7 @@ class Source(Waiting):
         self._ticket = 0  # numbers each posting, so that its repeat after a Ctrl-C is ignored
 
     def submit(
-        self,
-        ids: np.ndarray | None,
-        columns: Sequence[np.ndarray],
-        horizon: int = 0,
-        leave: int | None = None,
+        self, ids: np.ndarray | None, columns: Columns, horizon: int = 0, leave: int | None = None
     ) -> None:
         """Start idle envs on actions, or raise and start none.
 
@@ -110,9 +108,7 @@ class Source(Waiting):
             np.copyto(table.ended, delivery.ended(), where=delivery.mask)
         if counts_lag or table.lag is not None:
             skipped = counts_lag & (table.pending if among is None else table.pending & among)
-            table.lag = np.where(
-                delivery.mask, 0, skipped + (0 if table.lag is None else table.lag)
-            )
+            table.lag = (skipped + (0 if table.lag is None else table.lag)) * ~delivery.mask
         for tap in self.taps:
             tap.delivered(delivery)
         self.look_again()
@@ -139,11 +135,12 @@ class Source(Waiting):
             )
         return mask
 
-    def check_open(self, what: str) -> None:
+    def check_open(self, what: str) -> Self:
         if self.closed:
             raise NotReady(f"{what}() came after close(). Make a new vector env.")
         if self.failure is not None:
             raise self.failure
+        return self
 
     def congested(self) -> bool:
         return any(tap.congested() for tap in self.taps)
@@ -152,27 +149,23 @@ class Source(Waiting):
         table = self.table
         pending = mask if mask is table.all else table.pending | mask
         self._ticket += 1
-        uninterrupted(self._start, pending, post, mask, arguments)
-        self.look_again()
 
-    def _start(self, pending: np.ndarray, post: Any, mask: np.ndarray, arguments: Any) -> None:
-        post(mask, *arguments)
-        self.table.pending = pending
+        def start() -> None:
+            post(mask, *arguments)
+            table.pending = pending
+
+        uninterrupted(start)
+        self.look_again()
 
     def check_options(self, options: Any) -> None:
         """Raise for reset options that this kind of source cannot carry."""
 
-    def _check_actions(self, columns: Sequence[np.ndarray], horizon: int) -> None:
+    def _check_actions(self, columns: Columns, horizon: int) -> None:
         """Raise for actions that this kind of source cannot carry."""
 
     @abstractmethod
     def _post_steps(
-        self,
-        mask: np.ndarray,
-        ids: np.ndarray,
-        columns: Sequence[np.ndarray],
-        horizon: int,
-        leave: int | None,
+        self, mask: np.ndarray, ids: np.ndarray, columns: Columns, horizon: int, leave: int | None
     ) -> None:
         """Like `_post_resets`, it may run twice with one ticket, and raises before it sends."""
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from plugrl_async._base.memory import Field
 from plugrl_async._base.spaces import Tree
 from plugrl_async.vector.shared.infos import Layout, Schema, fields_of
-from plugrl_async.vector.shared.memory import Field
 from plugrl_async.vector.shared.rows import Rows
 
 Extras = dict[int, dict[Any, Any]]

@@ -26,6 +26,7 @@ class Handle:
         self.helper: Helper | None = None
         self.thread: threading.Thread | None = None
         self.ready = self.draining = False
+        self.episodes = 0
         self.heard_at = time.monotonic()  # its last sign of life, as of the last check
         self.dump = bytearray()
         self.backlog: set[Handle] = set()  # shared by all: the handles that must `push`

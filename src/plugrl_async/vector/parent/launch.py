@@ -11,13 +11,14 @@ from typing import Any
 
 import cloudpickle
 import gymnasium
+import numpy as np
 
+from plugrl_async._base.memory import Arena
 from plugrl_async._base.processes import Helper, socket_pair
 from plugrl_async._base.system import free_descriptors, tuned
 from plugrl_async._base.template import Template
 from plugrl_async.errors import ConfigError
 from plugrl_async.vector.parent.handle import Handle
-from plugrl_async.vector.shared.memory import Arena
 from plugrl_async.vector.shared.settings import Settings
 from plugrl_async.vector.workers import main
 from plugrl_async.vector.workers.commands import Worker
@@ -26,21 +27,19 @@ from plugrl_async.vector.workers.inbox import Inbox
 _DESCRIPTORS_PER_WORKER = 5
 
 
-def check_descriptors(num_workers: int) -> None:
-    needed, free = _DESCRIPTORS_PER_WORKER * num_workers + 16, free_descriptors()
-    if needed > free:
-        raise ConfigError(
-            f"{num_workers} workers need about {needed} file descriptors, and {free} are free. "
-            "Use fewer workers, or raise the limit (ulimit -n)."
-        )
-
-
 class Launcher:
     def __init__(
-        self, factories: Sequence[Callable[[], Any]], settings: Settings, context: str | None
+        self, factories: Sequence[Any], num_workers: int, settings: Settings, context: str | None
     ) -> None:
-        self._settings = settings
-        self._context = context
+        needed, free = _DESCRIPTORS_PER_WORKER * num_workers + 16, free_descriptors()
+        if needed > free:
+            raise ConfigError(
+                f"{num_workers} workers need about {needed} file descriptors, and {free} are "
+                "free. Use fewer workers, or raise the limit (ulimit -n)."
+            )
+        # The factories of each worker, by their place in `env_fns`.
+        self.seats = [x.tolist() for x in np.array_split(range(len(factories)), num_workers)]
+        self._settings, self._context = settings, context
         self._factories: list[Any] = list(factories)
         # A forked worker inherits its factories, so they need no pickle.
         self._inherited = context == "fork"
@@ -51,9 +50,9 @@ class Launcher:
         crowded = settings.own_process and not settings.core_each and context is None and tuned()
         self._template = Template(f"{main.__name__}:preload") if crowded else None
 
-    def start(self, seat: int, units: Sequence[int]) -> Handle:
+    def start(self, seat: int) -> Handle:
         (commands, their_commands), (mail, their_mail) = socket_pair(), socket_pair()
-        factories = {unit: self._factories[unit] for unit in units}
+        factories = {unit: self._factories[unit] for unit in self.seats[seat]}
         handle = Handle(seat, commands, mail)
         if not self._settings.own_process:
             ends = (their_commands, their_mail, Arena(os.dup(self.arena.fd)))

@@ -11,21 +11,21 @@ from typing import Any
 import numpy as np
 
 from plugrl_async._base.interrupts import uninterrupted
-from plugrl_async._base.spaces import OBJECT, Tree
+from plugrl_async._base.memory import Field
+from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import ConfigError
 from plugrl_async.vector.parent import startup
 from plugrl_async.vector.parent.calls import Call, pickled
 from plugrl_async.vector.parent.handle import Handle
-from plugrl_async.vector.parent.launch import Launcher, check_descriptors
+from plugrl_async.vector.parent.launch import Launcher
 from plugrl_async.vector.parent.shutdown import close_workers
 from plugrl_async.vector.parent.supervisor import Limits, Supervisor
 from plugrl_async.vector.parent.workers import Workers
 from plugrl_async.vector.shared.infos import Layout
-from plugrl_async.vector.shared.memory import Field
-from plugrl_async.vector.shared.messages import COMMAND, command
+from plugrl_async.vector.shared.messages import COMMAND
 from plugrl_async.vector.shared.rows import Rows, count
 from plugrl_async.vector.shared.settings import Description, Settings
-from plugrl_async.vector.source import Source
+from plugrl_async.vector.source import Columns, Source
 from plugrl_async.vector.table import Table
 from plugrl_async.vector.waiting import TICK, Quorum
 
@@ -45,13 +45,11 @@ class Pool(Source):
         progress: Callable[[int, int], None] | None,
     ) -> None:
         super().__init__()
-        check_descriptors(num_workers)
         self.mode = settings.mode
         self._regions: dict[Any, tuple[int, list[np.ndarray]]] = {}
         self._check_at = 0.0
-        self._launcher = Launcher(factories, settings, context)
-        seats = [seat.tolist() for seat in np.array_split(np.arange(len(factories)), num_workers)]
-        self._workers = Workers(self._launcher, seats, self._bells_will_change)
+        self._launcher = Launcher(factories, num_workers, settings, context)
+        self._workers = Workers(self._launcher, self._bells_will_change)
         try:
             found = startup.build_envs(self._workers, limits.start, progress)
             startup.check_agreement(found, settings)
@@ -72,9 +70,8 @@ class Pool(Source):
         self.table = Table(tree, Rows(tree, arena.map(region)), self.mode, heads)
         self._workers.share_rows(ranges, first.spaces, region, heads is not None)
         self._call = Call(self._workers, heads, 0)
-        self._supervisor = Supervisor(
-            self._workers, self.table, limits, lambda fault: self.on_fault(fault), self._cut_call
-        )
+        hooks = lambda fault: self.on_fault(fault), self._cut_call, self._on_mail
+        self._supervisor = Supervisor(self._workers, self.table, limits, *hooks)
         if limits.revives:
             self.taps.append(self._supervisor)
 
@@ -83,17 +80,12 @@ class Pool(Source):
         self._workers.tell_all("trace")
 
     def _post_steps(
-        self,
-        mask: np.ndarray,
-        ids: np.ndarray,
-        columns: Sequence[np.ndarray],
-        horizon: int,
-        leave: int | None,
+        self, mask: np.ndarray, ids: np.ndarray, columns: Columns, horizon: int, leave: int | None
     ) -> None:
-        handles, everyone = self._workers.handles, ids is self.table.everyone
         if self.actions.opaque:
-            self._post_objects(ids, [columns[k] for k in self.actions.opaque], horizon)
-            columns = [column for column in columns if column.dtype != OBJECT]
+            self._post_pickled(ids, columns, horizon)
+            return
+        handles, everyone = self._workers.handles, ids is self.table.everyone
         # The dtypes are the caller's because Gymnasium, too, hands float64 actions on unrounded.
         key = (1 << (horizon - 1).bit_length() if horizon else 1, *[c.dtype for c in columns])
         region, targets = self._regions.get(key) or self._add_region(key)
@@ -112,19 +104,19 @@ class Pool(Source):
             if 1 in (mine := chosen[handle.span]):
                 handle.post(COMMAND.pack(len(mine), self._ticket, region, horizon) + mine)
 
-    def _post_objects(self, ids: np.ndarray, columns: list[np.ndarray], horizon: int) -> None:
-        spread = np.empty((len(columns), horizon or 1, self.table.size), OBJECT)
-        for target, column in zip(spread, columns):
-            target[:, ids] = column
-        for handle in self._workers.handles:
-            handle.post(command("objects", spread[..., handle.span]))
+    def _post_pickled(self, ids: np.ndarray, columns: Columns, horizon: int) -> None:
+        """For an action space with leaves that are not arrays."""
+        chunks = [np.array(column if horizon else column[None]) for column in columns]
+        jobs = {
+            i: pickled([*map(self.actions.nest, zip(*(c[:, k] for c in chunks)))], "actions")
+            for k, i in enumerate(ids.tolist())
+        }
+        self._workers.post_jobs("pickled_chunk", jobs, self._ticket)
 
     def _add_region(self, key: tuple[Any, ...]) -> tuple[int, list[np.ndarray]]:
         """Shared action rows for chunks up to one length, and for one dtype of each leaf."""
         (capacity, *dtypes), arena = key, self._launcher.arena
-        shapes = [
-            (capacity, self.table.size, *x.shape) for x in self.actions.leaves if not x.opaque
-        ]
+        shapes = [(capacity, self.table.size, *x.shape) for x in self.actions.leaves]
         region = arena.reserve([(s, d.newbyteorder("=").str) for s, d in zip(shapes, dtypes)])
         self._workers.tell_all("actions", number := len(self._regions) + 1, region)
         self._regions[key] = number, arena.map(region)
@@ -186,7 +178,7 @@ class Pool(Source):
             supervisor.check(now)
         if supervisor.tasks:
             with self._fatal():
-                supervisor.advance(self._on_mail)
+                supervisor.advance()
 
     def _read_mail(self) -> None:
         self.table.rows.mail[0] = 0
@@ -215,7 +207,7 @@ class Pool(Source):
         try:
             value = pickle.loads(data)
         except Exception:
-            self._supervisor.env_garbled(env_id, traceback.format_exc(0))
+            self._supervisor.env_unreadable(env_id, traceback.format_exc(0))
             return
         if key[0] == "object":
             self.table.rows.obs[key[1]][key[2]] = value

@@ -25,7 +25,7 @@ from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.parent.handle import Handle
 from plugrl_async.vector.parent.workers import Workers, name_envs
 from plugrl_async.vector.shared.messages import DUMP_SIGNAL
-from plugrl_async.vector.shared.rows import BUILDING, CALLING, RESETTING, STEPPING
+from plugrl_async.vector.shared.rows import BUILDING, CALLING, CLOSED, CLOSING, RESETTING, STEPPING
 from plugrl_async.vector.source import Fault, Tap, Unreadable, fresh_seed
 from plugrl_async.vector.table import Table
 from plugrl_async.vector.workers import handover
@@ -35,7 +35,7 @@ _DOING = {
     STEPPING: ("step()", "step_timeout"),
     RESETTING: ("reset()", "reset_timeout"),
     BUILDING: ("its factory", "start_timeout"),
-    CALLING: ("a call", "reset_timeout"),
+    **dict.fromkeys((CALLING, CLOSING, CLOSED), ("a call", "reset_timeout")),
 }
 _HEALTHY_STEPS = 100  # these, or one whole episode, clear an env's record of failures
 _WARN_AFTER = 60.0  # seconds, when there is no time limit
@@ -63,17 +63,17 @@ class Supervisor(Tap):
         limits: Limits,
         on_fault: Callable[[Fault], None],
         on_revived: Callable[[int], None],
+        on_mail: Callable[..., None],
     ) -> None:
         self.tasks: dict[Any, Task] = {}  # at most one for a unit, and one for a worker
         self._workers, self._table, self._rows, self._limits = workers, table, table.rows, limits
-        self._on_fault, self._on_revived = on_fault, on_revived
+        self._on_fault, self._on_revived, self._on_mail = on_fault, on_revived, on_mail
         table.tracks_ends |= limits.revives and not table.same_step
         by_phase = (limits.step, limits.reset, limits.start, limits.reset, None, None)
         self._allowed = np.array([limit or np.inf for limit in by_phase])
         self._resets: dict[int, bytes] = {}  # the argument of each unit's pending reset job
         self._seeds: dict[int, tuple[int | None, int]] = {}  # each unit's seed, and rebuilds since
         self._strikes: dict[int, list[int]] = {}  # unit -> [failures in a row, good steps since]
-        self._episodes: dict[Handle, int] = {}
         self._moved: set[int] = set()  # envs whose pending result ends an episode elsewhere
         self._suspects: dict[int, float] = {}
         self._warned: dict[int, float] = {}
@@ -97,13 +97,12 @@ class Supervisor(Tap):
                 del self._strikes[i]
         if limit := self._limits.recycle_episodes:
             for owner in [self._workers.owners[i] for i in ended - self._moved]:
-                self._episodes[owner] = episodes = self._episodes.get(owner, 0) + 1
-                if episodes >= limit:
-                    self._recycle(owner, f"after {episodes} episodes")
+                owner.episodes += 1
+                if owner.episodes >= limit:
+                    self._recycle(owner, f"after {owner.episodes} episodes")
             self._moved -= ended
 
-    def advance(self, on_mail: Callable[..., None]) -> None:
-        self._on_mail = on_mail
+    def advance(self) -> None:
         for key, task in list(self.tasks.items()):
             if self.tasks.get(key) is task and next(task, True):
                 self.tasks.pop(key, None)
@@ -111,7 +110,7 @@ class Supervisor(Tap):
     def env_raised(self, unit: int, phase: int, text: str) -> None:
         self.tasks[unit] = self._blame(unit, f"raised in {_DOING[phase][0]}:\n{text}")
 
-    def env_garbled(self, env_id: int, text: str) -> None:
+    def env_unreadable(self, env_id: int, text: str) -> None:
         unit = env_id if self._table.heads is None else int(self._table.heads[env_id])
         self.tasks[unit] = self._reject(unit, text)
 
@@ -144,7 +143,7 @@ class Supervisor(Tap):
         # Seen twice, so that a run that was suspended and resumed is not taken for hung.
         before, self._suspects = self._suspects, {i: since[i] for i in slow.nonzero()[0].tolist()}
         for i, began in self._suspects.items():
-            doing, option = _DOING.get(phases[i], _DOING[CALLING])
+            doing, option = _DOING[phases[i]]
             if before.get(i) == began and now - began > allowed[i]:
                 name = name_envs(self._workers.env_ids[i])
                 what = f"{name} has been in {doing} for more than {allowed[i]:g} s"
@@ -158,14 +157,14 @@ class Supervisor(Tap):
         away, self._checked_at = now - self._checked_at > 1.0, now  # busy elsewhere, or suspended
         running, rows = self._table.running(), self._rows
         for handle in self._workers.handles:
-            units = self._workers.units_of(handle)
-            limit = self._limits.step if handle.ready else self._limits.start
-            if away or not running[units].any() or rows.since[units].any():
+            span, limit = handle.span, self._limits.step if handle.ready else self._limits.start
+            if away or not running[span].any() or rows.since[span].any():
                 handle.heard_at = now
-            elif limit and now - max(handle.heard_at, rows.finished_at[units].max()) > limit:
+            elif limit and now - max(handle.heard_at, rows.finished_at[span].max()) > limit:
                 option = "step_timeout" if handle.ready else "start_timeout"
                 what = f"Worker {handle.seat} has not started its jobs in {limit:g} s"
-                self._hung(handle, what, option, units)
+                if running[units := self._workers.units_of(handle)].any():  # not its successor's
+                    self._hung(handle, what, option, units)
 
     def _hung(self, handle: Handle, what: str, option: str, units: list[int]) -> None:
         what = f"{what}. Raise {option} if that is normal."
@@ -204,9 +203,8 @@ class Supervisor(Tap):
 
     def _drain(self, handle: Handle, why: str) -> Task:
         # Without units it is a successor that no env has reached yet.
-        if not (handle.draining or handle in self.tasks) and (
-            units := self._workers.units_of(handle)
-        ):
+        units = [] if handle.draining or handle in self.tasks else self._workers.units_of(handle)
+        if units:
             handle.draining = True
             message = f"Recycling worker {handle.seat} {why}. Its envs move as their episodes end."
             logger.info(message)
@@ -220,10 +218,10 @@ class Supervisor(Tap):
         workers.mute(handle)
         yield from _until(lambda: handle.exit_code() is not None, 1.0)
         if not (units := workers.units_of(handle)) and handle.draining:
-            self._remove(handle)
+            workers.remove(handle)
             return
-        # Without units it is a successor that no env has reached yet.
         busy = [unit for unit in units if rows.since[unit]]
+        # Without units it is a successor that no env has reached yet.
         units = units or [unit for unit in workers.owners if unit in range(rows.size)[handle.span]]
         during = ", ".join(f"env {i} was in {_DOING[rows.phase[i]][0]}" for i in busy)
         code, name = handle.exit_code(), name_envs(workers.ids_of(units)).lower()
@@ -253,13 +251,9 @@ class Supervisor(Tap):
         handle.read(self._on_mail)
         if workers.current[handle.seat] is handle:
             workers.start(handle.seat)
-        self._remove(handle)
+        workers.remove(handle)
         for unit in workers.units_of(handle):
             self._revive(unit, workers.current[handle.seat])
-
-    def _remove(self, handle: Handle) -> None:
-        self._workers.remove(handle)
-        self._episodes.pop(handle, None)
 
     def _judge(self, kind: str, error: EnvError, culprits: list[int]) -> None:
         """Raise unless the culprits have another try."""
@@ -305,9 +299,8 @@ class Supervisor(Tap):
         rows.flags[:, ids] = False
         for i in ids:
             table.extras[i] = {k: v for k, v in table.extras.get(i, {}).items() if k[0] == "trace"}
-        workers.post_jobs(
-            "reset" if unit in self._resets else "step", {unit: self._resets.get(unit)}
-        )
+        reset = self._resets.get(unit)
+        workers.post_jobs("reset" if reset else "step", {unit: reset})
 
 
 def dump_stacks(handle: Handle) -> Task:

@@ -14,10 +14,8 @@ from plugrl_async.vector.shared.messages import command
 class Workers:
     """A unit is what one factory makes: an env, or a block. Its first env id stands for it."""
 
-    def __init__(
-        self, launcher: Launcher, seats: list[list[int]], bells_will_change: Callable[[], None]
-    ) -> None:
-        self.seats = seats  # the factories of each worker, by their place in `env_fns`
+    def __init__(self, launcher: Launcher, bells_will_change: Callable[[], None]) -> None:
+        self.seats = launcher.seats
         self.handles: list[Handle] = []
         self.current: dict[int, Handle] = {}  # by seat; a recycled worker's successor
         self.bells: dict[int, Handle] = {}
@@ -31,7 +29,7 @@ class Workers:
         self._standing: list[bytes] = []  # what a new worker must be told
 
     def start(self, seat: int) -> Handle:
-        handle = self.current[seat] = self._launcher.start(seat, self.seats[seat])
+        handle = self.current[seat] = self._launcher.start(seat)
         handle.backlog = self.backlog
         self.backlog.add(handle)
         self.handles = [*self.handles, handle]

@@ -55,9 +55,6 @@ def object_column(size: int, positions: Sequence[int], values: Iterable[Any]) ->
 
 def overlay(infos: dict[str, Any], part: dict[str, Any]) -> bool:
     """Add a batch of the same size that fills other rows. False if a key's types differ."""
-    if not infos:
-        infos.update(part)
-        return True
     for key, new in part.items():
         if (mask := part.get(f"_{key}")) is None:
             continue
@@ -80,7 +77,7 @@ def split(infos: Mapping[str, Any], position: int) -> dict[str, Any]:
     """The inverse of `merge`, for one row. A key without a mask belongs to every row."""
     info = {}
     for key, column in infos.items():
-        if isinstance(key, str) and key.startswith("_") and key[1:] in infos:
+        if _is_mask(key, infos):
             continue
         mask = infos.get(f"_{key}")
         if mask is None or mask[position]:
@@ -94,13 +91,8 @@ def split(infos: Mapping[str, Any], position: int) -> dict[str, Any]:
 def join(size: int, parts: Sequence[tuple[slice, Mapping[str, Any]]]) -> dict[str, Any]:
     """Put the batched infos of blocks, each at its rows, into one batch."""
     joined: dict[str, Any] = {}
-    for key in dict.fromkeys(key for _, infos in parts for key in infos):
-        if key.startswith("_") and any(key[1:] in infos for _, infos in parts):
-            continue
+    for key in dict.fromkeys(k for _, infos in parts for k in infos if not _is_mask(k, infos)):
         having = [(at, infos) for at, infos in parts if key in infos]
-        mask = np.zeros(size, bool)
-        for at, infos in having:
-            mask[at] = infos.get(f"_{key}", True)
         if all(isinstance(infos[key], Mapping) for _, infos in having):
             joined[key] = join(size, [(at, infos[key]) for at, infos in having])
         else:
@@ -110,5 +102,11 @@ def join(size: int, parts: Sequence[tuple[slice, Mapping[str, Any]]]) -> dict[st
             joined[key] = np.empty(shape, dtype) if dtype.hasobject else np.zeros(shape, dtype)
             for (at, _), array in zip(having, arrays, strict=True):
                 joined[key][at] = array
-        joined[f"_{key}"] = mask
+        joined[f"_{key}"] = mask = np.zeros(size, bool)
+        for at, infos in having:
+            mask[at] = infos.get(f"_{key}", True)
     return joined
+
+
+def _is_mask(key: Any, infos: Mapping[str, Any]) -> bool:
+    return isinstance(key, str) and key.startswith("_") and key[1:] in infos

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from plugrl_async.vector.shared.memory import Field
+from plugrl_async._base.memory import Field
 
 Layout = tuple[tuple[str, type, Any], ...]
 """For each key: the value's type, and a dict's own layout or an array's (dtype, shape)."""

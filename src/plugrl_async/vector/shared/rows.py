@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from plugrl_async._base.memory import Field
 from plugrl_async._base.spaces import OBJECT, Tree
 from plugrl_async._base.system import tuned
-from plugrl_async.vector.shared.memory import Field
 
 STEPPING, RESETTING, BUILDING, CALLING, CLOSING, CLOSED = range(6)
 

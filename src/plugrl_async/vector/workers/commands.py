@@ -6,7 +6,7 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from itertools import compress
 from time import monotonic
@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from plugrl_async._base.memory import Arena, Region
 from plugrl_async._base.spaces import Tree
 from plugrl_async.vector.shared.infos import Layout
-from plugrl_async.vector.shared.memory import Arena, Region
 from plugrl_async.vector.shared.messages import dumps
 from plugrl_async.vector.shared.rows import CLOSED, CLOSING, Rows
 from plugrl_async.vector.shared.settings import Settings
@@ -26,7 +26,7 @@ from plugrl_async.vector.workers.handover import Job, JobRunner
 from plugrl_async.vector.workers.inbox import Inbox
 from plugrl_async.vector.workers.inspection import describe, renders
 from plugrl_async.vector.workers.outbox import InfoWriter, Outbox
-from plugrl_async.vector.workers.slot import Context, Slot, close_env
+from plugrl_async.vector.workers.slot import Context, close_env
 
 
 class Worker:
@@ -43,9 +43,8 @@ class Worker:
         inbox.has_core = settings.core_each
         self._arena, self._settings, self._factories = arena, settings, factories
         self._built: dict[int, Any] = {}  # by unit, until they have slots
-        self._slots: dict[int, Slot] = {}  # by first env id
+        self._slots: dict[int, Any] = {}  # an EnvSlot or BlockSlot, by its first env id
         self._actions: dict[int, list[np.ndarray]] = {}  # this worker's rows of each region
-        self._objects: Sequence[np.ndarray] = ()  # the opaque leaves of the next actions
         self._ticket = 0
         self._close_by = 0.0  # once closing: until when running jobs may take
         self._closing = threading.Lock()
@@ -69,7 +68,7 @@ class Worker:
                 name, *arguments = pickle.loads(payload)
                 getattr(self, f"_on_{name}")(*arguments)
         except Exception as error:
-            if not isinstance(error, EOFError):
+            if not isinstance(error, ConnectionError):
                 traceback.print_exc()
             self._on_close(0.0)
 
@@ -122,10 +121,9 @@ class Worker:
 
     def _on_step(self, columns: list[np.ndarray], horizon: int, chosen: bytearray) -> None:
         tree, start, slots = self._action_tree, self._span.start, self._slots
-        ids: Any = list(compress(range(start, self._span.stop), chosen)) if chosen else slots
+        ids: Any = compress(range(start, self._span.stop), chosen) if chosen else slots
         if chosen or self._settings.skipping:
-            # In the order they finished, or the same envs would always be last and be skipped.
-            ids = sorted(ids, key=self._rows.finished_at.data.__getitem__)
+            ids = self._in_turn(ids)
         if self._blocks or self._context.untried or self._context.draining:
             ids = [i for i in ids if i in slots and slots[i].hosted]
         # Every env gets a private copy of its action, which it may keep or change.
@@ -136,8 +134,6 @@ class Worker:
             else:
                 self._enqueue([(i, steps[i - start], actions[i - start]) for i in ids])
             return
-        arrays, objects = iter(columns), iter(self._objects)
-        columns = [next(objects if leaf.opaque else arrays) for leaf in tree.leaves]
         jobs: list[Job] = []
         for i in ids:
             rows = slice(i - start, i - start + slots[i].count) if self._blocks else i - start
@@ -147,7 +143,12 @@ class Worker:
         self._enqueue(jobs)
 
     def _on_jobs(self, method: str, arguments: dict[int, Any]) -> None:
-        self._enqueue([(i, getattr(self._slots[i], method), a) for i, a in arguments.items()])
+        ids = self._in_turn(arguments) if method == "pickled_chunk" else arguments
+        self._enqueue([(i, getattr(self._slots[i], method), arguments[i]) for i in ids])
+
+    def _in_turn(self, ids: Iterable[int]) -> list[int]:
+        """In the order they finished, or the same envs would always be last and be skipped."""
+        return sorted(ids, key=self._rows.finished_at.data.__getitem__)
 
     def _enqueue(self, jobs: Iterable[Job]) -> None:
         runner, untried = self._jobs, self._context.untried
@@ -159,9 +160,6 @@ class Worker:
 
     def _on_actions(self, number: int, region: Region) -> None:
         self._actions[number] = [column[:, self._span] for column in self._arena.map(region)]
-
-    def _on_objects(self, columns: Sequence[np.ndarray]) -> None:
-        self._objects = columns
 
     def _on_schema(self, number: int, layout: Layout, region: Region) -> None:
         self._context.infos.add_schema(number, layout, self._arena.map(region))

@@ -77,6 +77,9 @@ class EnvSlot(Slot):
         self._write(row, obs, i, info)
         return True
 
+    def pickled_chunk(self, actions: bytes) -> bool:
+        return self.chunk(pickle.loads(actions))
+
     def reset(self, request: bytes | None) -> bool:
         seeds, options = pickle.loads(request) if request else ([None], None)
         if self.context.draining and self._leaves():

@@ -12,8 +12,8 @@ from queue import SimpleQueue
 from time import monotonic, sleep
 from typing import Any, Protocol
 
+from plugrl_async._base.alarm import make_alarm
 from plugrl_async.vector.shared.rows import CALLING, Rows
-from plugrl_async.vector.workers.alarm import make_alarm
 
 Job = tuple[int, Callable[[Any], bool], Any]
 """An env's id, a method of its slot that returns whether there is a result, and the argument."""

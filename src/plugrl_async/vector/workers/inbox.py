@@ -18,7 +18,7 @@ class Inbox:
         self._data = bytearray()
 
     def read(self) -> tuple[int, int, int, bytearray]:
-        """The next command's ticket, region, horizon and payload. EOFError without a parent."""
+        """The next command's ticket, region, horizon and payload."""
         data = self._data
         if not data:
             self._wait()
@@ -45,10 +45,6 @@ class Inbox:
         self._waited = monotonic() - began
 
     def _receive(self) -> None:
-        try:
-            chunk = self.socket.recv(1 << 16)
-        except OSError:
-            chunk = b""
-        if not chunk:
-            raise EOFError
+        if not (chunk := self.socket.recv(1 << 16)):
+            raise ConnectionError("The parent has gone.")
         self._data += chunk

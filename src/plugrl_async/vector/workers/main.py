@@ -43,7 +43,7 @@ def main(
 
     import numpy as np
 
-    from plugrl_async.vector.shared.memory import Arena
+    from plugrl_async._base.memory import Arena
     from plugrl_async.vector.workers.commands import Worker
 
     np.random.seed()  # a forked worker has its parent's state

@@ -7,7 +7,7 @@ import pickle
 import random
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any
@@ -77,12 +77,6 @@ class Slot:
     def close(self) -> None:
         env, self.env = self.env, None
         close_env(env)
-
-    def step(self, action: Any) -> bool:
-        raise NotImplementedError
-
-    def chunk(self, actions: Sequence[Any]) -> bool:
-        raise NotImplementedError
 
     def call(self, request: tuple[int, bytes]) -> bool:
         self._build()

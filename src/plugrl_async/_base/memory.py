@@ -5,6 +5,7 @@ On Linux it is a memfd: it has no name, cannot outlive its users, and does not c
 at once and never a SIGBUS later.
 """
 
+import ctypes
 import math
 import mmap
 import os
@@ -21,6 +22,7 @@ from plugrl_async.errors import ConfigError
 
 Field = tuple[tuple[int, ...], str]  # shape and dtype
 _CACHE_LINE = 64
+_CLOSE_ON_EXEC = 1
 _BINARY = getattr(os, "O_BINARY", 0) | getattr(os, "O_TEMPORARY", 0)
 
 
@@ -46,8 +48,10 @@ class Arena:
 
     @classmethod
     def create(cls) -> "Arena":
-        if tuned():
-            return cls(os.memfd_create("plugrl-async"))
+        # From the C library, because conda's builds of Python lack `os.memfd_create`.
+        create = getattr(ctypes.CDLL(None), "memfd_create", None) if tuned() else None
+        if create is not None and (fd := create(b"plugrl-async", _CLOSE_ON_EXEC)) >= 0:
+            return cls(fd)
         fd, path = tempfile.mkstemp(prefix="plugrl-async-")
         os.close(fd)
         return cls.open(path)
