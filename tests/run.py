@@ -46,7 +46,9 @@ if __name__ == "__main__":
     python = home / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     if not python.exists():
         venv.create(home, with_pip=True)
+    # Most installed code is never run, and the rest is imported by thousands of workers.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     for arguments in installs:
-        install = [python, "-m", "pip", "install", "-q", "--no-compile"]  # most of it is never run
+        install = [python, "-m", "pip", "install", "-q", "--no-compile"]
         subprocess.run([*install, *arguments], cwd=ROOT, check=True)
     sys.exit(subprocess.run([python, "-m", "pytest", "-q", *tests, *extra], cwd=ROOT).returncode)

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from itertools import compress
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,8 @@ from plugrl_async.vector.workers.inbox import Inbox
 from plugrl_async.vector.workers.inspection import describe, renders
 from plugrl_async.vector.workers.outbox import InfoWriter, Outbox
 from plugrl_async.vector.workers.slot import Context, close_env
+
+_LIFELINE_SECONDS = 5.0
 
 
 class Worker:
@@ -70,6 +72,8 @@ class Worker:
         except Exception as error:
             if not isinstance(error, ConnectionError):
                 traceback.print_exc()
+            elif self._settings.own_process:
+                sleep(_LIFELINE_SECONDS)  # which also ends what the envs started; an exit would not
             self._on_close(0.0)
 
     def _on_build(self) -> None:
