@@ -14,7 +14,7 @@ import numpy as np
 
 from perf import workloads
 from perf.harness import time_calls
-from plugrl_async import AsyncVectorEnvWithSkipping
+from plugrl_async import AsyncVectorEnvWithSkipping, make_vec
 from plugrl_async._base.system import usable_cores
 
 count = np.count_nonzero
@@ -42,9 +42,13 @@ def ours(env, num_envs, **options):
     yield from drive(AsyncVectorEnvWithSkipping(factories(env, num_envs), **options))
 
 
-def ours_halves(env, num_envs, fixed=False):
+def family(name, num_envs, **options):
+    yield from drive(make_vec(name, num_envs, **options))
+
+
+def ours_halves(env, num_envs, skip=0.0, fixed=False):
     """`send` and `recv` by halves: whichever envs finish first, or the even and odd in turn."""
-    envs = AsyncVectorEnvWithSkipping(factories(env, num_envs))
+    envs = AsyncVectorEnvWithSkipping(factories(env, num_envs), skip=skip)
     envs.reset(seed=0)
     turns = cycle([np.arange(k, num_envs, 2) for k in (0, 1)])
     envs.send(envs.action_space.sample())

@@ -75,10 +75,10 @@ class Contestant(Frozen):
 class Command(Frozen):
     """The real command line. Its rate comes from the timeline in its run folder."""
 
-    def __init__(self, folder, *arguments):
+    def __init__(self, folder, *arguments, prefix=()):
         folder.mkdir(exist_ok=True)
         self.timeline = folder / "run" / "timeline.jsonl"
-        command = [sys.executable, "-m", "plugrl_async", *arguments, "--exp-name", "run"]
+        command = [*prefix, sys.executable, "-m", "plugrl_async", *arguments, "--exp-name", "run"]
         super().__init__([*command, "--runs-dir", str(folder)], stderr=subprocess.DEVNULL)
 
     def _next_row(self):
@@ -101,7 +101,12 @@ class Command(Frozen):
         assert not last["restarts"] and last["reconnects"] == first["reconnects"]
         steps = last["env_steps"] - first["env_steps"]
         rate = steps / (last["seconds"] - first["seconds"])
-        return {"rate": rate, "startup_seconds": last["startup_seconds"], **meter.figures(steps)}
+        return {
+            "rate": rate,
+            "startup_seconds": last["startup_seconds"],
+            "bytes_per_step": (last["sent_bytes"] - first["sent_bytes"]) / steps,
+            **meter.figures(steps),
+        }
 
 
 def entry(target, **arguments):

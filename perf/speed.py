@@ -3,22 +3,21 @@
 The suite `quick` is for everyday tuning. It needs no peer, and saves nothing.
 """
 
-import subprocess
 import sys
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
 
-from perf import core
+from perf import core, families
+from perf.families import MAIN_JOB, envpool
 from perf.harness import ROOT, Command, compete, entry, ratio, save
 from perf.wire import cpu_share
-from plugrl_async._base.system import tree_memory, usable_cores
+from plugrl_async._base.system import usable_cores
 
 PUFFER_PYTHON = ROOT / ".venv-puffer" / "bin" / "python"
 SKIPS = (0, 0.05, 0.1, 0.25, 0.5)
 ATARI_ROW = 4 * 84 * 84
-MAIN_JOB = ("atari-v1", "--num-envs", "256", "--skip", "0.1")
 
 
 def field(env, num_envs, skip, limit_env=None, puffer=((2, 2), (4, 2))):
@@ -32,7 +31,7 @@ def field(env, num_envs, skip, limit_env=None, puffer=((2, 2), (4, 2))):
     small = {"env": env, "num_envs": 32}
     entries = {
         "ours": entry("ours", env=env, num_envs=num_envs, skip=skip),
-        "ours, send and recv": entry("ours_halves", env=env, num_envs=num_envs),
+        "ours, send and recv": entry("ours_halves", env=env, num_envs=num_envs, skip=skip),
         "limit": entry("limit", env=limit_env or env, num_envs=num_envs),
         "ours, 32 envs": entry("ours", **small, skip=skip),
         "Gymnasium Sync": entry("gymnasium", **small, kind="Sync"),
@@ -54,13 +53,6 @@ def field(env, num_envs, skip, limit_env=None, puffer=((2, 2), (4, 2))):
             batch_size=size // batches,
         )
     return entries
-
-
-def envpool(env, num_envs):
-    return {
-        "EnvPool sync": entry("envpool", env=env, num_envs=num_envs, batch_size=num_envs),
-        "EnvPool async": entry("envpool", env=env, num_envs=num_envs, batch_size=num_envs // 2),
-    }
 
 
 def usual_ratios(results):
@@ -101,64 +93,21 @@ def stragglers():
 
 
 def atari():
+    """The peers that take a Python env. `main_job` has the native ones."""
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        natives = envpool("atari", 256) | {"ALE async": entry("ale", num_envs=256, batch_size=128)}
-        entries = field("atari", 256, 0.1, puffer=[(2, 2)]) | natives
+        entries = field("atari", 64, 0.1, puffer=[(2, 2)])
         entries["Gymnasium Async, plain wrappers"] = entry(
             "gymnasium", env="atari-wrappers", num_envs=32, kind="Async"
         )
-        entries["main job, 32 envs"] = partial(Command, folder / "a", *MAIN_JOB, "--num-envs", "32")
-        results = compete(entries, 2.0, 11)
+        entries["main job, 32 envs"] = partial(
+            Command, Path(scratch), *MAIN_JOB, "--num-envs", "32"
+        )
+        results = compete(entries, 1.5, 9)
     return results, [
         *usual_ratios(results),
-        *native_ratios(results, natives),
         ratio(results, "main job, 32 envs", "Gymnasium Async"),
         ratio(results, "main job, 32 envs", "Gymnasium Async, plain wrappers"),
     ]
-
-
-def _rom_load_seconds():
-    """One load, while every core is loading."""
-    script = (
-        "import time, ale_py; from ale_py import roms; path = roms.get_rom_path('breakout')\n"
-        "ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error); began = time.time()\n"
-        "kept = [(ale := ale_py.ALEInterface(), ale.loadROM(path)) for _ in range(16)]\n"
-        "print((time.time() - began) / 16)"
-    )
-    command = [sys.executable, "-c", script]
-    loaders = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(usable_cores())]
-    return sum(float(loader.communicate()[0]) for loader in loaders) / len(loaders)
-
-
-def main_job():
-    with tempfile.TemporaryDirectory() as scratch:
-        folder, facts = Path(scratch), {}
-
-        def first_and_alone():
-            before, job = _rom_load_seconds(), Command(folder / "a", *MAIN_JOB)
-            facts["startup_seconds"] = job.measure(3.0)["startup_seconds"]
-            facts["pss_mb"] = tree_memory(job.process.pid) / 1e6  # with no others to share pages
-            facts["rom_loads_seconds"] = (before + _rom_load_seconds()) / 2 * 256 / usable_cores()
-            return job
-
-        entries = {
-            "main job": first_and_alone,
-            "main job, recording": partial(
-                Command, folder / "b", *MAIN_JOB, "--dataset", folder / "data"
-            ),
-            "engine alone": entry("ours", env="atari", num_envs=256, skip=0.1),
-        }
-        results = compete(entries, 8.0, 15)  # a round spans many of the dataset's commits
-    print(f"  {facts}")
-    ratios = [
-        ratio(results, "main job", "engine alone"),
-        *(
-            ratio(results, "main job, recording", "main job", key=key)
-            for key in ("rate", "all_us_per_row", "parent_us_per_row")
-        ),
-    ]
-    return results | {"facts": facts}, ratios
 
 
 def pipeline():
@@ -235,7 +184,7 @@ SUITES = (
     scale,
     native,
     skips,
-    main_job,
+    *families.SUITES,
     atari,
 )
 

@@ -4,7 +4,10 @@ import asyncio
 import multiprocessing
 import time
 
+import msgpack
+import numpy as np
 import psutil
+import uvloop
 from loguru import logger
 from websockets.asyncio.client import connect
 from websockets.asyncio.server import serve
@@ -68,6 +71,70 @@ def bare_socket(rows, row_bytes):
     seconds = yield None
     while True:
         seconds = yield run_loop(loop(seconds))
+
+
+def _plain(array):
+    described = {b"dtype": array.dtype.str, b"shape": array.shape}
+    return {b"__ndarray__": True, b"data": array.tobytes(), **described}
+
+
+def _read_plain(frame):
+    def array(found):
+        if b"__ndarray__" not in found:
+            return found
+        return np.frombuffer(found[b"data"], found[b"dtype"]).reshape(found[b"shape"])
+
+    return msgpack.unpackb(frame, object_hook=array)
+
+
+def _answerer(sock):
+    packer = msgpack.Packer(default=_plain)
+
+    async def answer(client):
+        while True:
+            ids = _read_plain(await client.recv())["env_indices"]
+            await client.send(
+                packer.pack({"env_ids": ids, "action": np.zeros((len(ids), 6), "f4")})
+            )
+            _read_plain(await client.recv())
+
+    async def main():
+        async with serve(answer, sock=sock, compression=None, ping_interval=None):
+            await asyncio.Future()
+
+    run_loop(main())
+
+
+def bare_exchange(rows):
+    """An infer, action and feedback of HalfCheetah rows, with no envs and no checks."""
+    sock = network.listen("127.0.0.1", 0)
+    multiprocessing.Process(target=_answerer, args=(sock,)).start()
+    packer, url = msgpack.Packer(default=_plain), f"ws://127.0.0.1:{sock.getsockname()[1]}"
+    head = dict.fromkeys(("env_indices", "step_ids"), np.arange(rows))
+    flags = np.zeros(rows, bool)
+
+    def obs(count):
+        return {"states": {"obs": np.zeros((count, 17), "f4")}, "text": np.full(count, "x" * 14)}
+
+    ends = {"rewards": np.zeros(rows, "f4"), "terminated": flags, "truncated": flags}
+    infer = head | {"reuse": flags, "data": obs(0)}
+    feedback = head | {"data": {"obs": obs(rows), **ends}}
+
+    async def loop():
+        async with connect(url, compression=None, proxy=None, ping_interval=None) as link:
+            seconds = yield None
+            while True:
+                meter, began, done = CpuMeter(), time.perf_counter(), 0
+                while (elapsed := time.perf_counter() - began) < seconds:
+                    await link.send(packer.pack(infer))
+                    _read_plain(await link.recv())
+                    await link.send(packer.pack(feedback))
+                    done += rows
+                seconds = yield {"rate": done / elapsed, **meter.figures(done)}
+
+    steps, events, seconds = loop(), uvloop.new_event_loop(), None
+    while True:
+        seconds = yield events.run_until_complete(steps.asend(seconds))
 
 
 def cpu_share(pid, seconds):

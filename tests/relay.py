@@ -11,6 +11,7 @@ class Relay:
     def __init__(self, target):
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.port, self.target, self.links = self.listener.getsockname()[1], target, []
+        self.passed = 0  # bytes, both ways
         self.flowing = threading.Event()
         self.flowing.set()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -32,6 +33,7 @@ class Relay:
     def _pump(self, source, sink):
         with suppress(OSError):
             while (data := source.recv(1 << 16)) and self.flowing.wait():
+                self.passed += len(data)
                 sink.sendall(data)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

@@ -1,46 +1,159 @@
 """atari-v1 against the same preprocessing made of plain wrappers."""
 
+import json
 from functools import partial
+from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
+from scipy.stats import trim_mean
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecTransposeImage
 
-from plugrl_async.envs import Spot, atari_env, atari_frames
+from plugrl_async import make_vec
+from plugrl_async.cli.parse import parse
+from plugrl_async.envs import Spot, atari_env, atari_frames, atari_starts, configure_family
 from plugrl_async.envs.atari import Atari
-from tests.atari_reference import reference_env
+from plugrl_async.envs.atari_protocols import PRESETS
+from plugrl_async.errors import ConfigError
+from plugrl_async.runner.scores import across_tasks
+from tests.atari_reference import gymnasium_env, reference_env, sb3_env
+from tests.toys import noop
+
+BREAKOUT, PACMAN, PONG = (f"{game}NoFrameskip-v4" for game in ("Breakout", "MsPacman", "Pong"))
 
 
-@pytest.mark.parametrize(
-    ("name", "steps", "max_frames", "kernel"),
-    [
-        ("BreakoutNoFrameskip-v4", 500, 108_000, True),
-        ("BreakoutNoFrameskip-v4", 250, 108_000, False),
-        ("MsPacmanNoFrameskip-v4", 300, 1001, True),  # no FIRE; truncated in mid-skip
-        ("RiverraidNoFrameskip-v4", 250, 800, True),  # the whole screen scrolls
-        ("AirRaidNoFrameskip-v4", 150, 402, True),  # PAL colours, a taller screen
-        ("ALE/Breakout-v5", 200, 108_000, True),  # sticky actions
-    ],
-)
-def test_frames_rewards_and_ends_equal_the_plain_wrappers(
-    monkeypatch, name, steps, max_frames, kernel
-):
-    if not kernel:
+@pytest.fixture(params=["kernel"])
+def kernel(request, monkeypatch):
+    if request.param == "plain":
         monkeypatch.setattr(atari_frames, "kernel_agrees", lambda *_: False)
     elif atari_frames.kernel is None:
         pytest.skip("installed without a compiler")
-    settings = Atari(name=name)._settings()
-    ours = atari_env.AtariEnv(settings["game"], settings["repeat_action_probability"], max_frames)
-    plain = reference_env(name, max_num_frames_per_episode=max_frames)
+    return request.param == "kernel"
+
+
+@pytest.fixture
+def restores(monkeypatch):
+    """For each game that could start from a stored state, whether it did."""
+    found, restore = [], atari_starts.Starts.restore
+    monkeypatch.setattr(
+        atari_starts.Starts, "restore", lambda *args: found.append(restore(*args)) or found[-1]
+    )
+    return found
+
+
+def assert_same_play(ours, plain, steps, ends=1):
+    assert (ours.observation_space, ours.action_space) == (
+        plain.observation_space,
+        plain.action_space,
+    )
     assert (ours.reset(seed=7)[0] == plain.reset(seed=7)[0]).all()
-    assert isinstance(ours._frames, atari_frames.KernelFrames) == kernel
-    ends = 0
     for action in np.random.default_rng(0).integers(ours.action_space.n, size=steps):
         (obs, *outcome, _), (expected, *expected_outcome, _) = ours.step(action), plain.step(action)
         assert (obs == expected).all() and outcome == expected_outcome
         if any(outcome[1:]):
-            ends += 1
+            ends -= 1
             assert (ours.reset()[0] == plain.reset()[0]).all()
-    assert ends
+    assert ends <= 0
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "max_frames", "kernel", "stored"),
+    [
+        (BREAKOUT, 600, 108_000, "kernel", True),
+        (BREAKOUT, 250, 300, "plain", True),
+        (PACMAN, 300, 501, "kernel", True),  # no FIRE; truncated in mid-skip
+        ("RiverraidNoFrameskip-v4", 250, 400, "kernel", False),  # the whole screen scrolls
+        ("AirRaidNoFrameskip-v4", 150, 202, "kernel", None),  # PAL colours, a taller screen
+        ("ALE/Breakout-v5", 600, 108_000, "kernel", True),  # sticky actions
+    ],
+    indirect=["kernel"],
+)
+def test_plugrl_equals_its_plain_wrappers(name, steps, max_frames, kernel, stored, restores):
+    ours = Atari(name=name, max_frames=max_frames).make(Spot())
+    assert_same_play(ours, reference_env(name, max_num_frames_per_episode=max_frames), steps, 2)
+    assert isinstance(ours._frames, atari_frames.KernelFrames) == kernel
+    assert stored is None or set(restores) == ({True} if stored else set())
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "theirs", "kernel"),
+    [
+        (BREAKOUT, {}, {}, "kernel"),
+        ("ALE/Pong-v5", {"max_frames": 203}, {"max_num_frames_per_episode": 203}, "kernel"),
+        (PACMAN, {"max_frames": 330}, {"max_num_frames_per_episode": 330}, "plain"),
+        (
+            "SeaquestNoFrameskip-v4",
+            {"max_frames": 200, "screen_size": 64, "frame_stack": 2, "stack_padding": "zero"},
+            {"max_num_frames_per_episode": 200, "preprocessing": {"screen_size": 64}}
+            | {"stack": 2, "padding": "zero"},
+            "kernel",
+        ),
+        (
+            BREAKOUT,
+            {"max_frames": 90, "frame_skip": 1, "noop_max": 3, "sticky_actions": 0.5},
+            {"max_num_frames_per_episode": 90, "repeat_action_probability": 0.5}
+            | {"preprocessing": {"frame_skip": 1, "noop_max": 3}},
+            "kernel",
+        ),
+        (
+            BREAKOUT,
+            {"protocol": "machado"},
+            {"max_num_frames_per_episode": 18_000, "repeat_action_probability": 0.25}
+            | {"full_action_space": True, "preprocessing": {"frame_skip": 5, "noop_max": 0}},
+            "kernel",
+        ),
+    ],
+    indirect=["kernel"],
+)
+def test_gymnasium_equals_its_wrappers(name, options, theirs, kernel):
+    ours = Atari(name=name, **{"protocol": "gymnasium", **options}).make(Spot())
+    assert_same_play(ours, gymnasium_env(name, **theirs), 500, 2)
+    assert isinstance(ours._frames, atari_frames.KernelFrames) == kernel
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "wrapping", "kernel"),
+    [
+        ("SpaceInvadersNoFrameskip-v4", {}, {}, "kernel"),
+        (PACMAN, {}, {}, "plain"),
+        (
+            BREAKOUT,
+            {"episodic_life": False, "clip_rewards": False, "noop_max": 0, "screen_size": 100},
+            {
+                "terminal_on_life_loss": False,
+                "clip_reward": False,
+                "noop_max": 0,
+                "screen_size": 100,
+            },
+            "kernel",
+        ),
+    ],
+    indirect=["kernel"],
+)
+def test_sb3_equals_its_wrapper_and_frame_stack(name, options, wrapping, kernel):
+    ours = Atari(name=name, protocol="sb3", max_frames=700, **options).make(Spot())
+    plain = DummyVecEnv([partial(sb3_env, name, wrapping, max_num_frames_per_episode=700)])
+    plain = VecTransposeImage(VecFrameStack(plain, 4))  # as SB3's algorithms do
+    plain.seed(3)
+    assert (ours.reset(seed=3)[0] == plain.reset()[0]).all()
+    assert isinstance(ours._frames, atari_frames.KernelFrames) == kernel
+    rewards, scores = [], []
+    for action in np.random.default_rng(0).integers(ours.action_space.n, size=450):
+        obs, reward, terminated, truncated, info = ours.step(action)
+        (expected,), *outcome, (their_info,) = plain.step([action])
+        assert [reward, terminated or truncated] == outcome
+        if terminated or truncated:
+            assert (obs == their_info["terminal_observation"]).all()
+            obs = ours.reset()[0]
+        assert (obs == expected).all()
+        rewards.append(reward), scores.append(info.get("game_score", 0))
+    assert max(rewards) == 1 and (name == BREAKOUT or sum(scores) > 2 * sum(rewards))
+
+
+def test_a_stored_start_is_that_of_every_value_of_the_timer():
+    assert atari_starts.find("breakout", PRESETS["plugrl"], trials=150)
+    assert atari_starts.find("beam_rider", PRESETS["plugrl"]) is None
 
 
 def test_the_rom_loads_once_and_a_seed_starts_over(monkeypatch):
@@ -56,6 +169,7 @@ def test_the_rom_loads_once_and_a_seed_starts_over(monkeypatch):
             frames.append(obs), rewards.append(reward)
             if "game_score" in info:
                 assert info["game_score"] == sum(rewards) and info["lives"] == 0
+                env.reset()
                 return np.array(frames)
             if terminated:
                 env.reset()
@@ -65,13 +179,105 @@ def test_the_rom_loads_once_and_a_seed_starts_over(monkeypatch):
         env.step(-1)
 
 
-def test_writing_straight_into_rows_changes_nothing(engine):
-    make = partial(Atari().make, Spot())
-    envs, alone = engine([make], autoreset_mode="SameStep"), make()
-    assert (envs.reset(seed=2)[0][0] == alone.reset(seed=2)[0]).all()
-    for _ in range(80):
-        (obs, *_, infos), (expected, _, done, *_) = envs.step([1]), alone.step(1)
-        if done:
-            assert (infos["final_obs"][0] == expected).all()
-            expected = alone.reset()[0]
-        assert (obs[0] == expected).all()
+def test_make_vec_writes_straight_into_rows_and_changes_nothing():
+    options = {"protocol": "gymnasium", "max_episode_steps": 30}
+    alone = gym.wrappers.TimeLimit(gymnasium_env(BREAKOUT), 30)
+    with make_vec("atari-v1", 1, env_kwargs=options, autoreset_mode="SameStep") as envs:
+        assert (envs.reset(seed=2)[0][0] == alone.reset(seed=2)[0]).all()
+        for t in range(1, 80):
+            (obs, *_, infos), (expected, *_, cut, _) = envs.step([1]), alone.step(1)
+            assert cut == (t % 30 == 0)
+            if cut:
+                assert (infos["final_obs"][0] == expected).all()
+                assert infos["final_info"]["_game_score"][0]
+                expected = alone.reset()[0]
+            assert (obs[0] == expected).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ({"protocol": "dopamine"}, "no Atari protocol 'dopamine'"),
+        ({"name": f"{PONG},Brekout"}, "Did you mean: BreakoutNoFrameskip-v4"),
+        ({"name": []}, "no Atari game"),
+        ({"sticky_actions": 25}, "a chance from 0 to 1, not 25"),
+        ({"frame_stack": "4"}, "a whole number from 1 to 16"),
+        ({"clip_rewards": "no"}, "true or false"),
+        ({"name": "atari-5", "full_action_space": False}, "all 18 actions"),
+        ({"name": "atari-57"}, "57 games need at least 57 envs"),
+        ({"noops": 3}, "Did you mean: noop_max"),
+    ],
+)
+def test_bad_options_are_named_before_any_worker_starts(options, says):
+    with pytest.raises(ConfigError, match=says):
+        make_vec("atari-v1", 8, env_kwargs=options)
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("", None),
+        ("--env.fire-reset", True),
+        ("--env.no-fire-reset --num-envs 2", False),
+        ("--env.fire_reset false", False),
+        ("--env.fire-reset=on", True),
+        ("--config c.yaml", False),
+        ("--config c.yaml --env.fire-reset", True),
+    ],
+)
+def test_a_setting_is_a_flag_or_is_left_to_the_protocol(words, expected):
+    Path("c.yaml").write_text(f"env:\n  fire_reset: no\n  name: [{PONG}, {PACMAN}]")
+    family = parse(["atari-v1", *words.split()])[0].env
+    assert family.fire_reset is expected
+    assert family.name == ([PONG, PACMAN] if "config" in words else BREAKOUT)
+
+
+def test_every_game_of_the_suites_is_installed():
+    from ale_py import roms
+
+    games = configure_family("atari-v1", {"name": "Atari57, atari-5"})._games()
+    assert len(games) == 57 and {game.rom for game in games} <= set(roms.get_all_rom_ids())
+
+
+def test_several_games_have_a_row_each_and_say_their_name(policy_server, spawn):
+    texts = {}
+
+    def policy(request):
+        texts.update(zip(request.env_ids[request.mask], request.obs["text"][request.mask]))
+        assert request.action_space.n == 18
+        return noop(request)
+
+    names = [PACMAN, PONG, "ALE/Tetris-v5"]
+    job = "atari-v1 --env.protocol sb3 --env.max-frames 500 --num-envs 4 --num-steps 700 --json"
+    process = spawn(*job.split(), "--env.name", *names, "--server-host", policy_server(policy))
+    summary = json.loads(process.communicate()[0])
+    assert [texts[k] for k in range(4)] == [*names, PACMAN]
+    pacman, pong, tetris = (summary["tasks"][name] for name in names)
+    assert pacman["mean_return"] >= 50 and pacman["mean_return"] % 5 == 0  # ten points a dot
+    assert pong["normalized_score"] == pytest.approx(100 * (pong["mean_return"] + 20.7) / 35.3)
+    assert tetris["scored_episodes"] and tetris["normalized_score"] is None
+    median = (pacman["normalized_score"] + pong["normalized_score"]) / 2
+    assert summary["across_tasks"]["median"] == pytest.approx(median)
+    assert spawn("report", summary["run_dir"]).wait(60) == 0
+    for text in (process.log, Path(summary["run_dir"], "report.html")):
+        assert f"over 2 of 3 tasks: median {median:.1f}" in text.read_text()
+
+
+def test_an_evaluation_of_atari_5_is_unclipped(run):
+    job = "eval atari-v1 --env.name atari-5 --env.clip-rewards --env.max-episode-steps 150"
+    table = run(*job.split(), "--num-envs", 5, "--num-episodes", 5, "--runner.seed", 0)[
+        "evaluation"
+    ]
+    assert list(table["tasks"]) == ["BattleZone", "DoubleDunk", "NameThisGame", "Phoenix", "Qbert"]
+    qbert = table["tasks"]["Qbert"]
+    assert qbert["mean_return"] > 0 and qbert["mean_return"] % 25 == 0
+    assert qbert["normalized_score"] == pytest.approx((qbert["mean_return"] - 163.9) / 132.911)
+    assert table["across_tasks"]["tasks"] == 5
+
+
+@pytest.mark.parametrize("count", [2, 5, 8, 57])
+def test_the_interquartile_mean_is_scipys(count):
+    scores = np.random.default_rng(count).lognormal(size=count)
+    across = across_tasks({k: {"normalized_score": s} for k, s in enumerate(scores)})
+    assert across["interquartile_mean"] == pytest.approx(trim_mean(scores, 0.25))
+    assert across["median"] == pytest.approx(np.median(scores))

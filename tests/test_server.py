@@ -13,7 +13,7 @@ from websockets.sync.client import connect
 from plugrl_async import StopServing, collect
 from plugrl_async.errors import ServerError
 from plugrl_async.protocol import codec
-from plugrl_async.server.policy import random_actions
+from plugrl_async.server.policy import RandomPolicy
 from tests import hostile
 from tests.conftest import logged
 from tests.test_client import FNS
@@ -153,7 +153,7 @@ def test_random_actions_lie_in_their_space():
     )
     others = spaces.Discrete(2, start=-5), spaces.MultiBinary(2), spaces.Box(3, 4, (2,), np.uint8)
     for space in (*hostile.ACTION_SPACES, open_sided, *others):
-        actions = random_actions(space, (1, 50), np.random.default_rng(0))[0]
+        actions = RandomPolicy(space, np.random.default_rng(0)).draw((1, 50))[0]
         assert all(action in space for action in actions) and len(np.unique(actions)) > 1
 
 

@@ -51,7 +51,7 @@ def test_no_folder_imports_itself_by_way_of_others():
         top = module.split(".")[0]
         folders.setdefault(top, set()).update({name.split(".")[0] for name in names} - {top})
     assert set(TopologicalSorter(folders).static_order()) == folders.keys()
-    assert folders["vector"] == {"_base", "errors"}
+    assert folders["vector"] == {"_base", "errors", "envs"}
 
 
 @pytest.mark.parametrize(

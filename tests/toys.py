@@ -168,3 +168,36 @@ def noop(request):
 def uneven(spot):
     """Lengths 5 and 50 in turn."""
     return Counter(length=(5, 50)[spot.index % 2])
+
+
+class Film(gym.Env):
+    """Pictures that follow from the state beside them: a stack, a camera, and a tiny one."""
+
+    BYTES = 3 * 64 * 64 + 40 * 30 * 3
+    observation_space = gym.spaces.Dict(
+        at=gym.spaces.Box(0, 2**30, (2,), np.int64),
+        camera=gym.spaces.Box(0, 255, (40, 30, 3), np.uint8),
+        icon=gym.spaces.Box(0, 255, (4, 4, 1), np.uint8),
+        stack=gym.spaces.Box(0, 255, (3, 64, 64), np.uint8),
+    )
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, length=9):
+        self.length = length
+
+    @classmethod
+    def picture(cls, episode, t):
+        obs = {key: np.zeros(s.shape, s.dtype) for key, s in cls.observation_space.items()}
+        obs["at"][:], obs["icon"][:], obs["camera"][t // 2] = (episode, t), t, episode % 251
+        for k, frame in enumerate(obs["stack"]):
+            frame[max(0, t - 2 + k)] = 1 + episode % 255
+        return obs
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.episode, self.t = int(self.np_random.integers(2**30)), 0
+        return self.picture(self.episode, 0), {}
+
+    def step(self, action):
+        self.t += 1
+        return self.picture(self.episode, self.t), 1.0, self.t == self.length, False, {}

@@ -101,7 +101,7 @@ def as_arguments(config: Mapping[str, Any], kind: type, path: Path) -> list[str]
         if dataclasses.is_dataclass(hint):
             if word not in _NULLS:
                 raise ConfigError(f"In {path}, {key} is a section. Set keys such as {key}.name.")
-        elif hint is bool:
+        elif hint is bool or (hint == bool | None and word not in _NULLS):
             if word not in _BOOLS:
                 raise ConfigError(f"In {path}, {key} must be true or false, not {value!r}.")
             section, dot, name = key.rpartition(".")
@@ -113,6 +113,25 @@ def as_arguments(config: Mapping[str, Any], kind: type, path: Path) -> list[str]
         else:
             arguments.append(f"--{key}={_spell(value, hint)}")
     return arguments
+
+
+def spell_optional_flags(words: list[str], kind: type) -> list[str]:
+    """Let an option that is true, false or left out be given as --x, --no-x or --x false."""
+    meanings: dict[str, tuple[str, bool]] = {}
+    for key in [key for key, hint in _options(kind) if hint == bool | None]:
+        section, dot, name = key.rpartition(".")
+        meanings |= {f"--{key}": (key, True), f"--{section}{dot}no-{name}": (key, False)}
+    spelled, left = [], list(words)
+    while left:
+        flag, equals, value = (word := left.pop(0)).partition("=")
+        if (meaning := meanings.get(flag.replace("_", "-"))) is None:
+            spelled.append(word)
+            continue
+        key, given = meaning
+        if given and not equals and left and left[0].lower() in (*_BOOLS, "none"):
+            equals, value = "=", left.pop(0)
+        spelled.append(f"--{key}={_BOOLS.get(value.lower(), value) if equals else given}")
+    return spelled
 
 
 def _spell(value: Any, hint: Any) -> str:

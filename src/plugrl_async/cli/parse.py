@@ -11,7 +11,7 @@ import tyro
 
 from plugrl_async._base.loading import load_file
 from plugrl_async.cli import commands
-from plugrl_async.cli.config import as_arguments, read_config
+from plugrl_async.cli.config import as_arguments, read_config, spell_optional_flags
 from plugrl_async.envs import find_family
 from plugrl_async.errors import ConfigError
 from plugrl_async.runner.base import Runner
@@ -51,7 +51,7 @@ def parse(argv: Sequence[str]) -> tuple[Any, str]:
         kind = _with_family(kind, find_family(str(family)))
     if path is not None:
         words = as_arguments(config, kind, path) + words  # so that the command line wins
-    return tyro.cli(kind, args=words, prog=" ".join(prog)), str(family)
+    return tyro.cli(kind, args=spell_optional_flags(words, kind), prog=" ".join(prog)), str(family)
 
 
 def _take_config(words: list[str]) -> Path | None:

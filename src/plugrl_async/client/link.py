@@ -4,7 +4,7 @@ import asyncio
 import os
 import ssl
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from loguru import logger
@@ -19,6 +19,7 @@ from plugrl_async.protocol import codec, messages
 from plugrl_async.protocol.spaces import to_header
 
 WARN_AFTER = 30.0
+_SMALL = 1 << 16  # bytes
 
 
 class Disconnected(Exception):
@@ -32,6 +33,8 @@ class ServerStopped(Exception):
 class Link:
     def __init__(self, socket: ClientConnection) -> None:
         self._socket = socket
+        self._awaited: Callable[[], str] | None = None
+        self._since = self._warn_after = 0.0
 
     @classmethod
     async def open(
@@ -87,32 +90,41 @@ class Link:
     def never_give_up(self) -> None:
         self._socket.ping_timeout = None
 
-    async def send(self, frame: memoryview) -> None:
+    def send_now(self, frames: Sequence[bytes]) -> bool:
+        """Send small messages in one write, which wakes the server once. False if `send` must."""
+        protocol, transport = self._socket.protocol, self._socket.transport
+        blocked = transport.is_closing() or transport.get_write_buffer_size()
+        if blocked or protocol.state is not State.OPEN or sum(map(len, frames)) > _SMALL:
+            return False
+        for frame in frames:
+            protocol.send_binary(frame)
+        transport.write(b"".join(protocol.data_to_send()))
+        return True
+
+    async def send(self, frames: Sequence[bytes]) -> None:
         try:
-            await self._socket.send(frame)
+            for frame in frames:
+                await self._socket.send(frame)
         except ConnectionClosed as closed:
             await self.receive(lambda: "")  # a text frame may say why
             raise _meaning(closed) from None
 
+    def warn_if_late(self) -> None:
+        """Call this now and then."""
+        waited = time.monotonic() - self._since
+        if self._awaited is not None and waited >= self._warn_after:
+            logger.warning(f"Waited {waited:.0f} s for {self._awaited()}")
+            self._warn_after = waited + min(waited, 600)
+
     async def receive(self, awaited: Callable[[], str]) -> dict[str, Any]:
         """The next message, however long it takes. `awaited` explains a long wait."""
-        loop = asyncio.get_running_loop()
-        began = loop.time()
-        timer: asyncio.TimerHandle
-
-        def warn() -> None:
-            nonlocal timer
-            waited = loop.time() - began
-            logger.warning(f"Waited {waited:.0f} s for {awaited()}")
-            timer = loop.call_later(min(waited, 600), warn)
-
-        timer = loop.call_later(WARN_AFTER, warn)
+        self._awaited, self._since, self._warn_after = awaited, time.monotonic(), WARN_AFTER
         try:
             frame = await self._socket.recv()
         except ConnectionClosed as closed:
             raise _meaning(closed) from None
         finally:
-            timer.cancel()
+            self._awaited = None
         if isinstance(frame, str):
             raise ServerError(f"The server reported an error: {frame[:2000]!r}")
         return codec.decode(frame)

@@ -7,7 +7,7 @@ acts on an earlier connection's action, and its result is recorded but never fed
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from itertools import cycle
 from typing import Any, TypeVar
 
@@ -16,7 +16,7 @@ from gymnasium.vector import AutoresetMode
 from loguru import logger
 
 from plugrl_async._base import network
-from plugrl_async.client.framing import Framer
+from plugrl_async.client.framing import Framer, Slots
 from plugrl_async.client.link import Disconnected, Link, ServerStopped
 from plugrl_async.client.options import ClientOptions
 from plugrl_async.client.plan import Group, Plan, make_plan
@@ -34,6 +34,7 @@ from plugrl_async.vector.waiting import Quorum
 T = TypeVar("T")
 GRACE = 3.0  # seconds that a stopping run waits for each of: the envs, an action
 _POLL = 0.1
+_MAX_REWARD = np.array(3e38)  # what float32 holds
 
 
 class Pipeline:
@@ -45,7 +46,7 @@ class Pipeline:
         stats: Stats,
         should_stop: Callable[[], bool],
         *,
-        text: str = "",
+        text: str | Sequence[str] = "",
         replan_steps: int | None = None,
         wanted: np.ndarray | None = None,
     ) -> None:
@@ -63,8 +64,9 @@ class Pipeline:
         self._owed = np.zeros(envs.num_envs, bool)
         self._link: Link | None = None
         self._winding_down = False
-        self._timeout: asyncio.Timeout | None = None
-        self._grace = GRACE
+        self._timeout: asyncio.Timeout  # ends the run, once it is stopping and a wait overruns
+        self._grace: float | None = None  # of the wait that is under way
+        self._unsent: list[bytes] = []  # a feedback that will leave with the next infer
         self._answered = False
         self._plan: Plan
         self._framer: Framer
@@ -89,6 +91,8 @@ class Pipeline:
 
     async def _watch_stop(self) -> str:
         while not self._stopping():
+            if self._link is not None:
+                self._link.warn_if_late()
             await asyncio.sleep(_POLL)
         await asyncio.Future()
         return "finished"
@@ -96,47 +100,55 @@ class Pipeline:
     def _stopping(self) -> bool:
         if not self._winding_down and self._should_stop():
             self._winding_down = True
-            if self._timeout is not None:
-                self._timeout.reschedule(asyncio.get_running_loop().time() + self._grace)
+            self._set_timeout()
         return self._winding_down
+
+    def _set_timeout(self) -> None:
+        if self._grace is not None:
+            self._timeout.reschedule(asyncio.get_running_loop().time() + self._grace)
 
     async def _until_stopped(self, work: Awaitable[T], grace: float = GRACE) -> T:
         """Await without limit while the run goes on, and for `grace` once it is stopping."""
         self._grace = grace
+        if self._winding_down:
+            self._set_timeout()
         try:
-            async with asyncio.timeout(grace if self._winding_down else None) as self._timeout:
-                return await work
-        except TimeoutError:
-            raise _GaveUp from None
+            return await work
         finally:
-            self._timeout = None
+            self._grace = None
+            if self._winding_down and not self._timeout.expired():
+                self._timeout.reschedule(None)
 
     async def _connections(self) -> str:
+        try:
+            async with asyncio.timeout(None) as self._timeout:
+                return await self._reconnecting()
+        except (TimeoutError, _GaveUp):
+            return "finished"
+
+    async def _reconnecting(self) -> str:
         options = self._options
         limit: float | None = options.connect_timeout
         delays = network.backoff()
-        try:
-            while True:
-                self._answered = False
-                ending = await self._connection(delays, limit)
-                limit = None
-                if ending is None:
-                    return "finished"
-                self._owed[:] = False
-                self._receipts.lost(self._table.everyone, str(ending) or "the server stopped")
-                if isinstance(ending, Disconnected):
-                    logger.warning(f"Lost the server: {ending}. Reconnecting.")
-                    self._stats.reconnects += 1
-                    self._stats.event("reconnect", str(ending))
-                elif options.reconnect_on_server_stop:
-                    logger.info("The server's run has ended. Waiting for another.")
-                else:
-                    return "server stopped"
-                if self._answered:
-                    delays = network.backoff()
-                await self._until_stopped(asyncio.sleep(next(delays)), 0)
-        except _GaveUp:
-            return "finished"
+        while True:
+            self._answered = False
+            ending = await self._connection(delays, limit)
+            limit = None
+            if ending is None:
+                return "finished"
+            self._owed[:], self._unsent = False, []
+            self._receipts.lost(self._table.everyone, str(ending) or "the server stopped")
+            if isinstance(ending, Disconnected):
+                logger.warning(f"Lost the server: {ending}. Reconnecting.")
+                self._stats.reconnects += 1
+                self._stats.event("reconnect", str(ending))
+            elif options.reconnect_on_server_stop:
+                logger.info("The server's run has ended. Waiting for another.")
+            else:
+                return "server stopped"
+            if self._answered:
+                delays = network.backoff()
+            await self._until_stopped(asyncio.sleep(next(delays)), 0)
 
     async def _connection(self, delays: Iterator[float], limit: float | None) -> Exception | None:
         space = self._envs.single_action_space
@@ -169,18 +181,21 @@ class Pipeline:
         await self._fill(group, postpone=False)
         await self._exchange(group, self._askable(group))
         order = order if plan.padded else cycle(plan.groups)
-        while not self._stopping():
-            group = next(g for g in order if self._has_work(g) or self._stopping())
+        while not self._winding_down:
+            group = next(order)
+            while self._wanted is not None and not (self._has_work(group) or self._stopping()):
+                group = next(order)
             began = time.perf_counter()
             in_time = await self._gather(group)
             stats.env_wait += time.perf_counter() - began
             if not in_time and not plan.padded:
                 group = Group(self._all, self._table.everyone, self._table.size)
-            await self._feed_back(group)
+            self._feed_back(group)
             if not plan.padded:
                 await self._fill(group, postpone=True)
             await self._exchange(group, self._askable(group))
         await self._wind_down()
+        await self._flush()
 
     async def _wind_down(self) -> None:
         """Feed back what is still running. Each infer here only asks for a receipt."""
@@ -192,7 +207,7 @@ class Pipeline:
             if not (self._owed & group.members).any() and not self._framer.late:
                 continue
             # Not all the idle ones: some hold an action that came after the stop.
-            idle = await self._feed_back(group)
+            idle = self._feed_back(group)
             if plan.lockstep or (not plan.padded and idle.sum() < self._options.min_batch):
                 return
             await self._exchange(group, idle)
@@ -205,10 +220,12 @@ class Pipeline:
         return self._wanted if self._wanted is not None and retiring else self._all
 
     def _has_work(self, group: Group) -> bool:
-        return self._wanted is None or bool((group.members & (self._owed | self._live())).any())
+        return bool((group.members & (self._owed | self._live())).any())
 
     def _askable(self, group: Group) -> np.ndarray:
-        idle = group.members & ~self._table.pending
+        idle = group.members > self._table.pending
+        if self._wanted is None:
+            return idle
         live = idle & self._live()
         return live if live.any() or self._plan.padded else idle
 
@@ -220,7 +237,8 @@ class Pipeline:
 
     async def _gather(self, group: Group) -> bool:
         """Wait until the group may ship. False if the server's feedback timer comes first."""
-        idle = count(group.members & self._live() & ~self._table.pending)
+        live = group.members if self._wanted is None else group.members & self._live()
+        idle = count(live > self._table.pending)
         timeout = None if self._plan.lockstep else self._options.stuck_timeout
         return await self._wait(self._quorum(group, idle, 1, self._envs.max_lag), timeout)
 
@@ -238,90 +256,88 @@ class Pipeline:
 
     async def _fill(self, group: Group, postpone: bool) -> None:
         """Wait until an infer for the group has enough rows."""
-        idle = count(group.members & ~self._table.pending)
+        idle = count(group.members > self._table.pending)
         if postpone and idle >= self._options.min_batch:
             return
+        await self._flush()
         await self._wait(self._quorum(group, idle, self._options.min_batch), None)
-        delivery, ids = self._take(group.members)
+        delivery, fed = self._take(group.members)
         if postpone:
-            self._framer.postpone(delivery, ids)
+            self._framer.postpone(delivery, fed)
 
     def _take(self, among: np.ndarray, counts_lag: bool = False) -> tuple[Delivery, np.ndarray]:
-        """Deliver what has finished. Also returns the envs that owe feedback for it."""
+        """Deliver what has finished. Also returns the mask of the envs that owe feedback for it."""
         delivery = self._source.take(among, counts_lag)
-        ids = np.flatnonzero(delivery.mask)
-        owing = self._owed[ids]
-        self._owed[ids] = False
-        if not owing.all():
-            self._receipts.lost(ids[~owing], "their connection was lost")
-        if cut := [
-            i for i in delivery.extras if delivery.restarted[i] and delivery.earlier_steps(i)
-        ]:
-            self._receipts.lost(np.array(cut), "their env failed during the chunk")
-        return delivery, ids[owing]
+        fed = delivery.mask & self._owed
+        self._owed ^= fed
+        if fed.tobytes() != delivery.mask.tobytes():
+            self._receipts.lost(np.flatnonzero(delivery.mask ^ fed), "their connection was lost")
+        for i in delivery.extras:
+            if delivery.restarted[i] and delivery.earlier_steps(i):
+                self._receipts.lost(np.array([i]), "their env failed during the chunk")
+        return delivery, fed
 
-    async def _feed_back(self, group: Group) -> np.ndarray:
-        """Returns the mask of the envs that were delivered."""
-        assert self._link is not None
-        stats, plan = self._stats, self._plan
-        began = time.perf_counter()
-        delivery, ids = self._take(group.members, self._envs.max_lag is not None)
+    def _feed_back(self, group: Group) -> np.ndarray:
+        """Prepare a feedback. Returns the mask of the envs that were delivered."""
+        stats, began = self._stats, time.perf_counter()
+        delivery, fed = self._take(group.members, self._envs.max_lag is not None)
         stats.rows += count(delivery.mask)
         stats.skipped += count(group.members & self._table.pending)
-        rewards = delivery.rewards()[ids]
-        if not (np.abs(rewards) < 3e38).all():
+        if 0 in (usable := abs(delivery.rewards()) < _MAX_REWARD).tobytes():
             raise ProtocolError(
-                f"Env {ids[~(np.abs(rewards) < 3e38)][0]} returned a reward that is NaN or "
-                "infinite, which would ruin the server's run. Mend the env."
+                f"Env {usable.argmin()} returned a reward that is NaN or infinite, which would "
+                "ruin the server's run. Mend the env."
             )
-        if plan.padded:
-            frame = self._framer.feedback(delivery, group.slots, self._in_slots(group, ids))
-        else:
-            frame = self._framer.feedback(delivery, ids, np.ones(len(ids), bool))
-        held = (delivery.steps() * ~delivery.ended())[ids] if plan.step_info else 0
-        self._receipts.fed_back(ids, held)
-        await self._until_stopped(self._link.send(frame))
+        self._unsent.append(self._framer.feedback(delivery, group, fed))
+        held = delivery.steps() if self._plan.step_info else None
+        if held is not None and delivery.any_ended:
+            held = held * ~delivery.ended()
+        self._receipts.fed_back(fed, held)
         stats.network += time.perf_counter() - began
-        stats.sent_bytes += len(frame)
         return delivery.mask
 
-    def _in_slots(self, group: Group, ids: np.ndarray) -> np.ndarray:
-        mask = np.zeros(len(self._framer.wire_ids), bool)
-        mask[ids] = True
-        return mask[group.slots]
+    async def _flush(self) -> None:
+        assert self._link is not None
+        frames, self._unsent = self._unsent, []
+        if frames and not self._link.send_now(frames):
+            await self._until_stopped(self._link.send(frames))
+        self._stats.sent_bytes += sum(map(len, frames))
 
     async def _exchange(self, group: Group, asking: np.ndarray) -> None:
         """Send an infer, and start the envs on its answer."""
         link, stats = self._link, self._stats
         assert link is not None
         while self._source.congested() and not self._stopping():
-            await asyncio.sleep(0.01)  # here, because owing an infer runs no timer on the server
+            await self._flush()  # and wait here, because owing an infer runs no timer on the server
+            await asyncio.sleep(0.01)
             stats.disk_wait += 0.01
         began = time.perf_counter()
-        ids = np.flatnonzero(asking)
-        slots = group.slots if self._plan.padded else ids
-        real = self._in_slots(group, ids) if self._plan.padded else np.ones(len(ids), bool)
-        frame = self._framer.infer(slots, real)
-        await self._until_stopped(link.send(frame))
+        slots = self._framer.slots(group, asking)
+        self._unsent.append(self._framer.infer(slots))
+        await self._flush()
         sent = time.perf_counter()
-        reply = await self._until_stopped(link.receive(lambda: self._explain_wait(len(slots))))
+        reply = await self._until_stopped(link.receive(lambda: self._explain_wait(slots)))
         space = self._envs.single_action_space
-        actions = messages.read_action(reply, self._framer.wire_ids[slots], real, space)
+        actions = messages.read_action(reply, slots.indices, slots.real, space)
         self._receipts.confirmed()
         self._answered = True
-        stats.sent_bytes += len(frame)
         stats.exchanged(sent - began, time.perf_counter() - sent, reply["data"], link.latency)
-        self._check_horizon(len(actions))
-        if self._stopping() or not len(ids):
+        if self._replan:
+            self._check_horizon(len(actions))
+            actions = actions[: self._replan]
+        if self._stopping() or not len(ids := asking.nonzero()[0]):
             return
-        chunk = actions[: self._replan]
-        self._owed[ids] = True
+        self._owed |= asking
+        if group.members is not self._all:
+            self._start(group, ids, actions)
+            return
         # The first infer is for all groups. Started apart, they finish in their order.
-        for part in self._plan.groups if group.members is self._all else [group]:
-            mine = part.members[ids]
-            rows = chunk if part is group else chunk[:, mine]
-            columns, horizon = (rows[0], 0) if len(rows) == 1 else (rows, len(rows))
-            self._source.submit(ids[mine], [columns], horizon, part.may_skip)
+        for part in self._plan.groups:
+            self._start(part, ids[part.members[ids]], actions[:, part.members[ids]])
+
+    def _start(self, group: Group, ids: np.ndarray, chunk: np.ndarray) -> None:
+        columns, horizon = (chunk[0], 0) if len(chunk) == 1 else (chunk, len(chunk))
+        self._source.submit(ids, [columns], horizon, group.may_skip)
 
     def _check_horizon(self, horizon: int | None) -> None:
         if self._replan and horizon and self._replan > horizon:
@@ -330,7 +346,8 @@ class Pipeline:
                 f"{horizon} steps. Lower it, or raise the server's horizon."
             )
 
-    def _explain_wait(self, rows: int) -> str:
+    def _explain_wait(self, slots: Slots) -> str:
+        rows = len(slots.envs)
         if self._plan.lockstep:
             return "an action. A lockstep server answers once all its env slots are filled."
         return (

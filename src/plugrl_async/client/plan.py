@@ -1,21 +1,31 @@
 """How the envs are grouped and batched for one server."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from loguru import logger
 
 from plugrl_async.client.options import ClientOptions
 from plugrl_async.errors import ConfigError
-from plugrl_async.protocol import messages
+from plugrl_async.protocol import frames, messages
 from plugrl_async.vector.waiting import skip_count
 
 
 @dataclass(frozen=True)
 class Group:
     members: np.ndarray  # a mask over all envs
-    slots: np.ndarray  # env ids; past the last env are slots that only ever hold dummies
+    slots: np.ndarray  # env ids; the last may be past the last env, and only ever holds a dummy
     may_skip: int
+
+    @cached_property
+    def envs(self) -> np.ndarray:
+        """The env that each slot shows."""
+        return np.minimum(self.slots, len(self.members) - 1)
+
+    @cached_property
+    def has_spare_slot(self) -> bool:
+        return bool(self.slots[-1] >= len(self.members))
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,7 @@ class Plan:
     padded: bool
     reuse: bool
     step_info: bool
+    packed_frames: bool
     lockstep: bool
 
     def describe(self) -> str:
@@ -67,5 +78,6 @@ def make_plan(
         padded,
         messages.REUSE in features,
         messages.STEP_INFO in features,
+        frames.FEATURE in features,
         metadata.lockstep,
     )

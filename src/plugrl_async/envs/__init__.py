@@ -3,10 +3,13 @@
 Config modules import nothing heavy. Simulators load inside `make`, which runs in a worker.
 """
 
+from collections.abc import Mapping
+from dataclasses import fields
 from difflib import get_close_matches
 from importlib import import_module
+from typing import Any
 
-from plugrl_async.envs.family import Family, Spot
+from plugrl_async.envs.family import Family, Spot, unknown
 from plugrl_async.errors import ConfigError
 
 __all__ = ["Family", "Spot"]
@@ -30,6 +33,20 @@ def family_names() -> list[str]:
     from importlib.metadata import entry_points
 
     return [*BUILT_IN, *sorted(entry_points(group=ENTRY_POINT_GROUP).names - BUILT_IN.keys())]
+
+
+def configure_family(name: str, options: Mapping[str, Any]) -> Family:
+    """A checked family, from its `--env.*` options as Python values."""
+    kind = find_family(name)
+    given = {key.replace("-", "_"): value for key, value in options.items()}
+    known = [option.name for option in fields(kind)]
+    for key in given.keys() - known:
+        raise unknown(f"{name} option", key, known)
+    family = kind(**given)
+    if family.max_episode_steps is not None and not family.max_episode_steps > 0:
+        raise ConfigError(f"max_episode_steps must be above 0, not {family.max_episode_steps}.")
+    family.check()
+    return family
 
 
 def find_family(name: str) -> type[Family]:

@@ -1,11 +1,12 @@
 /* The optional fast path of atari_frames.py. Its arithmetic is in the order that OpenCV's
- * INTER_AREA and Gymnasium's grayscale use, because the result must be the same to the bit. */
+ * INTER_AREA and each style's grayscale use, because the result must be the same to the bit. */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <stdint.h>
 #include <string.h>
 
-enum { SIDE = 84, MAX_WIDTH = 320 };
+enum { MAX_SIDE = 160, MAX_WIDTH = 320 };
+enum { PLUGRL, SB3, GYMNASIUM }; /* in the order of Style */
 typedef struct { int32_t target, source; float weight; } Tap;
 typedef struct { float c[4]; } Colour; /* red, green, blue, known */
 
@@ -35,22 +36,27 @@ static PyObject *keep(PyObject *self, PyObject *args) {
     return finish(b, 4, fits, known ? Py_True : Py_False);
 }
 
-static int taps_fit(const Py_buffer *buffer, Py_ssize_t size) {
+static int taps_fit(const Py_buffer *buffer, Py_ssize_t size, Py_ssize_t side) {
     const Tap *taps = buffer->buf;
     int fit = 1;
     for (size_t k = 0; k < buffer->len / sizeof(Tap); k++)
-        fit &= (uint32_t)taps[k].target < SIDE && (uint32_t)taps[k].source < size;
+        fit &= (uint32_t)taps[k].target < side && (uint32_t)taps[k].source < size;
     return fit;
 }
 
 static void shrink_row(const uint8_t *first, const uint8_t *second, Py_ssize_t width,
-                       const Colour *palette, const Tap *taps, Py_ssize_t count, Colour *out) {
+                       const Colour *palette, const Tap *taps, Py_ssize_t count, int style,
+                       Py_ssize_t side, Colour *out) {
     Colour brightest[MAX_WIDTH];
     for (Py_ssize_t x = 0; x < width; x++) {
         Colour a = palette[first[x]], b = palette[second[x]];
         for (int c = 0; c < 4; c++) brightest[x].c[c] = a.c[c] > b.c[c] ? a.c[c] : b.c[c];
     }
-    memset(out, 0, SIDE * sizeof(Colour));
+    for (Py_ssize_t x = 0; style == SB3 && x < width; x++) { /* OpenCV's gray, in fixed point */
+        float *c = brightest[x].c;
+        c[0] = ((int)c[0] * 9798 + (int)c[1] * 19235 + (int)c[2] * 3735 + 16384) >> 15;
+    }
+    memset(out, 0, side * sizeof(Colour));
     for (Py_ssize_t k = 0; k < count; k++) {
         Colour sum = out[taps[k].target], add = brightest[taps[k].source];
         float weight = taps[k].weight;
@@ -65,39 +71,43 @@ static inline float nearest(float value) {
     return shifted - 12582912.0f;
 }
 
-/* shrink(screens, dirty, palette, across, down, frame): redo the frame's rows that have a dirty
- * source row, and clear the marks. */
+/* shrink(screens, dirty, palette, across, down, frame, style): redo the frame's rows that have a
+ * dirty source row, and clear the marks. */
 static PyObject *shrink(PyObject *self, PyObject *args) {
     Py_buffer b[6];
-    if (!PyArg_ParseTuple(args, "y*w*y*y*y*w*", &b[0], &b[1], &b[2], &b[3], &b[4], &b[5]))
+    int style;
+    if (!PyArg_ParseTuple(args, "y*w*y*y*y*w*i", &b[0], &b[1], &b[2], &b[3], &b[4], &b[5], &style))
         return NULL;
-    Py_ssize_t height = b[1].len, width = height ? b[0].len / height / 2 : 0;
-    int fits = width <= MAX_WIDTH && b[2].len == 256 * sizeof(Colour) && b[5].len == SIDE * SIDE &&
-               taps_fit(&b[3], width) && taps_fit(&b[4], height);
+    Py_ssize_t height = b[1].len, width = height ? b[0].len / height / 2 : 0, side = 0;
+    while (side < MAX_SIDE && side * side < b[5].len) side++;
+    int fits = width <= MAX_WIDTH && b[2].len == 256 * sizeof(Colour) && b[5].len == side * side &&
+               taps_fit(&b[3], width, side) && taps_fit(&b[4], height, side);
     const uint8_t *screens = b[0].buf;
     uint8_t *dirty = b[1].buf, *frame = b[5].buf;
     const Tap *down = b[4].buf;
     Py_ssize_t count = b[4].len / sizeof(Tap), end, ready = -1;
-    Colour row[SIDE], sum[SIDE];
+    Colour row[MAX_SIDE], sum[MAX_SIDE];
     for (Py_ssize_t start = 0; fits && start < count; start = end) {
         int changed = 0;
         for (end = start; end < count && down[end].target == down[start].target; end++)
             changed |= dirty[down[end].source];
         if (!changed) continue;
-        memset(sum, 0, sizeof sum);
+        memset(sum, 0, side * sizeof(Colour));
         for (Py_ssize_t k = start; k < end; k++) {
             const uint8_t *source = screens + down[k].source * width;
             if (ready != down[k].source)
                 shrink_row(source, source + height * width, width, b[2].buf, b[3].buf,
-                           b[3].len / sizeof(Tap), row);
+                           b[3].len / sizeof(Tap), style, side, row);
             ready = down[k].source;
-            for (int x = 0; x < SIDE; x++)
+            for (int x = 0; x < side; x++)
                 for (int c = 0; c < 4; c++) sum[x].c[c] += row[x].c[c] * down[k].weight;
         }
-        for (int x = 0; x < SIDE; x++) {
+        for (int x = 0; x < side; x++) {
             const float *c = sum[x].c;
-            frame[down[start].target * SIDE + x] =
-                (uint8_t)(nearest(c[0]) * 0.2125 + nearest(c[1]) * 0.7154 + nearest(c[2]) * 0.0721);
+            double gray = nearest(c[0]);
+            if (style == PLUGRL)
+                gray = gray * 0.2125 + nearest(c[1]) * 0.7154 + nearest(c[2]) * 0.0721;
+            frame[down[start].target * side + x] = (uint8_t)gray;
         }
     }
     if (fits) memset(dirty, 0, height);

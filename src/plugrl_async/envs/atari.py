@@ -1,45 +1,141 @@
 """The atari-v1 family."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from functools import cache
+from numbers import Integral, Real
+from typing import Any, Literal, NamedTuple
 
 from plugrl_async._base.loading import require
+from plugrl_async.envs.atari_protocols import PRESETS, Protocol
+from plugrl_async.envs.atari_scores import SUITES, human_normalized
 from plugrl_async.envs.family import Family, Spot, unknown
+from plugrl_async.errors import ConfigError
+
+_RANGES = {
+    "sticky_actions": (0, 1),
+    "noop_max": (0, 1000),
+    "frame_skip": (1, 1000),
+    "screen_size": (8, 512),
+    "frame_stack": (1, 16),  # the most that travel as images
+    "max_frames": (0, 2**31 - 1),
+}
+
+
+class Game(NamedTuple):
+    label: str
+    rom: str
+    sticky_actions: float
 
 
 @dataclass(kw_only=True)
 class Atari(Family):
-    """Atari games with DeepMind's preprocessing: four 84x84 gray frames, an episode per life."""
+    """Atari games, as stacks of gray frames. A setting that is left out follows the protocol."""
 
-    name: str = "BreakoutNoFrameskip-v4"
-    """The game's Gymnasium id."""
+    name: str | list[str] = "BreakoutNoFrameskip-v4"
+    """A game's Gymnasium id, several of them, atari-5 or atari-57. Envs take the games in turn."""
+    protocol: Literal["plugrl", "sb3", "gymnasium", "machado"] = "plugrl"
+    """Whose preprocessing to follow."""
+    episodic_life: bool | None = None
+    """A lost life ends the episode, and the next one goes on with the game."""
+    clip_rewards: bool | None = None
+    """Give a reward's sign. Scores stay unclipped."""
+    sticky_actions: float | None = None
+    """The chance that a frame repeats the last action. Only machado overrules the id's own."""
+    full_action_space: bool | None = None
+    """All 18 actions, instead of the game's own. Several games always have all."""
+    noop_max: int | None = None
+    """A game starts with 1 to this many frames of no action."""
+    fire_reset: bool | None = None
+    """Press FIRE at each reset, in games that have it."""
+    frame_skip: int | None = None
+    """Frames in a step. The picture is the max of the last two."""
+    screen_size: int | None = None
+    """The side of a frame, in pixels."""
+    frame_stack: int | None = None
+    """Frames in an observation."""
+    stack_padding: Literal["reset", "zero"] | None = None
+    """What fills the stack at a reset: the first frame, or black."""
+    max_frames: int | None = None
+    """Truncate a game after this many frames. 0 for no limit."""
 
     def check(self) -> None:
         require("atari", "ale_py", "cv2")
-        self._settings()
+        if self.protocol not in PRESETS:
+            raise unknown("Atari protocol", str(self.protocol), PRESETS)
+        if self.stack_padding not in (None, "reset", "zero"):
+            raise ConfigError(f"--env.stack-padding is reset or zero, not {self.stack_padding!r}.")
+        for name, value in self._changes().items():
+            flag = f"--env.{name.replace('_', '-')}"
+            if name in _RANGES:
+                (low, high), kind = _RANGES[name], Real if name == "sticky_actions" else Integral
+                if not (isinstance(value, kind) and low <= float(value) <= high):
+                    what = "a chance" if kind is Real else "a whole number"
+                    raise ConfigError(f"{flag} is {what} from {low} to {high:,}, not {value!r}.")
+            elif name != "stack_padding" and value not in (True, False):
+                raise ConfigError(f"{flag} is true or false, not {value!r}.")
+        if len(self._games()) > 1 and self.full_action_space is False:
+            raise ConfigError(
+                "The envs of a run share one action space, so several games need all 18 actions. "
+                "Leave --env.full-action-space out, or give each game a run."
+            )
 
-    def _settings(self) -> dict[str, Any]:
-        import ale_py  # noqa: F401  (registers the games)
-        import gymnasium
+    def check_env_count(self, count: int) -> None:
+        if count < (games := len(self._games())):
+            raise ConfigError(
+                f"{games} games need at least {games} envs, and in an evaluation as many "
+                f"episodes, not {count}. Raise --num-envs or --num-episodes."
+            )
 
-        games = {n: s for n, s in gymnasium.registry.items() if "ale_py" in str(s.entry_point)}
-        if self.name in games:
-            return games[self.name].kwargs
-        usual = [name for name in games if name.endswith("NoFrameskip-v4")]
-        usual += [
-            n for n in games if n.startswith("ALE/") and f"{n[4:-3]}NoFrameskip-v4" not in games
-        ]
-        raise unknown("Atari game", self.name, usual, ignoring=r"noframeskip|^ale/|-v\d+$")
+    def _changes(self) -> dict[str, Any]:
+        given = {option.name: getattr(self, option.name, None) for option in fields(Protocol)}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def _games(self) -> tuple[Game, ...]:
+        names = self.name if isinstance(self.name, (list, tuple)) else [self.name]
+        return _find_games(",".join(map(str, names)))
+
+    def _game(self, spot: Spot) -> Game:
+        games = self._games()
+        return games[spot.index % len(games)]
 
     def make(self, spot: Spot) -> Any:
         from plugrl_async.envs.atari_env import AtariEnv
 
-        settings = self._settings()
-        sticky, limit = (
-            settings["repeat_action_probability"],
-            settings["max_num_frames_per_episode"],
-        )
-        return AtariEnv(settings["game"], sticky, limit, spot.render)
+        game, protocol = self._game(spot), replace(PRESETS[self.protocol], **self._changes())
+        if protocol.sticky_actions is None:
+            protocol = replace(protocol, sticky_actions=game.sticky_actions)
+        if len(self._games()) > 1:
+            protocol = replace(protocol, full_action_space=True)
+        return AtariEnv(game.rom, protocol, spot.render)
+
+    def wire_text(self) -> str:
+        return self.wire_text_of(Spot())
+
+    def wire_text_of(self, spot: Spot) -> str:
+        return self._game(spot).label
+
+    def normalized_task_score(self, task: str, episode_return: float) -> float | None:
+        rom = next(game.rom for game in self._games() if game.label == task)
+        return human_normalized(rom, episode_return)
 
     def engine_options(self, num_envs: int) -> dict[str, Any]:
         return {"handover": False}  # the emulator holds the GIL, so a spare thread cannot pass it
+
+
+@cache
+def _find_games(names: str) -> tuple[Game, ...]:
+    import ale_py  # noqa: F401  (registers the games)
+    import gymnasium
+
+    ids = {n: s.kwargs for n, s in gymnasium.registry.items() if "ale_py" in str(s.entry_point)}
+    games: list[Game] = []
+    for name in names.replace(",", " ").split() or [""]:
+        if suite := SUITES.get(name.lower().replace("-", "").replace("atari", "atari-")):
+            games += [Game(rom.title().replace("_", ""), rom, 0.0) for rom in suite]
+        elif name in ids:
+            games.append(Game(name, ids[name]["game"], ids[name]["repeat_action_probability"]))
+        else:
+            usual = [n for n in ids if n.endswith("NoFrameskip-v4")]
+            usual += [n for n in ids if n[:4] == "ALE/" and f"{n[4:-3]}NoFrameskip-v4" not in ids]
+            raise unknown("Atari game", name, [*usual, *SUITES], r"noframeskip|^ale/|-v\d+$")
+    return tuple(dict.fromkeys(games))

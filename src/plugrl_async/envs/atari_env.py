@@ -1,8 +1,7 @@
-"""Atari with PlugRL's preprocessing, driving ALE directly.
+"""An Atari game under one protocol, driving ALE directly.
 
-It gives the frames, rewards and episode ends of this stack of plain wrappers: 1 to 30 no-ops at
-reset, frame skip 4 with the max of the last two, an episode per life, FIRE at reset, resize to
-84x84, grayscale, stack 4.
+It gives the frames, rewards and episode ends of the plain wrappers that the protocol names, which
+apply in this order: no-ops, frame skip, an episode per life, FIRE, gray frames, clipping, stack.
 """
 
 from functools import cache
@@ -10,61 +9,62 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from ale_py import Action, ALEInterface, LoggerMode, roms
+from ale_py import Action
 from gymnasium import spaces
 from gymnasium.utils import seeding
 
-from plugrl_async.envs.atari_frames import SIDE, make_frames, shrink
+from plugrl_async.envs import atari_starts
+from plugrl_async.envs.atari_frames import make_frames
+from plugrl_async.envs.atari_protocols import Protocol
 
-_STACK = 4
-_MAX_NOOPS = 30
-_ORDERS = [np.roll(np.arange(_STACK), -k - 1) for k in range(_STACK)]
-_OBSERVATIONS = spaces.Box(0, 255, (_STACK, SIDE, SIDE), np.uint8)
-_rom_path: Any = cache(roms.get_rom_path)
-_action_sets: dict[str, list[Any]] = {}
+_action_sets: dict[str, list[Any]] = {}  # each game's own
+
+
+@cache
+def _stack_of(count: int, side: int) -> tuple[spaces.Box, list[np.ndarray]]:
+    """Its space, and for each place of the newest frame in a ring, the order of all."""
+    orders = [np.roll(np.arange(count), -k - 1) for k in range(count)]
+    return spaces.Box(0, 255, (count, side, side), np.uint8), orders
 
 
 class AtariEnv(gymnasium.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 15, "scores_games": True}
 
-    def __init__(
-        self, game: str, sticky: float = 0.0, max_frames: int = 108_000, render: bool = False
-    ) -> None:
-        ALEInterface.setLoggerMode(LoggerMode.Error)
-        self.ale = ALEInterface()
-        self.ale.setFloat("repeat_action_probability", sticky)
-        self.ale.setInt("max_num_frames_per_episode", max_frames)
+    def __init__(self, game: str, protocol: Protocol, render: bool = False) -> None:
+        self._game, self._protocol = game, protocol
+        self._sticky = protocol.sticky_actions or 0.0
+        self.ale = atari_starts.emulator(self._sticky, protocol.max_frames)
         self.render_mode = "rgb_array" if render else None
-        self._game, self._sticky = game, sticky
         self._power_on: Any = None
         # ALE takes the seed of sticky actions only when it loads a ROM, so that load can wait.
-        if not sticky or game not in _action_sets:
+        if not self._sticky or game not in _action_sets:
             self._load(None)
-        self._actions = _action_sets[game]
-        self._fires = Action.FIRE in self._actions
-        self.observation_space = _OBSERVATIONS
+        own = _action_sets[game]
+        self._actions = [*map(Action, range(18))] if protocol.full_action_space else own
+        self._fires = protocol.fire_reset and Action.FIRE in self._actions
+        self.observation_space, self._orders = _stack_of(protocol.frame_stack, protocol.screen_size)
         self.action_space = spaces.Discrete(len(self._actions))
-        self._ring = np.zeros((_STACK, SIDE, SIDE), np.uint8)
+        self._ring = np.zeros(self.observation_space.shape, np.uint8)
         self._newest = 0
         self._out: np.ndarray | None = None
         self._lives = 0
-        self._score = 0.0
-        self._game_over = True
+        self.game_score = 0.0  # so far, and unclipped
+        self._game_over = self._switched_on = True
 
     def _load(self, seed: int | None) -> None:
         if seed is None:
             seed = int(np.random.SeedSequence().generate_state(1).view(np.int32)[0])
         self.ale.setInt("random_seed", seed)
-        self.ale.loadROM(_rom_path(self._game))
+        atari_starts.load(self.ale, self._game)
         self._power_on = self.ale.cloneState(include_rng=True)
-        self._frames = make_frames(self.ale, self._game)
+        self._frames = make_frames(self.ale, self._game, self._protocol)
         _action_sets[self._game] = self.ale.getMinimalActionSet()
 
     def set_observation_buffer(self, buffer: np.ndarray) -> None:
         self._out = buffer
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        """Go on with the next life. A new game starts after the last one, or with a seed."""
+        """Start a new game, or with an episode per life, go on with the next life."""
         if seed is not None:
             ours, ales = np.random.SeedSequence(seed).generate_state(2)  # as ALE's own env does
             self._np_random, self._np_random_seed = seeding.np_random(int(ours))[0], seed
@@ -72,41 +72,57 @@ class AtariEnv(gymnasium.Env):
                 self._load(int(ales.view(np.int32)))
             else:
                 self.ale.restoreState(self._power_on)
-            self._game_over = True
+            self._game_over = self._switched_on = True
         elif self._power_on is None:
             self._load(None)
-        new_game = self._next_life()
-        if self._fires:
-            for action in self._actions[1:3]:
-                if any(self._advance(action)[1:]):
-                    self._next_life()
-        pooled = self._fires or not new_game
-        self._ring[:] = self._frames.pooled() if pooled else shrink(self.ale.getScreenRGB())
+        self._begin_episode()
+        for action in self._actions[1:3] if self._fires else ():
+            if any(self._advance(action)[1:]):  # the wrappers show the picture from before
+                frame = self._ring[self._newest].copy()
+                self._begin_episode()
+                self._ring[self._newest] = frame
+        frame = self._ring[self._newest].copy()
+        self._ring[:] = frame if self._protocol.stack_padding == "reset" else 0
+        self._ring[self._newest] = frame
         return self._observe(), {"lives": self._lives}
 
-    def _next_life(self) -> bool:
-        ale = self.ale
-        if not self._game_over:
-            self._skip(self._actions[0])
-        if new_game := self._game_over or ale.game_over():
-            ale.reset_game()
-            self._score = 0.0
-            for _ in range(self.np_random.integers(1, _MAX_NOOPS + 1)):
-                self._score += ale.act(self._actions[0])
-                if ale.game_over():
-                    ale.reset_game()
-        self._lives, self._game_over = ale.lives(), False
-        return new_game
+    def _begin_episode(self) -> None:
+        if self._protocol.episodic_life and not self._game_over:
+            self._skip(Action.NOOP)
+        if not self._protocol.episodic_life or self._game_over or self.ale.game_over():
+            self._ring[self._newest] = self._frames.first(self._new_game())
+        self._lives, self._game_over = self.ale.lives(), False
+
+    def _new_game(self) -> np.ndarray:
+        """Returns its screen."""
+        ale, protocol = self.ale, self._protocol
+        noops = int(self.np_random.integers(1, protocol.noop_max + 1)) if protocol.noop_max else 0
+        # A restored start has no picture to render, and the first game is not worth the proof.
+        afresh = self._switched_on or (self.render_mode is not None and not noops)
+        starts = None if afresh else atari_starts.find(self._game, protocol)
+        self._switched_on, self.game_score = False, 0.0
+        if starts is not None and starts.restore(ale, noops, self._sticky):
+            return self._frames.screen() if noops else starts.screen
+        ale.reset_game()
+        for _ in range(noops):
+            self.game_score += ale.act(Action.NOOP)
+            if ale.game_over():
+                ale.reset_game()
+        return self._frames.screen()
 
     def _skip(self, action: Any) -> float:
-        ale, reward = self.ale, 0.0
-        for frame in range(4):
+        """Emulate one step, and put its picture in the newest place of the ring."""
+        ale, frames, reward = self.ale, self._frames, 0.0
+        blind_at_end = self._protocol.style == "gymnasium"  # it ignores a game's last screen
+        for left in range(self._protocol.frame_skip - 1, -1, -1):
             reward += ale.act(action)
-            if frame >= 2:
-                self._frames.grab(frame - 2)
-            if ale.game_over():
+            over = ale.game_over()
+            if left < 2 and not (over and blind_at_end):
+                frames.grab(1 - left)
+            if over:
                 break
-        self._score += reward
+        self._ring[self._newest] = frames.pooled(with_older=over and blind_at_end and not left)
+        self.game_score += reward
         return reward
 
     def _advance(self, action: Any) -> tuple[float, bool, bool]:
@@ -115,22 +131,28 @@ class AtariEnv(gymnasium.Env):
         terminated, truncated = ale.game_over(with_truncation=False), ale.game_truncated()
         self._game_over = terminated or truncated
         lives, self._lives = self._lives, ale.lives()
-        return reward, terminated or 0 < self._lives < lives, truncated
+        lost_life = self._protocol.episodic_life and 0 < self._lives < lives
+        return reward, terminated or lost_life, truncated
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if not 0 <= action < len(self._actions):
             raise ValueError(f"The action {action} is outside {self.action_space}.")
+        self._newest = (self._newest + 1) % len(self._orders)
         reward, terminated, truncated = self._advance(self._actions[action])
-        self._newest = (self._newest + 1) % _STACK
-        self._ring[self._newest] = self._frames.pooled()
+        if reward and self._protocol.clip_rewards:
+            reward = 1.0 if reward > 0 else -1.0
         info: dict[str, Any] = {"lives": self._lives}
         if self._game_over:
-            info["game_score"] = self._score
+            info["game_score"] = self.game_score
         return self._observe(), reward, terminated, truncated, info
+
+    def info_at_step_limit(self) -> dict[str, Any]:
+        """With an episode per life, the game goes on after the limit."""
+        return {} if self._protocol.episodic_life else {"game_score": self.game_score}
 
     def _observe(self) -> np.ndarray:
         out, self._out = self._out, None
-        return self._ring.take(_ORDERS[self._newest], axis=0, out=out, mode="clip")
+        return self._ring.take(self._orders[self._newest], axis=0, out=out, mode="clip")
 
     def render(self) -> Any:
         return self.ale.getScreenRGB()

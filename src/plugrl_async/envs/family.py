@@ -33,6 +33,9 @@ class Family:
     def check(self) -> None:
         """Raise `ConfigError` for options that cannot work. It runs once, before any worker."""
 
+    def check_env_count(self, count: int) -> None:
+        """Raise `ConfigError` if a whole run of this many envs cannot work."""
+
     def make(self, spot: Spot) -> Any:
         """Build one env. It runs in a worker."""
         raise NotImplementedError
@@ -41,12 +44,18 @@ class Family:
         """The `text` of every row, unless the observation has a Text leaf."""
         return getattr(self, "name", "")
 
-    def task(self, spot: Spot) -> str:
-        """The label under which evaluation reports this env's episodes."""
+    def wire_text_of(self, spot: Spot) -> str:
         return self.wire_text()
+
+    def task(self, spot: Spot) -> str:
+        """The label under which this env's episodes are reported."""
+        return self.wire_text_of(spot)
 
     def normalized_score(self, episode_return: float) -> float | None:
         return None
+
+    def normalized_task_score(self, task: str, episode_return: float) -> float | None:
+        return self.normalized_score(episode_return)
 
     def engine_options(self, num_envs: int) -> dict[str, Any]:
         """Engine arguments that suit this family, where the user gave none."""

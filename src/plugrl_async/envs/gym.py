@@ -3,11 +3,14 @@
 import importlib
 import inspect
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from plugrl_async._base.loading import load_callable, require, search_here
 from plugrl_async.envs.family import Family, Spot, render_headless, tame_mujoco_warnings, unknown
 from plugrl_async.errors import ConfigError
+
+_GYMNASIUMS = "gymnasium.envs.mujoco."
 
 
 def find_spec(name: str) -> Any:
@@ -89,7 +92,20 @@ class MuJoCo(Classic):
     def _make(self, spot: Spot) -> Any:
         from plugrl_async.envs.wrappers import Float32
 
+        if self._may_be_tuned() and not spot.render:
+            render_headless()
+            from plugrl_async.envs.mujoco_env import make_tuned
+
+            if tuned := make_tuned(find_spec(self.name), partial(make_gym, self.name, False)):
+                return tuned
         return Float32(super()._make(spot))
+
+    def _may_be_tuned(self) -> bool:
+        return not self.render and str(find_spec(self.name).entry_point).startswith(_GYMNASIUMS)
+
+    def engine_options(self, num_envs: int) -> dict[str, Any]:
+        # Such steps never wait, so a spare thread would have no straggler to pass.
+        return {"handover": False} if self._may_be_tuned() else {}
 
 
 @dataclass(kw_only=True)

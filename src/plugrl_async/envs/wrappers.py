@@ -1,8 +1,10 @@
 """Small env wrappers that the families share. They wrap anything with an env's methods."""
 
 import secrets
+from functools import partial
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium import spaces
 
@@ -17,6 +19,53 @@ class Proxy:
         if name == "env":
             raise AttributeError(name)
         return getattr(self.env, name)
+
+
+class AsGymnasium(gymnasium.Env):
+    """Makes a `Proxy` an env that Gymnasium's own wrappers accept."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.metadata = getattr(env, "metadata", self.metadata)
+        self.render_mode = getattr(env, "render_mode", None)
+
+    __getattr__ = Proxy.__getattr__
+
+    def reset(self, **kwargs: Any) -> Any:  # type: ignore[override]
+        return self.env.reset(**{key: value for key, value in kwargs.items() if value is not None})
+
+    def step(self, action: Any) -> Any:
+        return self.env.step(action)
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def close(self) -> None:
+        getattr(self.env, "close", bool)()
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return getattr(self.env, "get_wrapper_attr", self.__getattr__)(name)
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return getattr(self.env, "has_wrapper_attr", partial(hasattr, self.env))(name)
+
+    def set_wrapper_attr(self, name: str, value: Any, **options: Any) -> Any:
+        if hasattr(self.env, "set_wrapper_attr"):
+            return self.env.set_wrapper_attr(name, value, **options)
+        return super().set_wrapper_attr(name, value, **options)
+
+    @property
+    def unwrapped(self) -> Any:
+        return getattr(self.env, "unwrapped", self.env)
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> Any:  # type: ignore[override]
+        return self.get_wrapper_attr("np_random")
+
+    @property
+    def np_random_seed(self) -> int:
+        return self.get_wrapper_attr("np_random_seed")
 
 
 class _Observing(Proxy):
@@ -81,7 +130,11 @@ class StepLimit(Proxy):
     def step(self, action: Any) -> tuple[Any, ...]:
         obs, reward, terminated, truncated, info = self.env.step(action)
         self._steps += 1
-        return obs, reward, terminated, truncated or self._steps >= self._limit, info
+        if self._steps < self._limit:
+            return obs, reward, terminated, truncated, info
+        if hasattr(type(self.env), "info_at_step_limit"):
+            info = {**info, **self.env.info_at_step_limit()}
+        return obs, reward, terminated, True, info
 
 
 class GoalFree(_Observing):

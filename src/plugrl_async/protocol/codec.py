@@ -8,27 +8,27 @@ import math
 import re
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
+from numpy import ndarray
 
 from plugrl_async.errors import ProtocolError
 
 MAX_LIST = 4096
 MAX_MAP = 1024
 MAX_ITEMS = 200_000  # in all the lists and maps of one message
+_LARGE_ROW = 2048  # bytes
 _MAX_DIMS = 32
 _MAX_EXTENT = 1 << 40
 _TYPESTR = re.compile(r"[<>|=]?[biufSU][0-9]{1,7}")
 _ARRAY_START = b"\x84" + msgpack.packb({b"__ndarray__": True})[1:]
 
 
-@dataclass(frozen=True)
-class Gather:
-    """`source[rows]`, reshaped. `encode` copies it once, straight into the frame."""
+class Gather(NamedTuple):
+    """`source[rows]`, reshaped. `encode` copies large rows once, straight into the frame."""
 
     source: np.ndarray
     rows: np.ndarray
@@ -38,55 +38,58 @@ class Gather:
     def shape(self) -> tuple[int, ...]:
         return (len(self.rows), *self.row_shape)
 
-    @property
-    def dtype(self) -> np.dtype:
-        return self.source.dtype
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.source.itemsize
-
     def array(self) -> np.ndarray:
         return self.source.take(self.rows, axis=0).reshape(self.shape)
 
 
-def encode(message: Mapping[str, Any]) -> memoryview:
+def encode(message: Mapping[str, Any]) -> bytes:
     parts: list[Any] = []
-    _pack(message, msgpack.Packer(), parts)
-    sizes = [len(part) if type(part) is bytes else part.nbytes for part in parts]
-    frame = np.empty(sum(sizes), np.uint8)
-    view, at = frame.data, 0
-    for part, size in zip(parts, sizes, strict=True):
-        if type(part) is bytes:
-            view[at : at + size] = part
-        elif size:
-            target = frame[at : at + size].view(part.dtype)
-            if isinstance(part, Gather):
-                target = target.reshape(len(part.rows), *part.source.shape[1:])
-                part.source.take(part.rows, axis=0, out=target, mode="clip")
-            else:
-                target.reshape(part.shape)[...] = part
-        at += size
-    return view
+    _pack(message, parts)
+    return b"".join(parts)
 
 
-def _pack(value: Any, packer: Any, parts: list[Any]) -> None:
-    if isinstance(value, (np.ndarray, Gather)):
-        parts += (_array_header(value.dtype, value.shape), value)
-    elif isinstance(value, Mapping):
-        parts.append(packer.pack_map_header(len(value)))
+def _pack(value: Any, parts: list[Any]) -> None:
+    if type(value) is dict or isinstance(value, Mapping):
+        parts.append(_header("map", len(value)))
         for key, item in value.items():
-            parts.append(packer.pack(key))
-            _pack(item, packer, parts)
+            if type(item) is ndarray:  # nearly all that there is
+                parts += (_entry_header(key, item.dtype, item.shape), item.tobytes())
+            else:
+                parts.append(_word(key))
+                _pack(item, parts)
+    elif type(value) is str and len(value) < 32:
+        parts.append(_word(value))
+    elif type(value) is Gather:
+        source, rows, _ = value
+        parts.append(_array_header(source.dtype, value.shape))
+        if source.strides[0] >= _LARGE_ROW:
+            parts += map(source.__getitem__, rows.tolist())
+        elif len(rows):
+            parts.append(source.take(rows, 0).tobytes())
+    elif isinstance(value, ndarray):
+        parts += (_array_header(value.dtype, value.shape), value.tobytes())
     elif isinstance(value, (list, tuple)):
-        parts.append(packer.pack_array_header(len(value)))
+        parts.append(_header("array", len(value)))
         for item in value:
-            _pack(item, packer, parts)
+            _pack(item, parts)
     elif isinstance(value, np.generic):
         fields = {b"__npgeneric__": True, b"data": value.item(), b"dtype": _typestr(value.dtype)}
-        parts.append(packer.pack(fields))
+        parts.append(msgpack.packb(fields))
     else:
-        parts.append(packer.pack(value))
+        parts.append(msgpack.packb(value))
+
+
+_word = lru_cache(maxsize=1024, typed=True)(msgpack.packb)
+
+
+@lru_cache(maxsize=1024)
+def _header(kind: str, length: int) -> bytes:
+    return getattr(msgpack.Packer(), f"pack_{kind}_header")(length)
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _entry_header(key: Any, dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
+    return _word(key) + _array_header(dtype, shape)
 
 
 @lru_cache(maxsize=1024)
@@ -105,26 +108,13 @@ def _typestr(dtype: np.dtype) -> str:
 
 
 def decode(frame: bytes | bytearray | memoryview) -> dict[str, Any]:
-    budget = MAX_ITEMS
-
-    def count(container: Any) -> Any:
-        nonlocal budget
-        budget -= len(container) + 1
-        if budget < 0:
-            raise ProtocolError(f"The message has more than {MAX_ITEMS:,} items. Use arrays.")
-        return container
-
-    def on_map(fields: dict[Any, Any]) -> Any:
-        count(fields)
-        if b"__ndarray__" in fields:
-            return _array(fields)
-        return _scalar(fields) if b"__npgeneric__" in fields else fields
-
+    # An item takes a byte and costs the budget at most two, so a short frame cannot use it up.
+    on_map, on_list = (_on_map, None) if 2 * len(frame) <= MAX_ITEMS else _counting_hooks()
     try:
         message = msgpack.unpackb(
             frame,
             object_hook=on_map,
-            list_hook=count,
+            list_hook=on_list,
             ext_hook=_refuse_extension,
             max_array_len=MAX_LIST,
             max_map_len=MAX_MAP,
@@ -136,6 +126,25 @@ def decode(frame: bytes | bytearray | memoryview) -> dict[str, Any]:
     if not isinstance(message, dict):
         raise ProtocolError(f"A message must be a map, not {type(message).__name__}.")
     return message
+
+
+def _on_map(fields: dict[Any, Any]) -> Any:
+    if b"__ndarray__" in fields:
+        return _array(fields)
+    return _scalar(fields) if b"__npgeneric__" in fields else fields
+
+
+def _counting_hooks() -> tuple[Any, Any]:
+    budget = MAX_ITEMS
+
+    def count(container: Any) -> Any:
+        nonlocal budget
+        budget -= len(container) + 1
+        if budget < 0:
+            raise ProtocolError(f"The message has more than {MAX_ITEMS:,} items. Use arrays.")
+        return container
+
+    return lambda fields: _on_map(count(fields)), count
 
 
 def brief(value: Any) -> str:
@@ -163,24 +172,32 @@ def _dtype(name: Any) -> np.dtype:
 
 
 def _array(fields: dict[Any, Any]) -> np.ndarray:
-    dtype, shape, data = _dtype(fields.get(b"dtype")), fields.get(b"shape"), fields.get(b"data")
-    if not (
-        isinstance(shape, list)
-        and len(shape) <= _MAX_DIMS
-        and all(type(n) is int and n >= 0 for n in shape)
-        and math.prod(max(n, 1) for n in shape) <= _MAX_EXTENT
-    ):
+    name, shape, data = fields.get(b"dtype"), fields.get(b"shape"), fields.get(b"data")
+    if type(shape) is not list or len(shape) > _MAX_DIMS:
         raise ProtocolError(f"An array's shape must be a short list of sizes, not {brief(shape)}.")
-    if not isinstance(data, bytes):
+    try:
+        dtype, size = _form(name, *shape)
+    except TypeError:  # what cannot be a key of the cache gets the same checks
+        dtype, size = _form.__wrapped__(name, *shape)
+    if type(data) is not bytes:
         raise ProtocolError(f"An array's data must be bytes, not {brief(data)}.")
-    size = math.prod(shape) * dtype.itemsize
     if len(data) != size or not dtype.itemsize:
         raise ProtocolError(
             f"An array of {dtype} {shape} needs {size} bytes, but {len(data)} came with it."
         )
     if dtype.kind == "U" and data and np.frombuffer(data, f"{dtype.str[0]}u4").max() > 0x10FFFF:
         raise ProtocolError("A text array holds values that are not Unicode.")
-    return np.frombuffer(data, dtype).reshape(shape)
+    return ndarray(shape, dtype, data)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _form(name: Any, *shape: Any) -> tuple[np.dtype, int]:
+    """An array's dtype and bytes."""
+    dtype = _dtype(name)
+    sizes = all(type(n) is int and n >= 0 for n in shape)
+    if not sizes or math.prod(max(n, 1) for n in shape) > _MAX_EXTENT:
+        raise ProtocolError("An array's shape must be a short list of sizes, and not a vast one.")
+    return dtype, math.prod(shape) * dtype.itemsize
 
 
 def _scalar(fields: dict[Any, Any]) -> np.generic:

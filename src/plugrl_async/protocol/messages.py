@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from plugrl_async.errors import ProtocolError
+from plugrl_async.protocol import frames
 from plugrl_async.protocol.codec import brief
 
 MASKED_SLOTS = "masked-slots"
@@ -19,6 +20,8 @@ STOP = "plugrl-server-stop"
 RESYNC = "plugrl-server-resync"
 FEEDBACK_TIMEOUT = "Feedback timeout"
 INTERNAL_ERROR = "Internal server error."
+
+_TO_BOOL = bytes([0] + 255 * [1])
 
 
 @dataclass(frozen=True)
@@ -49,12 +52,17 @@ class Feedback:
     steps: np.ndarray | None
 
 
+def read_features(data: Mapping[str, Any]) -> frozenset[str]:
+    features = data.get("features")
+    if not isinstance(features, list | None):
+        raise ProtocolError(f"features must be a list, not {brief(features)}.")
+    return frozenset(name for name in features or () if isinstance(name, str))
+
+
 def read_metadata(message: Mapping[str, Any]) -> Metadata:
     _expect_type(message, "metadata")
     data = _map(message.get("data", {}), "metadata.data")
-    features, horizon = data.get("features") or [], data.get("action_horizon")
-    if not isinstance(features, list):
-        raise ProtocolError(f"metadata.features must be a list, not {brief(features)}.")
+    features, horizon = read_features(data), data.get("action_horizon")
     if horizon is not None and not (isinstance(horizon, (int, np.integer)) and horizon >= 1):
         raise ProtocolError(f"metadata.action_horizon must be 1 or more, not {brief(horizon)}.")
     named = (
@@ -62,7 +70,7 @@ def read_metadata(message: Mapping[str, Any]) -> Metadata:
     )
     lockstep = data.get("lockstep")
     return Metadata(
-        features=frozenset(name for name in features if isinstance(name, str)),
+        features=features,
         lockstep=isinstance(lockstep, (int, np.bool_)) and bool(lockstep),
         action_horizon=None if horizon is None else int(horizon),
         description=", ".join(named),
@@ -76,14 +84,7 @@ def read_action(
     _expect_type(message, "action")
     data = _map(message.get("data"), "action.data")
     if "env_ids" in data:
-        ids = data["env_ids"]
-        listed = ids.tolist() if isinstance(ids, np.ndarray) and ids.ndim == 1 else ids
-        flat = isinstance(listed, list) and all(isinstance(i, (int, np.integer)) for i in listed)
-        if not flat or listed != env_indices.tolist():
-            raise ProtocolError(
-                f"The action's env_ids ({listed[:8] if flat else brief(ids)}) are not the "
-                f"{len(env_indices)} env_indices of the infer ({env_indices[:8].tolist()})."
-            )
+        _check_echo(data["env_ids"], env_indices)
     action, shape = data.get("action"), tuple(space.shape)
     if not isinstance(action, np.ndarray) or action.dtype.kind not in "biuf":
         raise ProtocolError(f"action must be an array of numbers, not {brief(action)}.")
@@ -94,16 +95,32 @@ def read_action(
             f"action has shape {list(action.shape)}, but {len(env_indices)} rows of {space} need "
             f"{['horizon', len(env_indices), *shape]}. Check the policy's action size."
         )
-    if not real.all():
-        action = action[:, real]
+    if 0 in real.tobytes():
+        action = action.compress(real, 1)
     return check_actions(action, space)
+
+
+def _check_echo(ids: Any, env_indices: np.ndarray) -> None:
+    if isinstance(ids, np.ndarray) and ids.ndim == 1:
+        if ids.dtype is env_indices.dtype and ids.tobytes() == env_indices.tobytes():
+            return
+        ids = ids.tolist()
+    flat = isinstance(ids, list) and all(isinstance(i, (int, np.integer)) for i in ids)
+    if not flat or ids != env_indices.tolist():
+        raise ProtocolError(
+            f"The action's env_ids ({ids[:8] if flat else brief(ids)}) are not the "
+            f"{len(env_indices)} env_indices of the infer ({env_indices[:8].tolist()})."
+        )
 
 
 def check_actions(action: np.ndarray, space: Any) -> np.ndarray:
     """Cast to the space's dtype. Values outside a Box pass: PlugRL never clips."""
-    with np.errstate(all="ignore"):
-        cast = action.astype(space.dtype, copy=False)
-    if any(x.dtype.kind == "f" and not np.isfinite(x).all() for x in (action, cast)):
+    cast, finite = action, _finite(action)
+    if action.dtype != space.dtype:
+        with np.errstate(all="ignore"):
+            cast = action.astype(space.dtype)
+        finite = finite and _finite(cast)
+    if not finite:
         raise ProtocolError("action holds NaN or infinity. The policy may have diverged.")
     if not isinstance(space, spaces.Box):
         low = getattr(space, "start", 0)
@@ -117,13 +134,36 @@ def check_actions(action: np.ndarray, space: Any) -> np.ndarray:
     return cast
 
 
+def _finite(array: np.ndarray) -> bool:
+    return array.dtype.kind != "f" or 0 not in np.isfinite(array).tobytes()
+
+
+def unpack_frames(message: dict[str, Any], unpacker: frames.FrameUnpacker) -> dict[str, Any]:
+    """Turn an infer or feedback with packed frames into the plain message."""
+    if frames.KEY not in message:
+        return message
+    rows, shapes = unpacker.unpack(packed := message[frames.KEY]), packed.get("shapes")
+    obs = _map(message.get("data"), "data")
+    images = _map(_map(obs.get("obs", obs), "The observation").get("images"), "images")
+    names = [name for name, image in images.items() if image is None]
+    if not (
+        isinstance(shapes, list)
+        and len(shapes) == len(names)
+        and all(isinstance(shape, list) and len(shape) == 3 for shape in shapes)
+        and all(type(n) is int and n > 0 for shape in shapes for n in shape)
+    ):
+        raise ProtocolError(f"{frames.KEY}.shapes must have [h, w, c] for each image that is nil.")
+    images.update(zip(names, frames.split(rows, shapes)))
+    return message
+
+
 def read_infer(message: Mapping[str, Any]) -> Infer:
     _expect_type(message, "infer")
     indices, mask = _rows(message)
     if not len(indices):
         raise ProtocolError("An infer needs at least one row.")
     reuse = _flags(message, "reuse", len(indices), False)
-    obs = check_observation(message.get("data"), len(indices) - int(reuse.sum()))
+    obs = check_observation(message.get("data"), len(indices) - reuse.tobytes().count(1))
     return Infer(indices, mask, reuse, obs)
 
 
@@ -137,7 +177,7 @@ def read_feedback(message: Mapping[str, Any]) -> Feedback:
             "feedback.data needs exactly obs, rewards, terminated, truncated, info."
         )
     rewards = _column(data, "rewards", "f", count)
-    if not np.isfinite(rewards[mask]).all():
+    if not (_finite(rewards) or _finite(rewards[mask])):
         raise ProtocolError("rewards holds NaN or infinity.")
     info = _map(data["info"], "info")
     if "episode" in info:
@@ -207,14 +247,17 @@ def _column(fields: Mapping[str, Any], key: str, kinds: str, count: int | None) 
 
 
 def _flags(fields: Mapping[str, Any], key: str, count: int, default: bool) -> np.ndarray:
-    return _column(fields, key, "b", count) != 0 if key in fields else np.full(count, default)
+    """Each is the byte 0 or 1, whatever bytes came."""
+    raw = _column(fields, key, "b", count).tobytes() if key in fields else bytes([default]) * count
+    return np.ndarray(count, bool, bytearray(raw).translate(_TO_BOOL))
 
 
 def _rows(message: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
     indices = _column(message, "env_indices", "iu", None)
     _column(message, "step_ids", "iu", len(indices))
     indices = indices.astype(np.int64)
-    ordered = np.sort(indices)
-    if len(indices) and (ordered[0] < 0 or (ordered[1:] == ordered[:-1]).any()):
+    ordered = indices.copy()
+    ordered.sort()
+    if len(indices) and (ordered[0] < 0 or 1 in (ordered[1:] == ordered[:-1]).tobytes()):
         raise ProtocolError("env_indices must be distinct and not negative.")
     return indices, _flags(message, "mask", len(indices), True)

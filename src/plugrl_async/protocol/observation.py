@@ -11,12 +11,13 @@ from gymnasium import spaces
 from plugrl_async._base.spaces import Leaf, Tree
 from plugrl_async.errors import ConfigError
 from plugrl_async.protocol.codec import Gather
+from plugrl_async.protocol.frames import MIN_FRAME
 
 _MAX_STACK = 16
 
 
 @dataclass(frozen=True)
-class _Field:
+class Field:
     group: str
     name: str
     leaf: int
@@ -24,18 +25,35 @@ class _Field:
     frame: int = 0
     frames: int = 1
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def gather(self, columns: Sequence[np.ndarray], rows: np.ndarray) -> Gather:
+        column = columns[self.leaf]
+        source = column.reshape(len(column) * self.frames, -1)
+        picked = rows if self.frames == 1 else rows * self.frames + self.frame
+        return Gather(source, picked, self.shape)
+
+
+def large_pictures(tree: Tree) -> list[Field]:
+    """The frames that are worth packing, in the order of the leaves."""
+    fields = [f for k, leaf in enumerate(tree.leaves) if not leaf.opaque for f in _fields(k, leaf)]
+    return [field for field in fields if field.group == "images" and field.size >= MIN_FRAME]
+
 
 class WireFormat:
     """uint8 pictures become images, a stack of them one image each, and other arrays states.
 
     A key is the leaf's path joined by dots, or "obs". Under a top-level "images" or "states" key,
-    that key decides instead. A Text leaf is the text; without one, every row has `text`.
+    that key decides instead. A Text leaf is the text; without one, `text` is, for all or by env.
     """
 
-    def __init__(self, tree: Tree, text: str = "") -> None:
-        self._text = text
+    def __init__(self, tree: Tree, text: str | Sequence[str] = "") -> None:
+        texts = [text] if isinstance(text, str) else text
+        self._texts = np.array(texts, f"<U{max(1, *map(len, texts))}")
         self._text_leaf: int | None = None
-        self._fields: list[_Field] = []
+        fields: list[Field] = []
         for k, leaf in enumerate(tree.leaves):
             if isinstance(leaf.space, spaces.Text) and self._text_leaf is None:
                 self._text_leaf = k
@@ -45,42 +63,49 @@ class WireFormat:
                     "and one text. Wrap the env to turn it into arrays."
                 )
             else:
-                self._fields += _fields(k, leaf)
-        if len({(field.group, field.name) for field in self._fields}) != len(self._fields):
+                fields += _fields(k, leaf)
+        if len({(field.group, field.name) for field in fields}) != len(fields):
             raise ConfigError(f"Two parts of {tree.space} get the same wire key. Rename one.")
+        self._images = [field for field in fields if field.group == "images"]
+        self._states = [field for field in fields if field.group == "states"]
 
-    def observe(self, columns: Sequence[np.ndarray], rows: np.ndarray) -> dict[str, Any]:
-        """The wire observation of these rows. Its `Gather`s read the columns when encoded."""
-        obs: dict[str, Any] = {"images": {}, "states": {}}
-        for field in self._fields:
-            source = columns[field.leaf].reshape(len(columns[field.leaf]) * field.frames, -1)
-            picked = rows if field.frames == 1 else rows * field.frames + field.frame
-            obs[field.group][field.name] = Gather(source, picked, field.shape)
+    def observe(
+        self, columns: Sequence[np.ndarray], rows: np.ndarray, envs: np.ndarray
+    ) -> dict[str, Any]:
+        """The wire observation of these rows, of `envs`. Its images are read when encoded."""
+        images, states = {}, {}
+        for field in self._images:
+            images[field.name] = field.gather(columns, rows)
+        for field in self._states:
+            picked = columns[field.leaf].take(rows, 0)
+            flat = picked.ndim == 2
+            states[field.name] = picked if flat else picked.reshape(len(rows), *field.shape)
         if self._text_leaf is None:
-            obs["text"] = np.full(len(rows), self._text, f"<U{max(1, len(self._text))}")
+            text = self._texts.take(envs, None, None, "clip")
         else:
-            obs["text"] = np.array([text or "" for text in columns[self._text_leaf][rows]], str)
-        return obs
+            text = np.array([text or "" for text in columns[self._text_leaf][rows]], str)
+        return {"images": images, "states": states, "text": text}
 
-    def one(self, leaves: Sequence[Any]) -> dict[str, Any]:
+    def one(self, leaves: Sequence[Any], env_id: int = 0) -> dict[str, Any]:
         """One env's observation as plain arrays, without the row axis."""
         columns = [np.asarray(v, object if isinstance(v, str) else None)[None] for v in leaves]
-        obs = self.observe(columns, np.zeros(1, np.intp))
-        groups = {g: {k: v.array()[0] for k, v in obs[g].items()} for g in ("images", "states")}
-        return {**groups, "text": str(obs["text"][0])}
+        obs = self.observe(columns, np.zeros(1, np.intp), np.array([env_id]))
+        return {
+            "images": {name: image.array()[0] for name, image in obs["images"].items()},
+            "states": {name: state[0] for name, state in obs["states"].items()},
+            "text": str(obs["text"][0]),
+        }
 
 
-def _fields(k: int, leaf: Leaf) -> list[_Field]:
+def _fields(k: int, leaf: Leaf) -> list[Field]:
     path, shape = [str(key) for key in leaf.path], leaf.shape
     group = path.pop(0) if len(path) > 1 and path[0] in ("images", "states") else None
     name = ".".join(path)
     if group != "states" and leaf.dtype == np.uint8 and isinstance(leaf.space, spaces.Box):
         if len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4):
-            return [_Field("images", name or "obs", k, (*shape, 1)[:3])]
+            return [Field("images", name or "obs", k, (*shape, 1)[:3])]
         if len(shape) in (3, 4) and shape[0] <= _MAX_STACK:
             prefix = f"{name}." if name else ""
             frame = (*shape[1:], 1)[:3]
-            return [
-                _Field("images", f"{prefix}{i}", k, frame, i, shape[0]) for i in range(shape[0])
-            ]
-    return [_Field("states", name or "obs", k, (math.prod(shape),))]
+            return [Field("images", f"{prefix}{i}", k, frame, i, shape[0]) for i in range(shape[0])]
+    return [Field("states", name or "obs", k, (math.prod(shape),))]

@@ -11,12 +11,14 @@ from plugrl_async.errors import ProtocolError
 from plugrl_async.protocol.messages import Feedback, Infer
 
 MAX_ENVS = 65_536  # env indices on one connection
+_RECENT = 16
 
 
 class Turns:
     def __init__(self) -> None:
         self.expects = "infer"
         self._slots: dict[int, int] = {}  # env index -> dense slot
+        self._recent: dict[bytes, np.ndarray] = {}  # the slots of whole messages, which repeat
         self._owes = np.zeros(MAX_ENVS, bool)  # has an action, and has not fed it back
         self._cached = np.zeros(MAX_ENVS, bool)  # its last feedback may be reused
         self._form: dict[tuple[str, str], Any] | None = None
@@ -51,12 +53,16 @@ class Turns:
         self._form = form
         known = self._slots
         if len(indices) <= MAX_ENVS:
+            if (key := indices.tobytes()) in self._recent:
+                return self._recent[key]
             slots = [known.setdefault(index, len(known)) for index in indices.tolist()]
+            if len(self._recent) >= _RECENT:
+                self._recent.clear()
             if len(known) <= MAX_ENVS:
-                return np.array(slots, np.intp)
+                return self._recent.setdefault(key, np.array(slots, np.intp))
         raise ProtocolError(f"One connection may use at most {MAX_ENVS} env indices.")
 
     @staticmethod
     def _refuse(message: Infer | Feedback, wrong: np.ndarray, what: str) -> None:
-        if (wrong := wrong & message.mask).any():
+        if 1 in (wrong := wrong & message.mask).tobytes():
             raise ProtocolError(f"Env {message.env_indices[wrong][0]} {what}.")

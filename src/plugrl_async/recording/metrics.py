@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from plugrl_async.errors import ConfigError
-from plugrl_async.recording.stats import BUCKETS
+from plugrl_async.recording.step_times import BUCKETS
 
 View = Callable[[], tuple[Mapping[str, Any], Sequence[Mapping[str, Any]]]]
 """Returns the merged summary, and each process's snapshot."""

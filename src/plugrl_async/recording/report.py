@@ -11,6 +11,7 @@ from typing import Any
 
 from plugrl_async.errors import ConfigError
 from plugrl_async.recording.files import FORMAT_VERSION, replace_text
+from plugrl_async.recording.tables import describe_across, task_rows
 
 _STYLE = """
 :root{color-scheme:light dark;--ink:#1c2330;--soft:#667085;--line:#d9dee7;
@@ -98,7 +99,7 @@ def _page(
 <h1>{name}</h1><p>{escape(about)}</p><div class="tiles">{tiles}</div>
 <h2>Env steps per second</h2>{_chart(timeline, "current_steps_per_second", marks)}
 <h2>Return, over the metric window</h2>{_chart(timeline, "recent_return", marks)}
-<h2>Where the time went</h2>
+{_tasks(summary)}<h2>Where the time went</h2>
 <p>What the collector waited for. The bottleneck: {bottleneck}.</p>
 {_bars(waits, "s")}<h2>Slowest envs</h2><p>Mean time per step, resets included.</p>
 {_bars(slowest, "ms")}<h2>Faults ({len(events)})</h2>{_faults(events)}</html>"""
@@ -154,6 +155,15 @@ def _bars(values: Mapping[str, float], unit: str) -> str:
         for label, value in values.items()
     )
     return f"<table>{''.join(rows)}</table>"
+
+
+def _tasks(summary: Mapping[str, Any]) -> str:
+    rows = [
+        "<tr>" + "".join(f"<{'td' if k else 'th'}>{escape(cell)}" for cell in row)
+        for k, row in enumerate(task_rows(summary))
+    ]
+    table = f"<table>{''.join(rows)}</table><p>{describe_across(summary)}</p>"
+    return f"<h2>Scores by task</h2>{table}" if rows else ""
 
 
 def _faults(events: Sequence[Mapping[str, Any]]) -> str:

@@ -1,6 +1,7 @@
 """Save every Nth episode's metrics, first and last observation, and video."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,10 @@ class Sampler(Tap):
         source: Source,
         stats: Stats,
         rank: int,
-        text: str,
+        texts: Sequence[str],
     ) -> None:
         self._folder, self._options, self._stats, self._rank = folder, options, stats, rank
-        self._wire = WireFormat(source.table.tree, text)
+        self._wire = WireFormat(source.table.tree, texts)
         self._row_bytes = sum(column[0:1].nbytes for column in source.table.rows.obs)
         self._first: dict[int, list[Any]] = {}
         self._samples: dict[int, dict[str, Any]] = {}
@@ -79,7 +80,7 @@ class Sampler(Tap):
         self._rows_since_grid += int(delivery.mask.sum())
         if self._options.record_full_rollout and self._rows_since_grid >= table.size:
             self._rows_since_grid -= table.size
-            images = self._wire.observe(rows.obs, rows.shown)["images"]
+            images = self._wire.observe(rows.obs, rows.shown, table.everyone)["images"]
             add(size * table.size, self._add_grid, {k: v.array() for k, v in images.items()})
 
     def _add_frame(self, leaves: list[Any]) -> None:
@@ -97,7 +98,7 @@ class Sampler(Tap):
     ) -> None:
         info, number, env_id = sample.pop("info"), sample["completed_episode"], sample["env_id"]
         folder = self._folder / "sampled" / f"ep_{number:06d}" / f"env_{env_id:03d}"
-        ends = {"first": self._wire.one(first), "last": self._wire.one(last)}
+        ends = {"first": self._wire.one(first, env_id), "last": self._wire.one(last, env_id)}
         for end, obs in ends.items():
             place = folder / "obs" / end
             for group in ("images", "states"):

@@ -1,6 +1,7 @@
 """Count what an engine delivers, and merge the counts of several processes into a summary."""
 
 import time
+from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,15 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from plugrl_async.recording.step_times import BUCKETS, StepTimes
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.env import SkippingVectorEnv
 from plugrl_async.vector.episodes import succeeded
 from plugrl_async.vector.shared.rows import count
 from plugrl_async.vector.source import Fault, Tap
 
-BUCKETS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 60.0, 600.0)
-"""Upper bounds, in seconds, of the step and round-trip histograms."""
-_BOUNDS = np.array(BUCKETS)
 _SUMMED = (
     *("env_steps", "episodes", "scored", "score_sum", "successes", "rows", "skipped"),
     *("env_wait", "network", "server_wait", "disk_wait", "sent_bytes"),
@@ -35,6 +34,18 @@ class Episode:
     info: dict[str, Any]
 
 
+class _TaskScores:
+    def __init__(self, window: int | None) -> None:
+        self._count, self._sum, self._recent = 0, 0.0, deque[float](maxlen=window)
+
+    def add(self, score: float) -> None:
+        self._count, self._sum = self._count + 1, self._sum + score
+        self._recent.append(score)
+
+    def snapshot(self) -> dict[str, Any]:
+        return {"scored": self._count, "score_sum": self._sum, "recent_scores": list(self._recent)}
+
+
 class Stats(Tap):
     def __init__(self, window: int = 100) -> None:
         self.created = time.monotonic()
@@ -50,25 +61,32 @@ class Stats(Tap):
         self.faults: Counter[str] = Counter()
         self.recent_scores: deque[float] = deque(maxlen=window)
         self.recent_successes: deque[bool] = deque(maxlen=window)
-        self.step_times = np.zeros(len(BUCKETS) + 1, np.int64)
-        self.round_trips = np.zeros(len(BUCKETS) + 1, np.int64)
+        self.round_trips = [0] * (len(BUCKETS) + 1)
         self.round_trip_sum = 0.0
-        self.steps = np.zeros(0, np.int64)  # by env, like `busy`
-        self.busy = np.zeros(0)
+        self.steps = np.zeros(0, np.int64)  # by env
+        self._times = StepTimes(0)
+        self._by_task: dict[str, _TaskScores] = {}
         self.on_event: Callable[[dict[str, Any]], None] = lambda event: None
         self.on_episode: list[Callable[[Episode], None]] = []
 
-    def attach(self, envs: SkippingVectorEnv, counts_skips: bool = False) -> None:
-        """With `counts_skips`, every env still pending at a delivery counts as skipped."""
+    def attach(
+        self, envs: SkippingVectorEnv, counts_skips: bool = False, tasks: Sequence[str] = ()
+    ) -> None:
+        """With `counts_skips`, every env still pending at a delivery counts as skipped.
+
+        `tasks` has a label for each env, by which scores are also kept.
+        """
+        self._by_task = {task: _TaskScores(self.recent_scores.maxlen) for task in tasks}
+        self._tasks = [self._by_task[task] for task in tasks]
         self._counts_skips = counts_skips
         source, size = envs.source, envs.num_envs
         self._games = bool(envs.metadata.get("scores_games"))
         self.num_workers = getattr(envs, "num_workers", 1)
         if len(self.steps) != size:
-            self.busy, self.steps = np.zeros(size), np.zeros(size, np.int64)
+            self._times, self.steps = StepTimes(size), np.zeros(size, np.int64)
         self._returns, self.last_return = np.zeros((2, size))
         counters = np.zeros((5, size), np.int64)
-        self._lengths, self.chunks, self.last_length, self.last_chunks, self._numbers = counters
+        self._began_at, self.chunks, self.last_length, self.last_chunks, self._numbers = counters
         self.last_success = np.zeros(size, bool)
         source.taps.append(self)
         source.on_fault = self._fault
@@ -87,41 +105,38 @@ class Stats(Tap):
     def delivered(self, delivery: Delivery) -> None:
         if not (rows := count(delivery.mask)):
             return
-        if count(fresh := delivery.reset_only):
-            self._returns[fresh] = self._lengths[fresh] = self.chunks[fresh] = 0
         if self._counts_skips and self.first_step is not None:
             self.rows += rows
             self.skipped += count(delivery.table.pending)
         steps = delivery.steps()
-        stepped = steps > 0
-        seconds = delivery.seconds() * stepped
         self.last_step = time.monotonic()
-        self.env_steps += int(steps.sum())
+        self.env_steps += sum(steps.data)
         self.steps += steps
-        self.busy += seconds
         self._returns += delivery.rewards()
-        self._lengths += steps
-        self.chunks += delivery.mask ^ fresh
-        buckets = _BOUNDS.searchsorted(seconds[stepped] / steps[stepped])
-        self.step_times += np.bincount(buckets, minlength=len(self.step_times))
-        if len(ended := np.flatnonzero(delivery.ended())):
-            self.last_return[ended] = self._returns[ended]
-            self.last_length[ended] = self._lengths[ended]
-            self.last_chunks[ended] = self.chunks[ended]
-            self._returns[ended] = self._lengths[ended] = self.chunks[ended] = 0
-            for i in ended.tolist():
+        self.chunks += delivery.mask
+        self._times.add(steps, delivery.rows.seconds)
+        if 1 in (fresh := delivery.reset_only).tobytes():
+            self._returns[fresh] = self.chunks[fresh] = 0
+            self._began_at[fresh] = self.steps[fresh]
+        if delivery.any_ended:
+            for i in delivery.ended().nonzero()[0].tolist():
                 self._end_episode(i, delivery)
 
     def _end_episode(self, i: int, delivery: Delivery) -> None:
+        self.last_return[i] = total = self._returns.item(i)
+        self.last_length[i] = length = self.steps.item(i) - self._began_at.item(i)
+        self.last_chunks[i] = self.chunks.item(i)
+        self._returns[i] = self.chunks[i] = 0
+        self._began_at[i] += length
         if delivery.restarted[i]:
             recovered = len(delivery.earlier_steps(i))
             self.steps[i] += recovered
+            self._began_at[i] += recovered
             self.env_steps += recovered
             self.markers += 1
             self.last_success[i] = False
             return
         info = delivery.last_info(i)
-        total = float(self.last_return[i])
         success = self.last_success[i] = succeeded(info)
         score = info.get("game_score") if self._games else total
         self.episodes += 1
@@ -131,8 +146,9 @@ class Stats(Tap):
             self.scored += 1
             self.score_sum += score
             self.recent_scores.append(score)
+            if self._tasks:
+                self._tasks[i].add(score)
         for listener in self.on_episode:
-            length = int(self.last_length[i])
             listener(Episode(i, int(self._numbers[i]), length, total, success, score, info))
         self._numbers[i] += 1
 
@@ -144,13 +160,16 @@ class Stats(Tap):
         server = min(waiting, told) if isinstance(told, float) and told >= 0 else waiting - ping
         self.server_wait += max(0.0, server)
         self.network += sending + waiting - max(0.0, server)
-        self.round_trips[_BOUNDS.searchsorted(sending + waiting)] += 1
+        self.round_trips[bisect_left(BUCKETS, sending + waiting)] += 1
         self.round_trip_sum += sending + waiting
 
     def reached(self, steps: int | None, episodes: int | None, seconds: float | None) -> bool:
         running_for = 0.0 if self.first_step is None else time.monotonic() - self.first_step
-        limits = ((self.env_steps, steps), (self.episodes, episodes), (running_for, seconds))
-        return any(limit is not None and value >= limit for value, limit in limits)
+        return (
+            (steps is not None and self.env_steps >= steps)
+            or (episodes is not None and self.episodes >= episodes)
+            or (seconds is not None and running_for >= seconds)
+        )
 
     def snapshot(self) -> dict[str, Any]:
         """Plain data. Another thread may call this."""
@@ -164,9 +183,9 @@ class Stats(Tap):
             "recent_scores": list(self.recent_scores),
             "recent_successes": list(self.recent_successes),
             "steps": self.steps.tolist(),
-            "busy": self.busy.tolist(),
-            "step_times": self.step_times.tolist(),
-            "round_trips": self.round_trips.tolist(),
+            **self._times.totals(),
+            "tasks": {task: scores.snapshot() for task, scores in self._by_task.items()},
+            "round_trips": list(self.round_trips),
             "round_trip_sum": self.round_trip_sum,
         }
 
@@ -175,7 +194,6 @@ def summarize(snapshots: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     total = {name: sum(s[name] for s in snapshots) for name in _SUMMED}
     seconds = max((s["seconds"] for s in snapshots), default=0.0)
     faults = sum((Counter(s["faults"]) for s in snapshots), Counter())
-    recent = [score for s in snapshots for score in s["recent_scores"]]
     capacity = sum(s["seconds"] * s["num_workers"] for s in snapshots)
     busy = sum(sum(s["busy"]) for s in snapshots)
     waits = {"envs": "env_wait", "network": "network", "server": "server_wait", "disk": "disk_wait"}
@@ -187,9 +205,7 @@ def summarize(snapshots: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         "seconds": seconds,
         "steps_per_second": _ratio(total["env_steps"], seconds) or 0.0,
         "episodes": total["episodes"],
-        "scored_episodes": total["scored"],
-        "mean_return": _ratio(total["score_sum"], total["scored"]),
-        "recent_return": _ratio(sum(recent), len(recent)),
+        **_scores(snapshots),
         "success_rate": _ratio(total["successes"], total["episodes"]),
         "skipped_share": _ratio(total["skipped"], total["skipped"] + total["rows"]) or 0.0,
         "startup_seconds": max((s["startup"] for s in snapshots), default=0.0),
@@ -204,6 +220,23 @@ def summarize(snapshots: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         "possibly_lost_steps": total["possibly_lost"],
         "saved_episodes": total["saved_episodes"],
         "saved_steps": total["saved_steps"],
+    }
+
+
+def summarize_tasks(snapshots: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    parts: dict[str, list[Any]] = {}
+    for snapshot in snapshots:
+        for task, scores in snapshot["tasks"].items():
+            parts.setdefault(task, []).append(scores)
+    return {task: _scores(found) for task, found in parts.items()}
+
+
+def _scores(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    scored, recent = sum(p["scored"] for p in parts), [s for p in parts for s in p["recent_scores"]]
+    return {
+        "scored_episodes": scored,
+        "mean_return": _ratio(sum(part["score_sum"] for part in parts), scored),
+        "recent_return": _ratio(sum(recent), len(recent)),
     }
 
 

@@ -28,7 +28,8 @@ from plugrl_async.errors import (
     ProtocolError,
     WrongCount,
 )
-from plugrl_async.protocol import codec
+from plugrl_async.protocol import codec, frames
+from plugrl_async.protocol.messages import read_features
 from plugrl_async.protocol.spaces import describe
 from plugrl_async.remote import wire
 from plugrl_async.remote.results import ResultPacker
@@ -47,16 +48,16 @@ class _Driver:
     """One attached client's claim on the envs."""
 
     def __init__(
-        self, envs: AsyncVectorEnvWithSkipping, client: ServerConnection, name: Any
+        self, envs: AsyncVectorEnvWithSkipping, client: ServerConnection, hello: Mapping[str, Any]
     ) -> None:
-        self.client, self.name = client, name
+        self.client, self.name = client, hello.get("client")
         self._source, self._table = envs.source, envs.source.table
         self._ours = ~self._table.pending  # the others run on an earlier client's actions
         self._ready = np.zeros(envs.num_envs, bool)  # reset by this client
-        self._usable = Quorum(
-            self._ours, None, 1
-        )  # by the client's step, if it said what that needs
-        self._packer = ResultPacker()
+        # What the client's step can use, once it has said what that needs.
+        self._usable = Quorum(self._ours, None, 1)
+        offered = read_features(hello)
+        self._packer = ResultPacker(self._table.tree, frames.FEATURE in offered)
 
     async def send(self, message: Mapping[str, Any]) -> None:
         await self.client.send(codec.encode(message))
@@ -184,9 +185,8 @@ class EnvHost:
     async def _handle(self, client: ServerConnection) -> None:
         self._open.add(client)
         try:
-            name = _read(await asyncio.wait_for(client.recv(), _HELLO_SECONDS), "hello").get(
-                "client"
-            )
+            hello = _read(await asyncio.wait_for(client.recv(), _HELLO_SECONDS), "hello")
+            name = hello.get("client")
             if (old := self._driver) is not None and isinstance(name, str) and old.name == name:
                 old.client.transport.abort()  # the same client again: its old link is half open
             elif old is not None:
@@ -195,7 +195,7 @@ class EnvHost:
                 if self._driver is not None and self._driver.client.close_code is None:
                     raise NotReady("Another client is driving these envs. Wait until it closes.")
             async with self._wheel:
-                await self._drive(_Driver(self._envs, client, name))
+                await self._drive(_Driver(self._envs, client, hello))
         except PlugRLAsyncError as error:
             with suppress(ConnectionClosed):
                 await client.send(codec.encode(wire.error_message(error, fatal=True)))

@@ -17,14 +17,14 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 from plugrl_async._base import network
 from plugrl_async._base.system import run_loop
 from plugrl_async.errors import PlugRLAsyncError, ServerError
-from plugrl_async.protocol import codec
+from plugrl_async.protocol import codec, frames
 from plugrl_async.remote import wire
 
 
-class Outbox(asyncio.Queue[memoryview]):
+class Outbox(asyncio.Queue[bytes]):
     _ticket = 0
 
-    def put_once(self, frame: memoryview, ticket: int) -> None:
+    def put_once(self, frame: bytes, ticket: int) -> None:
         if not ticket or ticket != self._ticket:
             self._ticket = ticket or self._ticket
             self.put_nowait(frame)
@@ -109,9 +109,9 @@ class Links:
         }
         link = await connect(url, additional_headers=self._headers, **options)
         outbox = Outbox()
-        outbox.put_nowait(
-            codec.encode({"type": "hello", "version": wire.VERSION, "client": self._name})
-        )
+        hello = {"type": "hello", "version": wire.VERSION, "client": self._name}
+        outbox.put_nowait(codec.encode({**hello, "features": [frames.FEATURE]}))
+        unpacker = frames.FrameUnpacker(0)  # whoever accepts the host's hello sets the limit
 
         async def write() -> None:
             with suppress(ConnectionClosed):
@@ -121,8 +121,10 @@ class Links:
         writer = asyncio.create_task(write())
         try:
             while True:
-                frame = await link.recv(decode=False)
-                self._post(host, {**codec.decode(frame), "outbox": outbox, "url": url})
+                message = codec.decode(await link.recv(decode=False))
+                if frames.KEY in message:
+                    message[frames.KEY] = unpacker.unpack(message[frames.KEY])
+                self._post(host, {**message, "outbox": outbox, "unpacker": unpacker, "url": url})
         except ConnectionClosed as closed:
             too_large = closed.rcvd is not None and closed.rcvd.code == 1009
             why = f"{closed}. Raise its --max-message-mb"

@@ -1,7 +1,8 @@
 """The message that carries a host's results to its client.
 
 A flat info of numbers travels as one packed record per row, under the id of its schema. Every
-other info, and every final info, travels as data in `extras`.
+other info, and every final info, travels as data in `extras`. For a client that offers
+`packed-frames`, large pictures travel packed: the final observations first, with env ids as slots.
 """
 
 import hashlib
@@ -10,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from plugrl_async.protocol import codec
+from plugrl_async._base.spaces import Tree
+from plugrl_async.protocol import codec, frames
+from plugrl_async.protocol.observation import large_pictures
 from plugrl_async.remote.wire import from_data, to_data
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.shared.infos import Layout, Schema
@@ -37,8 +40,11 @@ def _schema_id(layout: Layout) -> int:
 class ResultPacker:
     """One for each client, which is told each schema once."""
 
-    def __init__(self) -> None:
+    def __init__(self, tree: Tree, packs_frames: bool) -> None:
         self._told: dict[int, tuple[int, np.dtype | None]] = {}
+        self._pictures = large_pictures(tree) if packs_frames else []
+        sizes = [picture.size for picture in self._pictures]
+        self._packer = frames.FramePacker(sizes) if sizes else None
 
     def pack(self, delivery: Delivery) -> dict[str, Any]:
         table, rows, ids = delivery.table, delivery.rows, delivery.ids()
@@ -50,7 +56,7 @@ class ResultPacker:
         }
         for i in finals.tolist():
             extras.setdefault(i, {})["final_info"] = delivery.last_info(i)
-        return {
+        message = {
             "type": "rows",
             "ids": ids,
             "finals": finals,
@@ -63,6 +69,14 @@ class ResultPacker:
             **self._infos(delivery, ids, extras),
             "extras": to_data(extras),
         }
+        if self._packer is not None:
+            picked = np.roll(picked, len(finals))  # a final frame follows on the last one sent
+            pictures = [picture.gather(rows.obs, picked) for picture in self._pictures]
+            if packed := self._packer.pack(np.concatenate([finals, ids]), pictures):
+                message[frames.KEY] = packed
+                for picture in self._pictures:
+                    message["obs"][picture.leaf] = None
+        return message
 
     def _infos(self, delivery: Delivery, ids: np.ndarray, extras: Any) -> dict[str, Any]:
         numbers, new, width = delivery.rows.schema[ids], [], 0
@@ -91,6 +105,9 @@ class ResultPacker:
 class ResultReader:
     def __init__(self, table: Table) -> None:
         self._table = table
+        pictures = large_pictures(table.tree)
+        self._packed_leaves = sorted({picture.leaf for picture in pictures})
+        self.frame_bytes = sum(picture.size for picture in pictures)  # of one row
         self._layouts: dict[int, tuple[Layout, np.dtype]] = {}
 
     def read(self, message: Mapping[str, Any], ids: np.ndarray, offset: int) -> None:
@@ -101,10 +118,14 @@ class ResultReader:
         if not {*extras, *finals.tolist()} <= set(ids.tolist()):
             raise ValueError("it has extras for envs that it does not deliver")
         targets = np.concatenate([rows.shown[ids] ^ 1, rows.final_row(finals)])
-        for leaf, column, data in zip(table.tree.leaves, rows.obs, message["obs"], strict=True):
-            column[targets] = (
-                from_data(data) if leaf.opaque else leaf.convert(data, "obs", targets.shape)
-            )
+        packed = (
+            self._read_frames(message[frames.KEY], targets, finals) if frames.KEY in message else ()
+        )
+        for k, (leaf, data) in enumerate(zip(table.tree.leaves, message["obs"], strict=True)):
+            if k not in packed:
+                rows.obs[k][targets] = (
+                    from_data(data) if leaf.opaque else leaf.convert(data, "obs", targets.shape)
+                )
         for name in ("flags", "reward", "steps", "seconds"):
             column = rows.flags[:4] if name == "flags" else getattr(rows, name)
             if message[name].shape != (*column.shape[:-1], len(ids)):
@@ -112,6 +133,15 @@ class ResultReader:
             column[..., ids] = message[name]
         self._read_infos(message, ids, extras)
         table.extras.update(extras)
+
+    def _read_frames(self, unpacked: np.ndarray, targets: np.ndarray, finals: np.ndarray) -> Any:
+        """Returns the leaves that they fill."""
+        if len(unpacked) != len(targets):
+            raise ValueError("it has frames for another number of rows")
+        columns = [self._table.rows.obs[k] for k in self._packed_leaves]
+        for column, values in zip(columns, frames.split(unpacked, [c.shape[1:] for c in columns])):
+            column[np.roll(targets, len(finals))] = values
+        return self._packed_leaves
 
     def _read_infos(self, message: Mapping[str, Any], ids: np.ndarray, extras: Any) -> None:
         table, schema_ids = self._table, message["schema"].reshape(ids.shape)

@@ -116,9 +116,15 @@ class RemoteSource(Source):
         self._offline, self._cut, self._open = np.zeros((3, size), bool)
         self.table.offline = self._offline
         self._results = ResultReader(self.table)
+        for hello in hellos:
+            self._allow_frames(hello)
         self._checked: Any = None  # the message whose rows are being filed
         self._seeds: list[int | None] = [None] * size
         self._resets: dict[int, tuple[int | None, Any]] = {}  # that `reset` asked for, undelivered
+
+    def _allow_frames(self, hello: dict[str, Any]) -> None:
+        """A message has at most an observation and a final one for each env."""
+        hello["unpacker"].limit = 2 * hello["num_envs"] * self._results.frame_bytes
 
     def _check_hello(self, hello: dict[str, Any], tree: Tree, count: int | None = None) -> None:
         if hello["version"] != wire.VERSION:
@@ -211,8 +217,8 @@ class RemoteSource(Source):
         with suppress(BlockingIOError):
             self._links.bell.recv(4096)
 
-    def _absorb(self, sleep: float) -> None:
-        self._sleep(sleep)
+    def _absorb(self, sleep: float | None) -> None:
+        self._sleep(sleep or 0.0)
         inbox = self._links.inbox
         try:
             while inbox:
@@ -258,6 +264,7 @@ class RemoteSource(Source):
         match message["type"]:
             case "hello":
                 self._check_hello(message, self.table.tree, host.count)
+                self._allow_frames(message)
                 host.outbox, host.url = message["outbox"], message["url"]
                 self._offline[host.span] = False
                 logger.info(f"{host.url} has rejoined.")

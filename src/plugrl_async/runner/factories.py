@@ -5,9 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from plugrl_async.envs.building import build_env
 from plugrl_async.envs.family import Spot
 from plugrl_async.runner.options import EngineOptions
-from plugrl_async.runner.workers.building import build_env
 
 _PASSED_ON = (
     *("skip", "max_lag", "backend", "on_error", "max_restarts", "step_timeout", "reset_timeout"),
@@ -17,6 +17,7 @@ _PASSED_ON = (
 
 def spots(options: EngineOptions, rank: int = 0, world: int = 1) -> list[Spot]:
     count, told = options.num_envs, options.runner.pass_proc_id
+    options.env.check_env_count(world * count)
     process = (rank, world) if told else (None, None)
     return [Spot(rank * count + i, world * count, i, *process) for i in range(count)]
 

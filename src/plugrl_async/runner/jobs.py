@@ -89,7 +89,7 @@ class Collect(PolicyOptions, ClientOptions, Runner):
 
         collector = self._collector
         collector.reset(envs, seed)
-        text, replan = self.env.wire_text(), self.runner.replan_steps
+        text, replan = collector.texts(), self.runner.replan_steps
         pipeline = Pipeline(
             envs,
             self._url,

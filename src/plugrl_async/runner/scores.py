@@ -1,9 +1,12 @@
-"""Evaluation results with 95% confidence intervals."""
+"""Scores by task and across tasks. Those of an evaluation have 95% confidence intervals."""
 
 import math
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from plugrl_async.envs.family import Family
+from plugrl_async.recording.tables import describe_across
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 _SMALL_T = {1: 12.7062, 2: 4.3027, 3: 3.1824, 4: 2.7764}
@@ -40,7 +43,7 @@ def _scores(episodes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         "success_rate": successes / len(episodes),
         "success_interval": wilson_interval(successes, len(episodes)),
     }
-    if episodes[0]["normalized"] is not None:
+    if all(episode["normalized"] is not None for episode in episodes):
         normalized = [episode["normalized"] for episode in episodes]
         scores["normalized_score"] = statistics.fmean(normalized)
         scores["normalized_interval"] = mean_interval(normalized)
@@ -49,12 +52,32 @@ def _scores(episodes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 def score_table(episodes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     episodes = sorted(episodes, key=lambda episode: episode["seed"])
-    tasks = dict.fromkeys(episode["task"] for episode in episodes)
+    labels = dict.fromkeys(episode["task"] for episode in episodes)
+    tasks = {task: _scores([e for e in episodes if e["task"] == task]) for task in labels}
     return {
         "overall": _scores(episodes) if episodes else None,
-        "tasks": {task: _scores([e for e in episodes if e["task"] == task]) for task in tasks},
+        "tasks": tasks,
+        "across_tasks": across_tasks(tasks),
         "episodes": episodes,
     }
+
+
+def across_tasks(tasks: Mapping[str, Mapping[str, Any]]) -> dict[str, Any] | None:
+    """The median and interquartile mean of the normalised scores, for several tasks."""
+    scores = sorted(s for row in tasks.values() if (s := row.get("normalized_score")) is not None)
+    if len(tasks) < 2 or not scores:
+        return None
+    middle = scores[len(scores) // 4 : len(scores) - len(scores) // 4]
+    median, mean = statistics.median(scores), statistics.fmean(middle)
+    return {"tasks": len(scores), "median": median, "interquartile_mean": mean}
+
+
+def task_table(tasks: dict[str, dict[str, Any]], family: Family) -> dict[str, Any]:
+    """The part of a run's summary that is by task."""
+    for task, row in tasks.items():
+        mean = row["mean_return"]
+        row["normalized_score"] = None if mean is None else family.normalized_task_score(task, mean)
+    return {"tasks": tasks, "across_tasks": across_tasks(tasks)}
 
 
 def format_scores(table: Mapping[str, Any]) -> str:
@@ -72,9 +95,9 @@ def format_scores(table: Mapping[str, Any]) -> str:
         rows[-1].append(cell(scores, "mean_return", "return_interval", ".2f"))
         rows[-1].append(cell(scores, "success_rate", "success_interval", ".0%"))
         rows[-1].append(cell(scores, "normalized_score", "normalized_interval", ".1f"))
-    return align(
-        [row if "normalized_score" in (table["overall"] or ()) else row[:4] for row in rows]
-    )
+    normalized = any("normalized_score" in scores for scores in named.values())
+    lines = [align([row if normalized else row[:4] for row in rows]), describe_across(table)]
+    return "\n".join(filter(None, lines))
 
 
 def align(rows: Sequence[Sequence[str]]) -> str:

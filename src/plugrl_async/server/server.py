@@ -20,12 +20,13 @@ from plugrl_async import __version__
 from plugrl_async._base import network
 from plugrl_async._base.loading import load_callable
 from plugrl_async.errors import ProtocolError, ServerError
-from plugrl_async.protocol import codec, messages
+from plugrl_async.protocol import codec, frames, messages
 from plugrl_async.protocol.spaces import from_header
 from plugrl_async.protocol.turns import Turns
+from plugrl_async.server.deadline import Deadline
 from plugrl_async.server.memory import EnvMemory, Transitions
 from plugrl_async.server.options import ServerOptions
-from plugrl_async.server.policy import PolicyRequest, random_actions
+from plugrl_async.server.policy import PolicyRequest, RandomPolicy
 
 
 class StopServing(Exception):
@@ -88,12 +89,13 @@ class PolicyServer:
         memory = EnvMemory(number, self._hook is not None) if keeps else None
         network.keep_alive(client.transport.get_extra_info("socket"))
         try:
-            await self._converse(client, number, memory)
+            async with Deadline(self._options.feedback_timeout) as deadline:
+                await self._converse(client, number, memory, deadline)
         except ProtocolError as error:
             logger.warning(f"Closing client {number}: {error}")
             with suppress(ConnectionClosed):
                 await client.close(1008, network.close_reason(str(error)))
-        except _FeedbackLate:
+        except TimeoutError:
             logger.warning(f"Closing client {number}: it sent no feedback in time.")
             await client.close(1001, messages.FEEDBACK_TIMEOUT)
         except _Stopping:
@@ -106,7 +108,9 @@ class PolicyServer:
                 with suppress(_Stopping):
                     await self._users(self._deliver, memory.disconnected(), always=True)
 
-    async def _converse(self, client: ServerConnection, number: int, memory: Any) -> None:
+    async def _converse(
+        self, client: ServerConnection, number: int, memory: Any, deadline: Deadline
+    ) -> None:
         options, turns = self._options, Turns()
         space = self._action_space(client)
         metadata = {
@@ -115,18 +119,20 @@ class PolicyServer:
             "server_version": __version__,
             "policy": options.policy or ("random" if self._policy is None else "custom"),
             "action_horizon": options.action_horizon,
-            "features": [messages.MASKED_SLOTS, messages.REUSE, messages.STEP_INFO],
+            "features": [messages.MASKED_SLOTS, messages.REUSE, messages.STEP_INFO, frames.FEATURE],
         }
         if space is not None:
             metadata["action_dim"] = int(np.prod(space.shape))
         await client.send(codec.encode({"message_type": "metadata", "data": metadata}))
+        unpacker = frames.FrameUnpacker(int(options.max_message_mb * 2**20))
+        random = RandomPolicy(space, self._rng)
         while True:
-            infer = messages.read_infer(_decode(await client.recv()))
+            infer = messages.read_infer(_decode(await client.recv(), unpacker))
             began = time.perf_counter()
             slots = turns.accept_infer(infer)
             lead = (options.action_horizon, len(slots))
             if memory is None:
-                actions = random_actions(space, lead, self._rng)
+                actions = random.draw(lead)
             else:
                 actions = await self._users(self._act, memory, infer, slots, number, space)
             if pause := options.inference_ms + options.inference_ms_per_row * len(slots):
@@ -134,12 +140,10 @@ class PolicyServer:
             data: dict[str, Any] = {"env_ids": infer.env_indices, "action": actions}
             data["server_seconds"] = time.perf_counter() - began
             await client.send(codec.encode({"message_type": "action", "data": data}))
-            try:
-                async with asyncio.timeout(options.feedback_timeout):
-                    frame = await client.recv()
-            except TimeoutError:
-                raise _FeedbackLate from None
-            feedback = messages.read_feedback(_decode(frame))
+            deadline.start()
+            frame = await client.recv()
+            deadline.stop()
+            feedback = messages.read_feedback(_decode(frame, unpacker))
             slots = turns.accept_feedback(feedback)
             if memory is not None and (complete := memory.fed_back(feedback, slots)):
                 await self._users(self._deliver, complete, always=True)
@@ -166,7 +170,7 @@ class PolicyServer:
         horizon, rows = self._options.action_horizon, len(slots)
         obs = memory.observation(infer, slots)
         if self._policy is None or (space is not None and not infer.mask.any()):
-            actions = random_actions(space, (horizon, rows), self._rng)
+            actions = RandomPolicy(space, self._rng).draw((horizon, rows))
         else:
             request = PolicyRequest(obs, infer.mask, infer.env_indices, number, horizon, space)
             actions = np.asarray(self._policy(request))
@@ -203,15 +207,11 @@ class PolicyServer:
         raise _Stopping
 
 
-class _FeedbackLate(Exception):
-    pass
-
-
 class _Stopping(Exception):
     pass
 
 
-def _decode(frame: str | bytes) -> dict[str, Any]:
+def _decode(frame: str | bytes, unpacker: frames.FrameUnpacker) -> dict[str, Any]:
     if isinstance(frame, str):
         raise ProtocolError("Messages must be binary frames.")
-    return codec.decode(frame)
+    return messages.unpack_frames(codec.decode(frame), unpacker)

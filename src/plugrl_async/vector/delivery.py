@@ -16,6 +16,9 @@ class Delivery:
     next job is posted.
     """
 
+    _steps: np.ndarray | None = None
+    _rewards: np.ndarray | None = None
+
     def __init__(self, table: Table, among: np.ndarray | None) -> None:
         """Takes the finished envs, or those of them in `among`, out of the table."""
         rows = table.rows
@@ -54,20 +57,29 @@ class Delivery:
         return ids[self.rows.finished_at[ids if heads is None else heads[ids]].argsort(0, "stable")]
 
     def _own(self, column: np.ndarray) -> np.ndarray:
-        own = column.copy()
-        if not self.whole:
-            own[~self.mask] = 0
+        if self.whole:
+            return column.copy()
+        own = np.zeros(len(column), column.dtype)
+        np.putmask(own, self.mask, column)
         return own
 
     def rewards(self) -> np.ndarray:
-        return self._own(self.rows.reward)
+        if self._rewards is None:
+            self._rewards = self._own(self.rows.reward)
+        return self._rewards
 
     def steps(self) -> np.ndarray:
         """The env steps behind each result: 0 for a reset or marker, more for a chunk."""
-        return self._own(self.rows.steps)
+        if self._steps is None:
+            self._steps = self._own(self.rows.steps)
+        return self._steps
 
     def seconds(self) -> np.ndarray:
         return self._own(self.rows.seconds)
+
+    @property
+    def any_ended(self) -> bool:
+        return 1 in self.flags.tobytes()[: 2 * self.table.size]
 
     def ended(self) -> np.ndarray:
         """Whose episode this result ends, by a real step or a restart marker."""

@@ -9,6 +9,8 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces
 
 from plugrl_async._base.system import tuned, usable_cores
+from plugrl_async.envs import Spot, configure_family, family_names
+from plugrl_async.envs.building import Wrappers, build_env, wrap
 from plugrl_async.errors import ConfigError
 from plugrl_async.vector.checks import check_skipping
 from plugrl_async.vector.env import SkippingVectorEnv
@@ -126,26 +128,36 @@ def make_vec(
     id: str,
     num_envs: int = 1,
     *,
-    wrappers: Sequence[Callable[[Any], Any]] = (),
+    wrappers: Wrappers = (),
     env_kwargs: dict[str, Any] | None = None,
     **options: Any,
 ) -> AsyncVectorEnvWithSkipping:
     """`num_envs` copies of `gym.make(id, **env_kwargs)`, each inside `wrappers`.
 
+    `id` may instead name a family, such as "atari-v1". `env_kwargs` are then its `--env.*` options.
     `options`, such as `skip`, go to `AsyncVectorEnvWithSkipping`.
     """
     _check_positive(num_envs=num_envs)
-    factory = partial(_make, id, tuple(wrappers), env_kwargs or {})
-    envs = AsyncVectorEnvWithSkipping([factory] * num_envs, **options)
-    envs.spec = gymnasium.registry.get(id)
-    return envs
+    kwargs, wrappers = env_kwargs or {}, tuple(wrappers)
+    if not isinstance(id, str) or id in gymnasium.registry or id not in family_names():
+        factory = partial(_make, id, wrappers, kwargs)
+        envs = AsyncVectorEnvWithSkipping([factory] * num_envs, **options)
+        envs.spec = gymnasium.registry.get(id)
+        return envs
+    family = configure_family(id, kwargs)
+    family.check_env_count(num_envs)
+    factories = [
+        partial(build_env, family, Spot(i, num_envs, i), family.max_episode_steps, None, wrappers)
+        for i in range(num_envs)
+    ]
+    suited = family.engine_options(num_envs)
+    if wrappers:
+        suited.pop("handover", None)  # a wrapper may wait where the env never does
+    return AsyncVectorEnvWithSkipping(factories, **suited | options)
 
 
-def _make(id: str, wrappers: Sequence[Callable[[Any], Any]], kwargs: dict[str, Any]) -> Any:
-    env = gymnasium.make(id, **kwargs)
-    for wrapper in wrappers:
-        env = wrapper(env)
-    return env
+def _make(id: str, wrappers: Wrappers, kwargs: dict[str, Any]) -> Any:
+    return wrap(gymnasium.make(id, **kwargs), wrappers)
 
 
 def _check_choice(name: str, value: Any, *choices: Any) -> None:

@@ -1,11 +1,11 @@
 """When enough rows are ready, and the two ways to wait for that: asleep, or in an event loop."""
 
 import asyncio
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import floor, inf
 from time import monotonic
 
 import numpy as np
@@ -15,11 +15,12 @@ from plugrl_async.vector.shared.rows import count
 from plugrl_async.vector.table import Table
 
 TICK = 0.1  # seconds between health checks
+_SHORTEST_TIMER = 0.001  # uvloop runs a shorter one at once, so a wait would spin
 
 
 def skip_count(skip: float, size: int) -> int:
     """floor(skip * size), without the float error that makes 0.29 * 100 come to 28."""
-    return math.floor(skip * size + 1e-9)
+    return floor(skip * size + 1e-9)
 
 
 @dataclass(slots=True)
@@ -55,15 +56,18 @@ class Waiting(ABC):
 
     def __init__(self) -> None:
         self.failure: BaseException | None = None
-        self._waiters: dict[asyncio.Future[None], Quorum] = {}
-        self._failed: asyncio.Future[None] | None = None  # while an event loop watches
+        self._waiters: dict[asyncio.Future[bool], tuple[Quorum, float]] = {}  # with deadlines
+        self._failed: asyncio.Future[bool] | None = None  # while an event loop watches
         self._watchers = 0
         self._timer: asyncio.TimerHandle | None = None
         self._listening: list[int] = []
 
     @abstractmethod
-    def _absorb(self, sleep: float) -> None:
-        """Sleep on the bells for at most `sleep`, then take in what has arrived."""
+    def _absorb(self, sleep: float | None) -> None:
+        """Sleep on the bells for at most `sleep`, then take in what has arrived.
+
+        With None the bells need not be read, because an event loop will say when one has rung.
+        """
 
     @abstractmethod
     def _bells(self) -> list[int]:
@@ -77,7 +81,7 @@ class Waiting(ABC):
         """The longest sleep before the next `_absorb`."""
         return TICK
 
-    def absorb(self, sleep: float = 0.0) -> None:
+    def absorb(self, sleep: float | None = 0.0) -> None:
         if self.failure is not None:
             raise self.failure
         self._absorb(sleep)
@@ -109,23 +113,24 @@ class Waiting(ABC):
                 return False
 
     async def ready_async(self, quorum: Quorum, timeout: float | None = None) -> bool:
-        with self.watched() as failed:
-            loop = failed.get_loop()
-            self._waiters[future := loop.create_future()] = quorum
-            timer = None if timeout is None else loop.call_later(timeout, self._give_up, future)
-            try:
-                self._look()
-                await future
-            finally:
-                del self._waiters[future]
-                if timer is not None:
-                    timer.cancel()
+        if self._failed is None:
+            with self.watched():
+                return await self.ready_async(quorum, timeout)
+        loop, deadline = self._failed.get_loop(), inf if timeout is None else monotonic() + timeout
+        self._waiters[future := loop.create_future()] = quorum, deadline
+        self._watchers += 1
+        try:
+            self._look(None, due=timeout is not None and timeout <= TICK)
+            met = await future
+        finally:
+            del self._waiters[future]
+            self._leave()
         if self.failure is not None:
             raise self.failure
-        return quorum.missing(self.table) <= 0
+        return met
 
     @contextmanager
-    def watched(self) -> Iterator[asyncio.Future[None]]:
+    def watched(self) -> Iterator[asyncio.Future[bool]]:
         """Keep checking health in the running event loop. Gives a future that a failure ends."""
         if self._failed is None:
             self._failed = asyncio.get_running_loop().create_future()
@@ -134,40 +139,42 @@ class Waiting(ABC):
         try:
             yield self._failed
         finally:
-            self._watchers -= 1
-            if not self._watchers:
-                self._stop_watching()
-                self._failed = None
+            self._leave()
+
+    def _leave(self) -> None:
+        self._watchers -= 1
+        if not self._watchers:
+            self._stop_watching()
+            self._failed = None
 
     def look_again(self) -> None:
         """Tell the coroutines that wait that their quorums, or the pending envs, have changed."""
         if self._waiters:
-            self._look()
+            self._look(None)
 
-    def _give_up(self, future: asyncio.Future[None]) -> None:
-        self._look()
-        _resolve(future)
-
-    def _look(self, due: bool = False) -> None:
+    def _look(self, sleep: float | None = 0.0, due: bool = False) -> None:
         """Absorb, wake the waiters that are satisfied, and ask for a bell for the rest."""
         assert self._failed is not None
         try:
             while True:
-                self.absorb()
-                shorts, among = [], self.table.none
-                for future, quorum in self._waiters.items():
-                    if (short := quorum.missing(self.table)) <= 0:
-                        _resolve(future)
-                    elif not future.done():
-                        shorts.append(short)
-                        among = self.table.all if quorum.among is None else among | quorum.among
-                if not shorts or self._expect(among, min(shorts)):
+                self.absorb(sleep)
+                short, among = inf, self.table.none
+                for future, (quorum, deadline) in self._waiters.items():
+                    if future.done():
+                        continue
+                    if (missing := quorum.missing(self.table)) <= 0 or monotonic() >= deadline:
+                        future.set_result(missing <= 0)
+                    else:
+                        mine = self.table.all if quorum.among is None else quorum.among
+                        short, among = min(short, missing), mine if short is inf else among | mine
+                if short is inf or self._expect(among, int(short)):
                     break
         except Exception as error:
             self.failure = error  # each waiter raises it
             self._stop_watching()
-            for future in (*self._waiters, self._failed):
-                _resolve(future)
+            for waiter in (*self._waiters, self._failed):
+                if not waiter.done():
+                    waiter.set_result(False)
             return
         loop = self._failed.get_loop()
         if not self._listening:
@@ -178,9 +185,12 @@ class Waiting(ABC):
             self._look_later(loop)
 
     def _look_later(self, loop: asyncio.AbstractEventLoop) -> None:
+        """One timer serves the health checks and every deadline."""
         if self._timer is not None:
             self._timer.cancel()
-        self._timer = loop.call_later(self._tick(), self._look, True)
+        deadlines = [at for future, (_, at) in self._waiters.items() if not future.done()]
+        delay = min(self._tick(), min(deadlines, default=inf) - monotonic())
+        self._timer = loop.call_later(max(delay, _SHORTEST_TIMER), self._look, 0.0, True)
 
     def _bells_will_change(self) -> None:
         while self._listening and self._failed is not None:
@@ -190,8 +200,3 @@ class Waiting(ABC):
         self._bells_will_change()
         if self._timer is not None:
             self._timer.cancel()
-
-
-def _resolve(future: asyncio.Future[None]) -> None:
-    if not future.done():
-        future.set_result(None)

@@ -81,9 +81,10 @@ class Collector:
     ) -> AsyncVectorEnvWithSkipping:
         """The first engine is counted and recorded. Later ones, as for evaluation, are not."""
         runner, place = self.runner, self.place
+        spots, tasks = factories.spots(runner, place.rank, place.world), []
         if env_fns is None:
-            spots = factories.spots(runner, place.rank, place.world)
             env_fns = [factories.factory(runner, spot, place.env_lock) for spot in spots]
+            tasks = [runner.env.task(spot) for spot in spots]
         first, self._recording = not self._recording, True
         dataset = self._claim_dataset() if first else None
         arguments = factories.engine_arguments(runner, place.cores) | overrides
@@ -94,7 +95,7 @@ class Collector:
             source.taps.append(_Gate(self, source, limited=first))
         if not first:
             return envs
-        self.stats.attach(envs, counts_skips=not streaming)
+        self.stats.attach(envs, not streaming, tasks if len(tasks) == envs.num_envs else ())
         if dataset is not None:
             from plugrl_async.recording.dataset import DatasetTap
 
@@ -104,10 +105,14 @@ class Collector:
         if options.episode_freq and (place.rank == 0 or not options.thread0_only):
             from plugrl_async.recording.sampler import Sampler
 
-            text = runner.env.wire_text()
-            sampler = Sampler(self._folder, options, source, self.stats, place.rank, text)
+            sampler = Sampler(self._folder, options, source, self.stats, place.rank, self.texts())
             self._stack.callback(sampler.close)
         return envs
+
+    def texts(self) -> list[str]:
+        """What each env's rows say on the wire."""
+        spots = factories.spots(self.runner, self.place.rank, self.place.world)
+        return [self.runner.env.wire_text_of(spot) for spot in spots]
 
     def start_evaluation(
         self, count: int, render: str = "none", fps: float = 30.0, streaming: bool = True

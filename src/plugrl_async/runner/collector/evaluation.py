@@ -23,6 +23,7 @@ from plugrl_async.vector.source import Tap
 
 class Evaluation(Tap):
     def __init__(self, runner: Runner, place: Place, count: int, render: str, fps: float) -> None:
+        runner.env.check_env_count(count)
         base = runner.runner.seed or 0
         self.episodes: list[dict[str, Any]] = []
         self._family = runner.env
@@ -44,7 +45,7 @@ class Evaluation(Tap):
     def delivered(self, delivery: Delivery) -> None:
         for i in np.flatnonzero(delivery.ended()).tolist():
             if result := delivery.last_info(i).get("evaluated"):
-                normalized = self._family.normalized_score(result["return"])
+                normalized = self._family.normalized_task_score(self._tasks[i], result["return"])
                 self.episodes.append({**result, "task": self._tasks[i], "normalized": normalized})
                 self._left[i] -= 1
                 self.wanted[i] = self._left[i] > 0

@@ -9,6 +9,9 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+from plugrl_async.recording.tables import describe_across, task_rows
+from plugrl_async.runner.scores import align
+
 
 class Display:
     def __init__(self) -> None:
@@ -74,4 +77,7 @@ def summary_text(summary: Mapping[str, Any]) -> str:
     if summary["saved_episodes"]:
         rows["Saved"] = f"{summary['saved_episodes']:,} episodes, {summary['saved_steps']:,} steps"
     rows["Run folder"] = summary["run_dir"]
-    return "\n".join([*(f"{label:<12}{text}" for label, text in rows.items()), *summary["notes"]])
+    lines = [*(f"{label:<12}{text}" for label, text in rows.items()), *summary["notes"]]
+    if tasks := task_rows(summary):
+        lines += ["", align(tasks), describe_across(summary)]
+    return "\n".join(lines).rstrip()

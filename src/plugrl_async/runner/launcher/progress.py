@@ -11,11 +11,11 @@ from typing import Any
 from loguru import logger
 
 from plugrl_async.recording.files import FORMAT_VERSION, append_json, write_json
-from plugrl_async.recording.stats import summarize
+from plugrl_async.recording.stats import summarize, summarize_tasks
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.launcher.display import Display, progress_line
 from plugrl_async.runner.messages import Report
-from plugrl_async.runner.scores import score_table
+from plugrl_async.runner.scores import score_table, task_table
 
 _RATE_WINDOW = 5.0
 
@@ -106,6 +106,7 @@ class Progress:
         if now >= self._note_at:
             self._note_at = now + min(60.0, max(1.0, (now - self._began) / 300))
             scalars = {k: v for k, v in summary.items() if not isinstance(v, (list, dict, str))}
+            scalars.pop("across_tasks", None)
             self._write(append_json, "timeline.jsonl", {"time": time.time(), **scalars})
             self._write(write_json, "summary.json", summary)
             if self._tensorboard is not None:
@@ -125,6 +126,7 @@ class Progress:
             return {
                 "format_version": FORMAT_VERSION,
                 **summarize(snapshots),
+                **task_table(summarize_tasks(snapshots), self._runner.env),
                 "current_steps_per_second": (after - before) / (end - start)
                 if end > start
                 else 0.0,

@@ -36,9 +36,10 @@ class Quota(Proxy):
         if self._viewer is not None:
             self._viewer.show(self.env, obs)
         if truncated or (terminated and (not self._by_game or "game_score" in info)):
+            score = getattr(self.env, "game_score", self._return) if self._by_game else self._return
             result = {
                 "seed": self._seed,
-                "return": float(info.get("game_score", self._return)),
+                "return": float(info.get("game_score", score)),
                 "steps": self._steps,
                 "success": succeeded(info),
             }

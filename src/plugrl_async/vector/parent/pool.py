@@ -167,9 +167,10 @@ class Pool(Source):
     def _bells(self) -> list[int]:
         return list(self._workers.bells)
 
-    def _absorb(self, sleep: float) -> None:
+    def _absorb(self, sleep: float | None) -> None:
         supervisor = self._supervisor
-        self._workers.sleep(sleep, supervisor.worker_died)
+        if sleep is not None:
+            self._workers.sleep(sleep, supervisor.worker_died)
         self.table.look()
         if self.table.rows.mail[0]:
             uninterrupted(self._read_mail)

@@ -1,0 +1,120 @@
+"""The tuned path of mujoco-v1, against Gymnasium's own envs."""
+
+from dataclasses import replace
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.envs.mujoco.hopper_v5 import HopperEnv
+
+from plugrl_async import make_vec
+from plugrl_async.envs import Spot, mujoco_env
+from plugrl_async.envs.gym import MuJoCo
+from plugrl_async.envs.mujoco_tasks import TASKS
+
+
+def tuned(env):
+    return isinstance(env, mujoco_env.TunedEnv) and env._plain is None
+
+
+def assert_same(ours, theirs):
+    (obs, *outcome, info), (expected, *expected_outcome, expected_info) = ours, theirs
+    assert obs.dtype == np.float32 and (obs == expected.astype(np.float32)).all()
+    assert outcome == pytest.approx(expected_outcome, rel=0, abs=1e-6)
+    assert info.keys() == expected_info.keys()
+    for key, value in info.items():
+        assert np.asarray(value).dtype == np.asarray(expected_info[key]).dtype, key
+        assert np.allclose(value, expected_info[key], rtol=0, atol=1e-6), key
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_whole_episodes_equal_gymnasiums(name):
+    ours, neighbour = (MuJoCo(name=name).make(Spot()) for _ in range(2))
+    plain, rng = gym.make(name), np.random.default_rng(0)
+    assert ours.action_space == plain.action_space
+    neighbour.reset()
+    # Wild actions end episodes early, and none at all lets the Ant stand to the time limit.
+    for seed, scale, dtype in [(5, 1, "f4"), (None, 4, "f8"), (None, 0.3, "f4"), (6, 0, "f4")]:
+        assert_same(ours.reset(seed=seed), plain.reset(seed=seed))
+        neighbour.step(neighbour.action_space.sample())
+        while True:
+            action = rng.normal(0, scale, plain.action_space.shape).astype(dtype)
+            assert_same(result := ours.step(action), plain.step(action))
+            if result[2] or result[3]:
+                break
+        assert (ours._task.qpos == plain.unwrapped.data.qpos).all()
+    assert tuned(ours) and ours._task.model is neighbour._task.model
+
+
+@pytest.mark.parametrize("name", ["HalfCheetah-v5", "Ant-v5", "Humanoid-v5"])
+def test_an_env_whose_simulator_is_touched_goes_on_alone_from_the_same_state(name):
+    ours, neighbour = (MuJoCo(name=name).make(Spot()) for _ in range(2))
+    plain, action = gym.make(name), np.full(ours.action_space.shape, 0.2, np.float32)
+    for env in (ours, plain):
+        env.reset(seed=1), env.step(action)
+    assert ours.get_wrapper_attr("dt") == plain.unwrapped.dt
+    assert (ours.np_random_seed, ours.spec.id) == (1, name)
+    assert not hasattr(ours, "num_envs") and tuned(ours)
+    for env in (ours, plain):
+        env.unwrapped.model.opt.gravity[2] = -1
+    assert neighbour._task.model.opt.gravity[2] == -9.81 and not tuned(ours)
+    assert (ours.unwrapped.data.cfrc_ext == plain.unwrapped.data.cfrc_ext).all()
+    while not any((result := plain.step(action))[2:4]):
+        assert_same(ours.step(action), result)
+    assert_same(ours.step(action), result)
+    assert_same(ours.reset(), plain.reset())
+
+
+@pytest.mark.parametrize("change", ["id", "arguments", "reward", "setting"])
+def test_what_is_not_covered_takes_the_plain_path(change, monkeypatch):
+    name = "Reacher-v5" if change == "id" else "Hopper-v5"
+    monkeypatch.setattr(mujoco_env, "_templates", {})
+    if change == "arguments":
+        spec = replace(gym.spec(name), kwargs={"healthy_reward": 3.0})
+        monkeypatch.setitem(gym.registry, name, spec)
+    elif change == "reward":
+        monkeypatch.setattr(HopperEnv, "control_cost", lambda self, action: 1.0)
+    elif change == "setting":
+        original = HopperEnv.__init__
+        monkeypatch.setattr(HopperEnv, "__init__", lambda self: original(self))
+    ours, plain = MuJoCo(name=name).make(Spot()), gym.make(name)
+    assert not tuned(ours)
+    assert_same(ours.reset(seed=0), plain.reset(seed=0))
+    action = plain.action_space.sample()
+    assert_same(ours.step(action), plain.step(action))
+
+
+def test_chunks_and_skipping_give_each_env_gymnasiums_trajectory():
+    plain = [gym.make("Hopper-v5") for _ in range(6)]
+    options = {"env_kwargs": {"name": "Hopper-v5"}, "autoreset_mode": "SameStep", "skip": 0.5}
+    rng, expected, ends = np.random.default_rng(0), {}, 0
+    with make_vec("mujoco-v1", 6, **options) as envs:
+        envs.reset(seed=0), [env.reset(seed=i) for i, env in enumerate(plain)]
+        ids = np.arange(6)
+        for _ in range(60):
+            envs.send(chunk := rng.uniform(-1, 1, (3, len(ids), 3)), ids, chunk=True)
+            for i, actions in zip(ids, chunk.swapaxes(0, 1)):
+                total = 0.0
+                for action in actions:
+                    obs, reward, ended, *_ = plain[i].step(action)
+                    total += reward
+                    if ended:
+                        obs = plain[i].reset()[0]
+                        break
+                expected[i] = obs.astype(np.float32).tolist(), pytest.approx(total), ended
+            ids = (batch := envs.recv()).env_ids
+            results = zip(batch.observations.tolist(), batch.rewards, batch.terminated)
+            assert list(results) == [expected[i] for i in ids]
+            ends += batch.terminated.sum()
+    assert ends > 5
+
+
+def test_make_vec_takes_gymnasiums_wrappers_and_attributes():
+    wrappers = [gym.wrappers.ClipAction, gym.wrappers.RecordEpisodeStatistics]
+    with make_vec("mujoco-v1", 2, env_kwargs={"max_episode_steps": 2}, wrappers=wrappers) as envs:
+        envs.reset(seed=4)
+        assert envs.get_attr("dt") == (0.05, 0.05) and envs.np_random_seed == (4, 5)
+        envs.step(np.zeros((2, 6)))
+        envs.set_attr("_ctrl_cost_weight", [0.0, 1.0])
+        infos = envs.step(np.full((2, 6), 9.0))[4]
+        assert infos["reward_ctrl"].tolist() == [0, -6] and infos["episode"]["l"].tolist() == [2, 2]
