@@ -1,15 +1,18 @@
 """The tuned path of mujoco-v1, against Gymnasium's own envs."""
 
 from dataclasses import replace
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.envs.mujoco.hopper_v5 import HopperEnv
+from gymnasium.vector import SyncVectorEnv
 
 from plugrl_async import make_vec
 from plugrl_async.envs import Spot, mujoco_env
 from plugrl_async.envs.gym import MuJoCo
+from plugrl_async.envs.mujoco_simulator import Simulator
 from plugrl_async.envs.mujoco_tasks import TASKS
 
 
@@ -27,6 +30,21 @@ def assert_same(ours, theirs):
         assert np.allclose(value, expected_info[key], rtol=0, atol=1e-6), key
 
 
+def assert_same_batch(ours, theirs):
+    (obs, *outcome, infos), (expected, *expected_outcome, expected_infos) = ours, theirs
+    assert (obs == expected.astype(np.float32)).all()
+    assert np.allclose(outcome, expected_outcome, rtol=0, atol=1e-6)
+    if "final_obs" in expected_infos:
+        ended = expected_infos["_final_obs"]
+        finals = [
+            (np.stack(i.pop("final_obs")[ended]), i.pop("final_info"))
+            for i in (infos, expected_infos)
+        ]
+        assert_same_batch(*finals)
+    for key, values in expected_infos.items():
+        assert infos[key].dtype == values.dtype and np.allclose(infos[key], values, 0, 1e-6), key
+
+
 @pytest.mark.parametrize("name", TASKS)
 def test_whole_episodes_equal_gymnasiums(name):
     ours, neighbour = (MuJoCo(name=name).make(Spot()) for _ in range(2))
@@ -42,8 +60,38 @@ def test_whole_episodes_equal_gymnasiums(name):
             assert_same(result := ours.step(action), plain.step(action))
             if result[2] or result[3]:
                 break
-        assert (ours._task.qpos == plain.unwrapped.data.qpos).all()
-    assert tuned(ours) and ours._task.model is neighbour._task.model
+        state = ours.record[ours.joint_stepper.task.state]
+        assert (state == plain.unwrapped.state_vector()).all()
+    assert tuned(ours) and ours.joint_stepper is neighbour.joint_stepper
+
+
+@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_envs_that_are_stepped_jointly_equal_gymnasiums_vector_env(name, mode, monkeypatch):
+    sizes, step = [], Simulator.step
+    monkeypatch.setattr(Simulator, "step", lambda *args: sizes.append(len(args[1])) or step(*args))
+    sync = SyncVectorEnv([partial(gym.make, name, 60)] * 5, autoreset_mode=mode)
+    options = {"env_kwargs": {"name": name, "max_episode_steps": 60}, "autoreset_mode": mode}
+    with make_vec("mujoco-v1", 5, backend="thread", num_workers=2, **options) as envs:
+        sync.action_space.seed(0)
+        assert_same_batch(envs.reset(seed=3), sync.reset(seed=3))
+        for t in range(130):
+            if t == 90:  # from here on, one env is Gymnasium's own
+                envs.source.call("get", "init_qpos", (), {}, [1])
+            actions = sync.action_space.sample()
+            assert_same_batch(envs.step(actions), sync.step(actions))
+    assert 3 in sizes and sum(sizes) > 400
+
+
+def test_a_joint_step_that_raises_restarts_each_of_its_envs(monkeypatch):
+    with make_vec("mujoco-v1", 3, backend="thread", num_workers=1, on_error="restart") as envs:
+        last = envs.reset(seed=0)[0]
+        with monkeypatch.context() as patch:
+            patch.setattr(Simulator, "step", lambda *_: 1 / 0)
+            obs, *_, infos = envs.step(np.zeros((3, 6)))
+        assert infos["restarted"].all() and (obs == last).all()
+        assert envs.step(np.zeros((3, 6)))[4]["reset_only"].all()
+        assert envs.step(np.zeros((3, 6)))[4]["_x_velocity"].all()
 
 
 @pytest.mark.parametrize("name", ["HalfCheetah-v5", "Ant-v5", "Humanoid-v5"])
@@ -57,7 +105,7 @@ def test_an_env_whose_simulator_is_touched_goes_on_alone_from_the_same_state(nam
     assert not hasattr(ours, "num_envs") and tuned(ours)
     for env in (ours, plain):
         env.unwrapped.model.opt.gravity[2] = -1
-    assert neighbour._task.model.opt.gravity[2] == -9.81 and not tuned(ours)
+    assert neighbour.joint_stepper.model.opt.gravity[2] == -9.81 and not tuned(ours)
     assert (ours.unwrapped.data.cfrc_ext == plain.unwrapped.data.cfrc_ext).all()
     while not any((result := plain.step(action))[2:4]):
         assert_same(ours.step(action), result)
@@ -68,7 +116,7 @@ def test_an_env_whose_simulator_is_touched_goes_on_alone_from_the_same_state(nam
 @pytest.mark.parametrize("change", ["id", "arguments", "reward", "setting"])
 def test_what_is_not_covered_takes_the_plain_path(change, monkeypatch):
     name = "Reacher-v5" if change == "id" else "Hopper-v5"
-    monkeypatch.setattr(mujoco_env, "_templates", {})
+    monkeypatch.setattr(mujoco_env, "_shared", {})
     if change == "arguments":
         spec = replace(gym.spec(name), kwargs={"healthy_reward": 3.0})
         monkeypatch.setitem(gym.registry, name, spec)

@@ -22,7 +22,9 @@ def build_env(
 
         with FileLock(lock):
             env = family.make(spot)
-    if limit is not None:
+    if limit is not None and hasattr(type(env), "limit_steps"):
+        env.limit_steps(limit)  # a wrapper would keep it from being stepped jointly
+    elif limit is not None:
         env = StepLimit(env, limit)
     if wrappers and not isinstance(env, gymnasium.Env):
         env = AsGymnasium(env)

@@ -1,214 +1,199 @@
-"""Gymnasium's v5 MuJoCo tasks, as arithmetic on views of the simulator's state.
+"""Gymnasium's v5 MuJoCo tasks, as arithmetic on the records before and after a step.
 
-A task reads its weights and ranges from the defaults of Gymnasium's own constructor. Costs of
-actions use NumPy, so that they round in the action's dtype as Gymnasium's do.
+The same code serves one record and a batch of them. A task reads its weights and ranges from the
+defaults of Gymnasium's own constructor. Costs of actions round in the action's dtype, as there.
 """
 
-from math import hypot, isfinite
 from typing import Any
 
 import numpy as np
-from mujoco import mj_rnePostConstraint, mj_step
-from numpy import concatenate, float32, square
+from numpy import float32, isfinite, maximum, minimum, square
 
-Outcome = tuple[np.ndarray, float, bool, dict[str, Any]]  # observation, reward, terminated, info
-_sum = np.add.reduce
-_MAX_SPEED = 10.0  # in the observations of Hopper and Walker2d
+Info = dict[str, Any]
+Outcome = tuple[Any, Any, Info]  # reward, terminated, and what a step adds to the info
+_sum, _all = np.add.reduce, np.logical_and.reduce
+_MAX_SPEED = float32(10)  # in the observations of Hopper and Walker2d
 
 
 class Task:
-    """One env's simulation. The model is shared, and is never changed."""
-
     entry_point: str
+    derived: tuple[str, ...] = ()  # the arrays of MjData that a record also keeps
     hidden_positions = 0  # how many of the first are left out of the observation
     normal_velocities = False  # at a reset; else they are uniform, like the positions
 
-    def __init__(self, model: Any, data: Any, settings: Any) -> None:
-        self.model, self.data, self.settings = model, data, settings
-        self.ctrl, self.qpos, self.qvel = data.ctrl, data.qpos, data.qvel
-        self.frames = settings.frame_skip
-        self.dt = model.opt.timestep * self.frames
-        self.parts = [self.qpos[self.hidden_positions :], self.qvel]
+    def __init__(self, model: Any, settings: Any, at: dict[str, slice]) -> None:
+        """`at` says where each array lies in a record."""
+        self.model, self.settings, self.at = model, settings, at
+        self.dt = model.opt.timestep * settings.frame_skip
+        self.x = at["qpos"].start
+        self.state = slice(self.x, at["qvel"].stop)
+        self.seen = slice(self.x + self.hidden_positions, at["qvel"].stop)
 
-    def observe(self) -> np.ndarray:
-        return concatenate(self.parts, dtype=float32)
+    def observe(self, now: np.ndarray) -> np.ndarray:
+        return now[..., self.seen].astype(float32)
 
-    def place(self) -> dict[str, Any]:
+    def place(self, now: np.ndarray) -> Info:
         """The info of a reset, with which that of a step begins."""
         return {}
 
-    def step(self, action: np.ndarray) -> Outcome:
-        """`ctrl` holds the action already."""
+    def judge(self, before: np.ndarray, now: np.ndarray, action: np.ndarray) -> Outcome:
         raise NotImplementedError
 
 
 class InvertedPendulum(Task):
     entry_point = "inverted_pendulum_v5:InvertedPendulumEnv"
 
-    def step(self, action: np.ndarray) -> Outcome:
-        mj_step(self.model, self.data, self.frames)
-        state = self.qpos.tolist() + self.qvel.tolist()
-        upright = int(isfinite(sum(state)) and abs(state[1]) <= 0.2)
-        return np.array(state, float32), upright, not upright, {"reward_survive": upright}
+    def judge(self, before: np.ndarray, now: np.ndarray, action: np.ndarray) -> Outcome:
+        upright = _all(isfinite(now[..., self.state]), -1) & (abs(now.T[self.x + 1]) <= 0.2)
+        return upright * 1.0, ~upright, {"reward_survive": upright * 1}
 
 
-class HalfCheetah(Task):
-    entry_point = "half_cheetah_v5:HalfCheetahEnv"
-    hidden_positions, normal_velocities = 1, True
+class _Runner(Task):
+    """Is paid for its speed along x, and pays for its actions."""
 
-    def place(self) -> dict[str, Any]:
-        return {"x_position": self.qpos.item(0)}
-
-    def step(self, action: np.ndarray) -> Outcome:
-        settings, before = self.settings, self.qpos.item(0)
-        mj_step(self.model, self.data, self.frames)
-        x = self.qpos.item(0)
-        speed = (x - before) / self.dt
-        forward = settings.forward_reward_weight * speed
-        effort = -settings.ctrl_cost_weight * _sum(square(action))
-        info = {"x_position": x, "x_velocity": speed, "reward_forward": forward}
-        info["reward_ctrl"] = effort
-        return concatenate(self.parts, dtype=float32), forward + float(effort), False, info
-
-
-class Walker2d(Task):
-    entry_point = "walker2d_v5:Walker2dEnv"
     hidden_positions = 1
 
-    def place(self) -> dict[str, Any]:
-        height = self.qpos.item(1) - self.settings.init_qpos.item(1)
-        return {"x_position": self.qpos.item(0), "z_distance_from_origin": height}
+    def place(self, now: np.ndarray) -> Info:
+        return {"x_position": now.T[self.x]}
 
-    def healthy(self, positions: list[float], velocities: list[float]) -> bool:
-        (low, high), (left, right) = (
-            self.settings.healthy_z_range,
-            self.settings.healthy_angle_range,
-        )
-        return low < positions[1] < high and left < positions[2] < right
+    def velocities(self, before: np.ndarray, now: np.ndarray) -> Info:
+        return {"x_velocity": (now.T[self.x] - before.T[self.x]) / self.dt}
 
-    def step(self, action: np.ndarray) -> Outcome:
-        settings, before = self.settings, self.qpos.item(0)
-        mj_step(self.model, self.data, self.frames)
-        positions, velocities = self.qpos.tolist(), self.qvel.tolist()
-        healthy, info = self.healthy(positions, velocities), self.place()
-        info["x_velocity"] = speed = (positions[0] - before) / self.dt
-        info["reward_forward"] = forward = settings.forward_reward_weight * speed
-        info["reward_ctrl"] = effort = -settings.ctrl_cost_weight * _sum(square(action))
-        info["reward_survive"] = alive = healthy * settings.healthy_reward
-        top = _MAX_SPEED
-        seen = positions[1:] + [top if v > top else -top if v < -top else v for v in velocities]
-        return np.array(seen, float32), forward + alive + float(effort), not healthy, info
+    def judge(self, before: np.ndarray, now: np.ndarray, action: np.ndarray) -> Outcome:
+        settings, info = self.settings, self.velocities(before, now)
+        info["reward_forward"] = forward = settings.forward_reward_weight * info["x_velocity"]
+        info["reward_ctrl"] = effort = -settings.ctrl_cost_weight * _sum(square(action), -1)
+        return forward + effort, np.zeros(now.shape[:-1], bool), info
+
+
+class _Mortal(_Runner):
+    def healthy(self, now: np.ndarray) -> Any:
+        raise NotImplementedError
+
+    def judge(self, before: np.ndarray, now: np.ndarray, action: np.ndarray) -> Outcome:
+        (reward, _, info), healthy = super().judge(before, now, action), self.healthy(now)
+        info["reward_survive"] = alive = healthy * self.settings.healthy_reward
+        return reward + alive, ~healthy, info
+
+
+def _between(value: Any, bounds: tuple[float, float]) -> Any:
+    return (value > bounds[0]) & (value < bounds[1])
+
+
+class HalfCheetah(_Runner):
+    entry_point = "half_cheetah_v5:HalfCheetahEnv"
+    normal_velocities = True
+
+
+class Walker2d(_Mortal):
+    entry_point = "walker2d_v5:Walker2dEnv"
+
+    def observe(self, now: np.ndarray) -> np.ndarray:
+        speeds = (obs := super().observe(now))[..., -self.model.nv :]
+        minimum(maximum(speeds, -_MAX_SPEED), _MAX_SPEED, out=speeds)
+        return obs
+
+    def place(self, now: np.ndarray) -> Info:
+        height = now.T[self.x + 1] - self.settings.init_qpos[1]
+        return {"x_position": now.T[self.x], "z_distance_from_origin": height}
+
+    def healthy(self, now: np.ndarray) -> Any:
+        high_enough = _between(now.T[self.x + 1], self.settings.healthy_z_range)
+        return high_enough & _between(now.T[self.x + 2], self.settings.healthy_angle_range)
 
 
 class Hopper(Walker2d):
     entry_point = "hopper_v5:HopperEnv"
 
-    def healthy(self, positions: list[float], velocities: list[float]) -> bool:
-        (low, high), state = self.settings.healthy_state_range, positions[2:] + velocities
-        in_range = isfinite(sum(state)) and low < min(state) and max(state) < high
-        return in_range and super().healthy(positions, velocities)
+    def healthy(self, now: np.ndarray) -> Any:
+        state = now[..., self.x + 2 : self.state.stop]
+        return super().healthy(now) & _all(_between(state, self.settings.healthy_state_range), -1)
 
 
-class _OnAPlane(Task):
+class _OnAPlane(_Runner):
     hidden_positions = 2
 
-    def place(self) -> dict[str, Any]:
-        x, y = self.qpos.item(0), self.qpos.item(1)
-        return {"x_position": x, "y_position": y, "distance_from_origin": hypot(x, y)}
+    def place(self, now: np.ndarray) -> Info:
+        x, y = now.T[self.x], now.T[self.x + 1]
+        return {"x_position": x, "y_position": y, "distance_from_origin": np.hypot(x, y)}
 
-    def centre(self) -> list[float]:
-        """The point whose speed is paid."""
-        return self.qpos.tolist()
+    def centre(self, now: np.ndarray) -> np.ndarray:
+        """The x and y of the point whose speed is paid."""
+        return now[..., self.x : self.x + 2]
 
-    def move(self) -> dict[str, Any]:
-        """Simulate. Returns the start of the info."""
-        before = self.centre()
-        mj_step(self.model, self.data, self.frames)
-        after, info = self.centre(), self.place()
-        info["x_velocity"] = (after[0] - before[0]) / self.dt
-        info["y_velocity"] = (after[1] - before[1]) / self.dt
-        info["reward_forward"] = self.settings.forward_reward_weight * info["x_velocity"]
-        return info
+    def velocities(self, before: np.ndarray, now: np.ndarray) -> Info:
+        speeds = ((self.centre(now) - self.centre(before)) / self.dt).T
+        return {"x_velocity": speeds[0], "y_velocity": speeds[1]}
 
 
 class Swimmer(_OnAPlane):
     entry_point = "swimmer_v5:SwimmerEnv"
 
-    def step(self, action: np.ndarray) -> Outcome:
-        info = self.move()
-        info["reward_ctrl"] = effort = -self.settings.ctrl_cost_weight * _sum(square(action))
-        return self.observe(), info["reward_forward"] + float(effort), False, info
 
+class _Legged(_Mortal, _OnAPlane):
+    def impact(self, now: np.ndarray) -> Any:
+        raise NotImplementedError
 
-class _Legged(_OnAPlane):
-    def outcome(self, info: dict[str, Any], effort: Any, impact: float, healthy: bool) -> Outcome:
-        alive = healthy * self.settings.healthy_reward
-        info["reward_ctrl"], info["reward_contact"] = -effort, -impact
-        info["reward_survive"] = alive
-        reward = info["reward_forward"] + alive - (float(effort) + impact)
-        return self.observe(), reward, not healthy, info
+    def judge(self, before: np.ndarray, now: np.ndarray, action: np.ndarray) -> Outcome:
+        reward, terminated, info = super().judge(before, now, action)
+        info["reward_contact"] = -self.impact(now)
+        return reward + info["reward_contact"], terminated, info
 
 
 class Ant(_Legged):
     entry_point = "ant_v5:AntEnv"
-    normal_velocities = True
+    derived, normal_velocities = ("xpos", "cfrc_ext"), True
 
-    def __init__(self, model: Any, data: Any, settings: Any) -> None:
-        super().__init__(model, data, settings)
-        self._torso, self._forces = data.xpos[settings.main_body], data.cfrc_ext.reshape(-1)
-        self._clipped = np.zeros_like(self._forces)
-        self.parts.append(self._clipped[6:])  # without the world's
-
-    def centre(self) -> list[float]:
-        return self._torso.tolist()
-
-    def observe(self) -> np.ndarray:
-        self._clip()
-        return super().observe()
-
-    def _clip(self) -> np.ndarray:
+    def _forces(self, now: np.ndarray) -> np.ndarray:
         low, high = self.settings.contact_force_range
-        return np.minimum(np.maximum(self._forces, low), high, out=self._clipped)
+        return minimum(maximum(now[..., self.at["cfrc_ext"]], low), high)
 
-    def step(self, action: np.ndarray) -> Outcome:
-        settings, info = self.settings, self.move()
-        mj_rnePostConstraint(self.model, self.data)
-        forces, positions, (low, high) = self._clip(), self.qpos.tolist(), settings.healthy_z_range
-        healthy = isfinite(sum(positions + self.qvel.tolist())) and low <= positions[2] <= high
-        effort = settings.ctrl_cost_weight * _sum(square(action))
-        impact = settings.contact_cost_weight * float(forces.dot(forces))
-        return self.outcome(info, effort, impact, healthy)
+    def observe(self, now: np.ndarray) -> np.ndarray:
+        parts = now[..., self.seen], self._forces(now)[..., 6:]  # without the world's
+        return np.concatenate(parts, -1, dtype=float32)
+
+    def centre(self, now: np.ndarray) -> np.ndarray:
+        start = self.at["xpos"].start + 3 * self.settings.main_body
+        return now[..., start : start + 2]
+
+    def healthy(self, now: np.ndarray) -> Any:
+        (low, high), z = self.settings.healthy_z_range, now.T[self.x + 2]
+        return _all(isfinite(now[..., self.state]), -1) & (z >= low) & (z <= high)
+
+    def impact(self, now: np.ndarray) -> Any:
+        return self.settings.contact_cost_weight * _sum(square(self._forces(now)), -1)
 
 
 class Humanoid(_Legged):
     entry_point = "humanoid_v5:HumanoidEnv"
+    _left_out = {"cinert": 10, "cvel": 6, "qfrc_actuator": 6, "cfrc_ext": 6}  # the world, the root
+    derived = (*_left_out, "xipos", "ten_length", "ten_velocity")
 
-    def __init__(self, model: Any, data: Any, settings: Any) -> None:
-        super().__init__(model, data, settings)
-        self._shares, self._centres = model.body_mass / model.body_mass.sum(), data.xipos
-        self._forces = data.cfrc_ext.reshape(-1)
-        self._tendons = data.ten_length, data.ten_velocity
-        seen = data.cinert[1:], data.cvel[1:], data.qfrc_actuator[6:], data.cfrc_ext[1:]
-        self.parts += [part.reshape(-1) for part in seen]
+    def observe(self, now: np.ndarray) -> np.ndarray:
+        parts = [now[..., self.at[name]][..., skip:] for name, skip in self._left_out.items()]
+        return np.concatenate([now[..., self.seen], *parts], -1, dtype=float32)
 
-    def place(self) -> dict[str, Any]:
-        length, velocity = self._tendons
-        return super().place() | {
-            "tendon_length": length.copy(),
-            "tendon_velocity": velocity.copy(),
+    def place(self, now: np.ndarray) -> Info:
+        return super().place(now) | {
+            "tendon_length": now[..., self.at["ten_length"]].copy(),
+            "tendon_velocity": now[..., self.at["ten_velocity"]].copy(),
         }
 
-    def centre(self) -> list[float]:
-        return self._shares.dot(self._centres).tolist()
+    def centre(self, now: np.ndarray) -> np.ndarray:
+        masses, places = self.model.body_mass, now[..., self.at["xipos"]]
+        moments = places.reshape(*now.shape[:-1], -1, 3)[..., :2] * masses[:, None]
+        return _sum(moments, -2) / _sum(masses)
 
-    def step(self, action: np.ndarray) -> Outcome:
-        settings, info = self.settings, self.move()
-        mj_rnePostConstraint(self.model, self.data)
-        (low, high), (least, most) = settings.healthy_z_range, settings.contact_cost_range
-        effort = settings.ctrl_cost_weight * float(self.ctrl.dot(self.ctrl))
-        impact = settings.contact_cost_weight * float(self._forces.dot(self._forces))
-        healthy = low < self.qpos.item(2) < high
-        return self.outcome(info, effort, min(max(impact, least), most), healthy)
+    def healthy(self, now: np.ndarray) -> Any:
+        return _between(now.T[self.x + 2], self.settings.healthy_z_range)
+
+    def impact(self, now: np.ndarray) -> Any:
+        forces, (least, most) = now[..., self.at["cfrc_ext"]], self.settings.contact_cost_range
+        cost = self.settings.contact_cost_weight * _sum(square(forces), -1)
+        return minimum(maximum(cost, least), most)
+
+    def judge(self, before: np.ndarray, now: np.ndarray, action: np.ndarray) -> Outcome:
+        return super().judge(before, now, now[..., self.at["ctrl"]])  # which is float64
 
 
 TASKS: dict[str, type[Task]] = {

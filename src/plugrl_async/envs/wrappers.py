@@ -21,7 +21,7 @@ class Proxy:
         return getattr(self.env, name)
 
 
-class AsGymnasium(gymnasium.Env):
+class AsGymnasium(gymnasium.Env, Proxy):
     """Makes a `Proxy` an env that Gymnasium's own wrappers accept."""
 
     def __init__(self, env: Any) -> None:
@@ -29,8 +29,6 @@ class AsGymnasium(gymnasium.Env):
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.metadata = getattr(env, "metadata", self.metadata)
         self.render_mode = getattr(env, "render_mode", None)
-
-    __getattr__ = Proxy.__getattr__
 
     def reset(self, **kwargs: Any) -> Any:  # type: ignore[override]
         return self.env.reset(**{key: value for key, value in kwargs.items() if value is not None})

@@ -94,7 +94,7 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv):
         )
         settings = Settings(
             mode=AutoresetMode(autoreset_mode),
-            skipping=skip > 0,
+            skip=skip,
             handover=False if max_concurrency else handover,
             own_process=own_process,
             core_each=own_process and tuned() and self.num_workers <= cores,

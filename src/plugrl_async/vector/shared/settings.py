@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 @dataclass(frozen=True)
 class Settings:
     mode: AutoresetMode
-    skipping: bool
+    skip: float
     handover: bool | None
     own_process: bool
     core_each: bool  # every worker is a process with a core to itself

@@ -25,6 +25,7 @@ from plugrl_async.vector.workers.env_slot import EnvSlot
 from plugrl_async.vector.workers.handover import Job, JobRunner
 from plugrl_async.vector.workers.inbox import Inbox
 from plugrl_async.vector.workers.inspection import describe, renders
+from plugrl_async.vector.workers.joint import JointSteps
 from plugrl_async.vector.workers.outbox import InfoWriter, Outbox
 from plugrl_async.vector.workers.slot import Context, close_env
 
@@ -100,7 +101,7 @@ class Worker:
         self._rows = rows = Rows(tree, self._arena.map(region))
         self._span = slice(units[min(units)].start, units[max(units)].stop)
         outbox.flag = rows.mail
-        wanted = settings.skipping if settings.handover is None else settings.handover
+        wanted = settings.skip > 0 if settings.handover is None else settings.handover
         handover = wanted and len(units) > 1 and not renders
         self._jobs = JobRunner(self, rows, self._span, outbox.ring, handover)
         infos = InfoWriter(rows, outbox)
@@ -113,6 +114,7 @@ class Worker:
             if unit in self._built:
                 slot.install(self._built.pop(unit))
         self._steps = [slot.step for slot in self._slots.values()]
+        self._joint = JointSteps(self._context, self._jobs, self._slots)
         outbox.urgent("ready")
 
     def _inspect(self, *envs: Any) -> None:
@@ -124,13 +126,22 @@ class Worker:
         self._inspect(*(slot.env for slot in self._slots.values()))
 
     def _on_step(self, columns: list[np.ndarray], horizon: int, chosen: bytearray) -> None:
-        tree, start, slots = self._action_tree, self._span.start, self._slots
+        start, slots, joint = self._span.start, self._slots, None
         ids: Any = compress(range(start, self._span.stop), chosen) if chosen else slots
-        if chosen or self._settings.skipping:
+        if chosen or self._settings.skip:
             ids = self._in_turn(ids)
         if self._blocks or self._context.untried or self._context.draining:
             ids = [i for i in ids if i in slots and slots[i].hosted]
-        # Every env gets a private copy of its action, which it may keep or change.
+        elif self._context.joint_stepper and not (self._jobs.handover or self._traces(horizon)):
+            joint, ids = self._joint.split(ids, columns[0][: horizon or 1])
+        if ids:
+            self._enqueue_steps(ids, columns, horizon)
+        if joint:
+            self._enqueue(joint)
+
+    def _enqueue_steps(self, ids: Any, columns: list[np.ndarray], horizon: int) -> None:
+        """Every env gets a private copy of its action, which it may keep or change."""
+        tree, start, slots = self._action_tree, self._span.start, self._slots
         if tree.plain and not (horizon or self._blocks):
             actions, steps = columns[0][0].copy(), self._steps
             if ids is slots:
@@ -145,6 +156,9 @@ class Worker:
             chunk = own[0] if tree.bare else [tree.nest(leaves) for leaves in zip(*own)]
             jobs.append((i, slots[i].chunk, chunk) if horizon else (i, slots[i].step, chunk[0]))
         self._enqueue(jobs)
+
+    def _traces(self, horizon: int) -> bool:
+        return horizon > 1 and self._context.tracing
 
     def _on_jobs(self, method: str, arguments: dict[int, Any]) -> None:
         ids = self._in_turn(arguments) if method == "pickled_chunk" else arguments

@@ -27,12 +27,19 @@ class EnvSlot(Slot):
         cells: Any = [a.data for a in (rows.reward, rows.steps, rows.schema, rows.flags)]
         self._reward, self._steps, self._schema, self._flags = cells
         self._aim: Callable[[Any], None] | None = None
+        self._may_join = False
 
     def install(self, env: Any) -> None:
         super().install(env)
         # Looked up on the class: a wrapper that forwards attributes must not opt in by accident.
         opted_in = hasattr(type(env), "set_observation_buffer") and not self.context.tree.opaque
         self._aim = env.set_observation_buffer if opted_in else None
+        self._may_join = hasattr(type(env), "joint_stepper")
+        if self._may_join:
+            self.context.joint_stepper = env.joint_stepper or self.context.joint_stepper
+
+    def joins(self, stepper: Any) -> bool:
+        return self._may_join and not self._detour and self.env.joint_stepper is stepper
 
     def step(self, action: Any) -> bool:
         if self._detour:
@@ -48,7 +55,7 @@ class EnvSlot(Slot):
             self._reward[i] = _number(reward)
         self._steps[i] = 1
         if terminated or truncated:
-            return self._end_episode(obs, terminated, truncated, info)
+            return self.end_episode((obs, terminated, truncated, info))
         self._write(row, obs, i, info)
         return True
 
@@ -73,7 +80,7 @@ class EnvSlot(Slot):
             context.outbox.part(i, "last_reward", _number(reward))
         self._reward[i], self._steps[i] = total, steps
         if terminated or truncated:
-            return self._end_episode(obs, terminated, truncated, info)
+            return self.end_episode((obs, terminated, truncated, info))
         self._write(row, obs, i, info)
         return True
 
@@ -107,8 +114,9 @@ class EnvSlot(Slot):
         self._end_reset(bool(given))
         return True
 
-    def _end_episode(self, obs: Any, terminated: Any, truncated: Any, info: Any) -> bool:
-        i, context = self.first, self.context
+    def end_episode(self, outcome: tuple[Any, Any, Any, Any]) -> bool:
+        """File an episode's last step, whose reward is in the rows already."""
+        (obs, terminated, truncated, info), i, context = outcome, self.first, self.context
         if self._same_step:
             self._write(self._final, obs, context.rows.size + i, info)
         else:

@@ -121,6 +121,17 @@ class JobRunner:
         if self._turn is not me and now - began > 3 * max(_MIN_PATIENCE, _OVERRUN * self._usual):
             self._alert_until = now + _ALERT_FOR
 
+    def finish(self, ids: Any, seconds: float) -> None:
+        """For a job that has stepped several envs: what `_work` does for one."""
+        rows = self._rows
+        rows.seconds[ids], rows.finished_at[ids] = seconds, monotonic()
+        if rows.fence:
+            rows.fence()
+        rows.done[ids] = True
+        if rows.slack[0] >= 0 and rows.enough_done():
+            rows.slack[0] = -1
+            self._ring()
+
     def _chores(self, now: float) -> float:
         """What need not be done before every job. Returns when it is due again."""
         if self._rows.closing[0]:

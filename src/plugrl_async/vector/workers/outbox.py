@@ -63,10 +63,11 @@ class InfoWriter:
     """Pickles infos until the parent has made a schema for their layout, if it can have one."""
 
     def __init__(self, rows: Rows, outbox: Outbox) -> None:
-        self._size, self._outbox = rows.size, outbox
+        self._size, self._outbox, self._schema = rows.size, outbox, rows.schema
         self._numbers: Any = rows.schema.data
         self._schemas: dict[Layout, tuple[int, Any]] = {}  # the number, or 0, and the columns
         self._flat: dict[Any, tuple[int, Any]] = {}  # the same, by keys and types alone
+        self._by_column: dict[Any, tuple[int, Any]] = {}
 
     def write(self, record: int, info: Mapping[str, Any] | None) -> None:
         self._numbers[record] = 0
@@ -89,6 +90,20 @@ class InfoWriter:
         else:
             final, env_id = divmod(record, self._size)
             self._outbox.part(env_id, "final_info" if final else "info", dict(info))
+
+    def write_columns(self, records: np.ndarray, infos: Mapping[str, np.ndarray]) -> None:
+        """Flat infos of one layout, with a row for each record."""
+        kinds = (*infos, *[(column.dtype, column.shape[1:]) for column in infos.values()])
+        if (found := self._by_column.get(kinds)) is None:
+            layout = layout_of({key: column[0] for key, column in infos.items()}, [])
+            if not (number := self._schemas.get(layout, (0,))[0]):
+                for k, record in enumerate(records.tolist()):
+                    self.write(record, {key: column[k] for key, column in infos.items()})
+                return
+            found = self._by_column[kinds] = number, [*map(np.asarray, self._schemas[layout][1])]
+        self._schema[records] = found[0]
+        for target, column in zip(found[1], infos.values()):
+            target[records] = column
 
     def add_schema(self, number: int, layout: Layout, columns: list[np.ndarray]) -> None:
         quick = [c.data if c.ndim == 1 and c.dtype != "f2" else c for c in columns]

@@ -36,6 +36,7 @@ class Context:
     inspect: Callable[[Any], None]  # turns hand-over off if the env renders
     main_thread: int = field(default_factory=threading.get_ident)
     untried: set[int] = field(default_factory=set)  # envs not yet known to be safe to hand over
+    joint_stepper: Any = None  # of the envs that can be stepped together
     tracing: bool = False  # report every step of a chunk
     draining: bool = False  # give envs up at their next reset
 

@@ -1,0 +1,76 @@
+"""Step many envs in one job, and write their rows by column.
+
+An env takes part if its class has a `joint_stepper`, whose `step(envs, actions)` returns what a
+step does, with a row for each env. Whatever is not a plain step stays a job of the env's own.
+"""
+
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from plugrl_async.vector.workers.env_slot import EnvSlot
+from plugrl_async.vector.workers.handover import Job, JobRunner
+from plugrl_async.vector.workers.slot import Context
+
+_MOST = 128  # envs in one job
+
+
+class JointSteps:
+    def __init__(self, context: Context, runner: JobRunner, slots: dict[int, EnvSlot]) -> None:
+        self._context, self._runner, self._slots = context, runner, slots
+        self._start = min(slots)
+
+    def split(self, ids: Sequence[int], chunk: np.ndarray) -> tuple[list[Job], list[int]]:
+        """Joint jobs, and the envs that they leave out. `chunk` has a row for each of our envs."""
+        slots, stepper = self._slots, self._context.joint_stepper
+        joined = [i for i in ids if slots[i].joins(stepper)]
+        alone = [] if len(joined) == len(ids) else sorted(set(ids).difference(joined))
+        # The envs that the parent need not wait for come last, and run while it works.
+        ahead = len(joined) - int(self._context.settings.skip * len(ids))
+        parts = [joined[k : min(k + _MOST, ahead)] for k in range(0, ahead, _MOST)]
+        jobs: list[Job] = []
+        for part in filter(None, [*parts, joined[max(0, ahead) :]]):
+            rows = np.array(part)
+            jobs.append((part[0], self._run, (rows, chunk.take(rows - self._start, 1))))
+        return jobs, alone
+
+    def _run(self, work: tuple[np.ndarray, np.ndarray]) -> bool:
+        (ids, chunk), rows, began = work, self._context.rows, monotonic()
+        first, endings = ids[0], list[Job]()
+        total: Any = 0.0
+        try:
+            for steps in range(1, len(chunk) + 1):
+                envs = [self._slots[i].env for i in ids.tolist()]
+                obs, reward, *flags, infos = self._context.joint_stepper.step(
+                    envs, chunk[steps - 1]
+                )
+                rows.reward[ids], rows.steps[ids] = (total := total + reward), steps
+                going = ~(flags[0] | flags[1])
+                if steps == len(chunk):
+                    rows.obs[0][rows.shown[ids] ^ 1] = obs
+                    self._context.infos.write_columns(ids, infos)
+                if 0 in going.tobytes():
+                    for k in (~going).nonzero()[0].tolist():
+                        info = {key: column[k] for key, column in infos.items()}
+                        slot, outcome = (
+                            self._slots[ids[k]],
+                            (obs[k], flags[0][k], flags[1][k], info),
+                        )
+                        endings.append((slot.first, slot.end_episode, outcome))
+                    ids, total, chunk = ids[going], total[going], chunk[:, going]
+                    if not len(ids):
+                        break
+        except Exception as error:  # it is the fault of each env that was still going
+            ended = {job[0] for job in endings}
+            endings += [(i, _raise, error) for i in ids.tolist() if i not in ended]
+            ids = ids[:0]
+        rows.since[first] = 0.0
+        self._runner.queue.extendleft(endings)
+        self._runner.finish(ids, (monotonic() - began) / len(work[0]))
+        return False
+
+
+def _raise(error: Exception) -> bool:
+    raise error
