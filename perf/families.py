@@ -20,7 +20,7 @@ def envpool(env, num_envs):
     }
 
 
-def mujoco():
+def mujoco(rounds=15):
     results, ratios = {}, []
     for name in ("HalfCheetah-v5", "Hopper-v5", "Ant-v5"):
         work = {"name": "mujoco-v1", "num_envs": 256, "env_kwargs": {"name": name}}
@@ -32,7 +32,7 @@ def mujoco():
                 f"{name}, streamed": job,
             }
             natives = {f"{name}, {label}": peer for label, peer in envpool(name, 256).items()}
-            results |= compete(ours | natives, 1.0, 13)
+            results |= compete(ours | natives, 1.0, rounds)
         ratios += [ratio(results, label, *natives) for label in ours]
     return results, ratios
 

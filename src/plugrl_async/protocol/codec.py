@@ -49,7 +49,7 @@ def encode(message: Mapping[str, Any]) -> bytes:
 
 
 def _pack(value: Any, parts: list[Any]) -> None:
-    if type(value) is dict or isinstance(value, Mapping):
+    if (kind := type(value)) is dict:
         parts.append(_header("map", len(value)))
         for key, item in value.items():
             if type(item) is ndarray:  # nearly all that there is
@@ -57,9 +57,13 @@ def _pack(value: Any, parts: list[Any]) -> None:
             else:
                 parts.append(_word(key))
                 _pack(item, parts)
-    elif type(value) is str and len(value) < 32:
+    elif value is None or kind is int or (kind is str and len(value) < 32):
         parts.append(_word(value))
-    elif type(value) is Gather:
+    elif kind is float:
+        parts.append(struct.pack(">Bd", 0xCB, value))
+    elif kind is bytes:
+        parts += (struct.pack(">BI", 0xC6, len(value)), value)
+    elif kind is Gather:
         source, rows, _ = value
         parts.append(_array_header(source.dtype, value.shape))
         if source.strides[0] >= _LARGE_ROW:
@@ -72,6 +76,8 @@ def _pack(value: Any, parts: list[Any]) -> None:
         parts.append(_header("array", len(value)))
         for item in value:
             _pack(item, parts)
+    elif isinstance(value, Mapping):
+        _pack(dict(value), parts)
     elif isinstance(value, np.generic):
         fields = {b"__npgeneric__": True, b"data": value.item(), b"dtype": _typestr(value.dtype)}
         parts.append(msgpack.packb(fields))

@@ -49,37 +49,40 @@ class FramePacker:
             return None
         slots = np.where(slots < self._slots, slots, NO_SLOT).astype(np.int32)
         origins = bytearray()
-        changes: list[Any] = []
+        new: list[bytes] = []
+        old: list[bytes] = []
         row: list[bytes]
-        frame: Any
-        arrays = [frame.source for frame in frames]
-        for slot, *rows in zip(slots.tolist(), *(frame.rows.tolist() for frame in frames)):
-            held, row = self._held.get(slot, self._black), []
-            for k, frame in enumerate(map(np.ndarray.__getitem__, arrays, rows)):
-                # `startswith` is the one comparison of bytes with an array that uses memcmp.
-                if self._alike[k] and held[k + 1].startswith(frame):
+        alike, views = self._alike, [_rows_of(frame) for frame in frames]
+        for slot, *given in zip(slots.tolist(), *views):
+            held, row, origin = self._held.get(slot, self._black), [], SHIFTED
+            for k, frame in enumerate(given):
+                # `startswith` is the one comparison of bytes with a view that uses memcmp.
+                if alike[k] and held[k + 1].startswith(frame):
                     origin, kept = SHIFTED, held[k + 1]
-                elif (
-                    k
-                    and self._alike[k - 1]
-                    and origins[-1] != SHIFTED
-                    and row[-1].startswith(frame)
-                ):
+                elif origin != SHIFTED and alike[k - 1] and row[-1].startswith(frame):
                     origin, kept = REPEATED, row[-1]
                 elif held[k].startswith(frame):
                     origin, kept = KEPT, held[k]
                 else:
                     origin, kept = CHANGED, frame.tobytes()
-                    changes.append(frame ^ np.frombuffer(held[k], np.uint8))
+                    new.append(kept)
+                    old.append(held[k])
                 origins.append(origin)
                 row.append(kept)
             if slot != NO_SLOT:
                 self._held[slot] = row
-        data = lz4.block.compress(b"".join(changes), store_size=False)
+        changes = np.frombuffer(bytearray().join(new), np.uint8)
+        changes ^= np.frombuffer(b"".join(old), np.uint8)
+        data = lz4.block.compress(changes, store_size=False)
         if len(data) > _WORTHWHILE * plain:
             self._pause = self._next_pause
         self._next_pause = min(2 * self._pause, _LONGEST_PAUSE) or 1
         return {"sizes": self._sizes, "slots": slots, "origins": bytes(origins), "data": data}
+
+
+def _rows_of(frame: Gather) -> list[memoryview]:
+    view, size = frame.source.reshape(-1).data, frame.source.shape[1]
+    return [view[start : start + size] for start in (frame.rows * size).tolist()]
 
 
 class FrameUnpacker:
