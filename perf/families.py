@@ -77,7 +77,7 @@ def main_job():
             "main job, recording": partial(
                 Command, folder / "b", *MAIN_JOB, "--dataset", folder / "data"
             ),
-            "engine alone": entry("ours", env="atari", num_envs=256, skip=0.1),
+            "engine alone": entry("family", name="atari-v1", num_envs=256, skip=0.1),
         }
         natives = envpool("atari", 256) | {
             "ALE sync": entry("ale", num_envs=256, batch_size=256),

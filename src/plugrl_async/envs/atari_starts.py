@@ -8,6 +8,7 @@ the same state and screens. The trials are seeded, and give every process the sa
 
 import math
 import re
+import threading
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -18,10 +19,11 @@ from ale_py import Action, ALEInterface, LoggerMode, roms
 from plugrl_async.envs.atari_frames import read_screen
 from plugrl_async.envs.atari_protocols import Protocol
 
-TRIALS = 12
+_TRIALS = 12
 _PLAYED = 16  # frames before a reset, times the trial's number up to 8
 _MAX_STICKY = 0.9
 _GENERATOR = re.compile(rb"(?s)....\d{1,10}(?: \d{1,10}){600,}")  # a length, and a Mersenne twister
+_trying = threading.Lock()
 _rom_path: Any = cache(roms.get_rom_path)
 
 
@@ -60,18 +62,21 @@ class Starts:
         return True
 
 
+def find(game: str, protocol: Protocol, trials: int = _TRIALS) -> Starts | None:
+    """None if the game's start can vary. Its trials take as long as a few ROM loads, once."""
+    with _trying:
+        return _try(game, protocol, trials)
+
+
 @cache
-def find(game: str, protocol: Protocol, trials: int = TRIALS) -> Starts | None:
-    """None if the game's start can vary."""
+def _try(game: str, protocol: Protocol, trials: int) -> Starts | None:
     ale = emulator(0.0, protocol.max_frames)
     ale.setInt("random_seed", 0)
     load(ale, game)
-    generator = _GENERATOR.findall(ale.cloneState(include_rng=True).serialize())[1:]
+    generator = _sticky_generator(ale)
     ale.reset_game()
-    if not generator or _GENERATOR.findall(ale.cloneState(include_rng=True).serialize())[1:] != (
-        generator
-    ):
-        return None  # the reset draws from the generator of sticky actions
+    if not generator or _sticky_generator(ale) != generator:
+        return None
     starts = Starts([], read_screen(ale, protocol.style))
     first, screens = _essence(ale), [ale.getScreen().tobytes()]
     for _ in range(protocol.noop_max + protocol.frame_skip + 2):
@@ -105,6 +110,10 @@ def find(game: str, protocol: Protocol, trials: int = TRIALS) -> Starts | None:
 def _noops(ale: Any, count: int) -> None:
     for _ in range(count):
         ale.act(Action.NOOP)
+
+
+def _sticky_generator(ale: Any) -> list[bytes]:
+    return _GENERATOR.findall(ale.cloneState(include_rng=True).serialize())[1:]
 
 
 def _essence(ale: Any) -> bytes:
