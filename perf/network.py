@@ -1,6 +1,7 @@
-"""Remote envs across network namespaces: `python -m perf.network`, as root, with iproute2.
+"""Remote envs and a slow link, across namespaces: `python -m perf.network`, as root.
 
-A client namespace has one veth link to each of four host namespaces. Nothing else is reachable.
+It needs iproute2. A client namespace has one veth link to each of four host namespaces, and nothing
+else is reachable.
 """
 
 import asyncio
@@ -8,16 +9,19 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from perf import ledger
 from perf.contestants import actions, drive, factories
-from perf.harness import Contestant, compete, ratio, save
+from perf.families import MAIN_JOB
+from perf.harness import Command, Contestant, compete, ratio, save
 from plugrl_async import AsyncVectorEnvWithSkipping, RemoteVectorEnv, serve_envs
 from plugrl_async._base.system import keep_large_buffers
 from plugrl_async.wrappers import transitions
@@ -155,6 +159,26 @@ def partitions():
     print(json.dumps({"partitions": len(HOSTS), "transitions": len(seen), **counts}))
 
 
+def shaped_link():
+    """The main job against `serve-policy`: over loopback, and over 20 Mbit/s each way."""
+    for name, device in (("client", "to1"), (1, "wire")):
+        shape = f"tc qdisc add dev {device} root tbf rate 20mbit burst 4kb latency 500ms"
+        subprocess.run([*inside(name), *shape.split()], check=True)
+    with ExitStack() as stack:
+        folder, entries = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
+        for label, name, address in (
+            ("20 Mbit", 1, "10.77.1.2"),
+            ("loopback", "client", "127.0.0.1"),
+        ):
+            serve = [sys.executable, "-m", "plugrl_async", "serve-policy", "--host", address]
+            server = subprocess.Popen([*inside(name), *serve], stderr=subprocess.DEVNULL)
+            stack.callback(stack.enter_context(server).terminate)
+            job = folder / label, *MAIN_JOB, "--server-host", address
+            entries[f"main job, {label}"] = partial(Command, *job, prefix=inside("client"))
+        results = compete(entries, 2.0, 15)
+    return results, ratio(results, *entries)
+
+
 def main():
     def entry(target, **arguments):
         return partial(Contestant, target, prefix=inside("client"), **arguments)
@@ -174,10 +198,11 @@ def main():
             "one host": entry("network:remote", **cheetah, hosts=1, port=9040, skip=0),
             "one host, rlmesh": entry("network:through_rlmesh", **cheetah, port=9050),
         }
-        results = compete(entries, 1.0, 7)
+        results = compete(entries, 1.0, 9)
+        shaped, shaped_ratio = shaped_link()
     names = list(entries)
     ratios = [ratio(results, names[a], names[b]) for a, b in ((1, 0), (3, 2), (4, 5))]
-    save("network", {**results, "facts": facts, "ratios": ratios})
+    save("network", {**results, **shaped, "facts": facts, "ratios": [*ratios, shaped_ratio]})
 
 
 if __name__ == "__main__":

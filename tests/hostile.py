@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from plugrl_async.errors import ProtocolError
-from plugrl_async.protocol import codec, messages
+from plugrl_async.protocol import codec, frames, messages
 from plugrl_async.protocol.spaces import describe, from_header, rebuild, to_header
 from plugrl_async.protocol.turns import Turns
 
@@ -34,6 +34,13 @@ def action(values, ids=(0, 1)):
     return {"message_type": "action", "data": {"env_ids": np.array(ids), "action": values}}
 
 
+def packed_infer():
+    picture = codec.Gather(np.arange(2048, dtype=np.uint8).reshape(2, -1), np.arange(2), (1024,))
+    packed = frames.FramePacker([1024] * 2).pack(np.arange(2), [picture] * 2)
+    obs = {**observation(2), "images": {"a": None, "b": None}}
+    return infer(data=obs, packed_frames={**packed, "shapes": [[32, 32, 1]] * 2})
+
+
 def seed_frames():
     nested = spaces.Dict(a=spaces.Tuple(ACTION_SPACES), b=spaces.Text(3), c=spaces.MultiBinary(2))
     metadata = {"features": ["masked-slots"], "action_horizon": np.int64(2), "lockstep": True}
@@ -45,6 +52,7 @@ def seed_frames():
         action(np.zeros((2, 2, 2), np.float32)),
         {"message_type": "metadata", "data": {**metadata, "server": "x"}},
         describe(nested),
+        packed_infer(),
     ]
     return [bytes(codec.encode(e)) for e in examples] + [
         to_header(s).encode() for s in ACTION_SPACES
@@ -57,6 +65,7 @@ def read_everything(frame):
     message, turns = codec.decode(frame), Turns()
     readers = [
         messages.read_metadata,
+        lambda m: messages.unpack_frames(m, frames.FrameUnpacker(1 << 24)),
         lambda m: turns.accept_infer(messages.read_infer(m)),
         lambda m: turns.accept_feedback(messages.read_feedback(m)),
         lambda m: rebuild(m, 1 << 16),

@@ -15,7 +15,7 @@ from plugrl_async.protocol import frames
 from plugrl_async.protocol.codec import Gather
 from tests.relay import Relay
 from tests.test_contract import assert_same
-from tests.toys import Film, until
+from tests.toys import Film, assert_true_pictures, until
 
 SIZES = [1024, 1024, 1024, 2000]
 
@@ -79,14 +79,6 @@ def test_what_would_expand_too_far_or_is_malformed_is_refused_in_little_memory(s
         assert tracemalloc.get_traced_memory()[1] < 1e6
     finally:
         tracemalloc.stop()
-
-
-def assert_true_pictures(obs, rows=slice(None)):
-    for k in np.arange(len(obs["text"]))[rows]:
-        expected = Film.picture(*obs["states"]["at"][k])
-        stack = np.stack([obs["images"][f"stack.{n}"][k, ..., 0] for n in range(3)])
-        assert (stack == expected["stack"]).all()
-        assert all((obs["images"][key][k] == expected[key]).all() for key in ("camera", "icon"))
 
 
 @pytest.mark.parametrize(("batching", "horizon"), [("padded", 1), ("compact", 1), ("compact", 2)])

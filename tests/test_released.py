@@ -4,7 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
-from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ from tests.conftest import ROOT, logged
 from tests.skips import NO_HISTORY
 from tests.test_contract import assert_same
 from tests.test_dataset import UNEVEN, assert_whole, load  # noqa: F401
-from tests.toys import Changeable
+from tests.toys import Changeable, Film
 
 RELEASED = "3345082"
 CLIENT = """import pickle, sys, plugrl_async
@@ -36,19 +36,32 @@ def released(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
-@pytest.mark.parametrize("older", ["host", "client"])
-def test_a_host_and_a_client_of_different_releases(released, spawn, older, mode):
-    options = f"--env.factory tests.toys:Changeable --num-envs 3 --port 0 --autoreset-mode {mode}"
+@pytest.mark.parametrize(("older", "env"), [*product(["host", "client"], [Changeable, Film])])
+def test_a_host_and_a_client_of_different_releases(released, spawn, older, env, mode):
+    options = (
+        f"--env.factory tests.toys:{env.__name__} --num-envs 3 --port 0 --autoreset-mode {mode}"
+    )
     host = spawn(
         "serve-envs", "gym-v1", *options.split(), env=released if older == "host" else None
     )
     command = [sys.executable, "-c", CLIENT, logged(host, r"ws://127.0.0.1:\d+")[0]]
     output = subprocess.check_output(command, env=released if older == "client" else None)
     first, *steps = pickle.loads(output)
-    sync = SyncVectorEnv([partial(Changeable)] * 3, autoreset_mode=mode)
+    sync = SyncVectorEnv([env] * 3, autoreset_mode=mode)
     assert_same(first, sync.reset(seed=0))
     for t, result in enumerate(steps):
         assert_same(result, sync.step(np.arange(3) + t))
+
+
+@pytest.mark.parametrize("older", ["server", "client", "neither"])
+def test_a_policy_server_and_a_collector_of_different_releases(released, spawn, run, older):
+    policy = ["--policy", "tests.toys:watch_film", "--port", 0]
+    server = spawn("serve-policy", *policy, env=released if older == "server" else None)
+    job = "gym-v1 --env.factory tests.toys:Film --num-envs 4 --num-steps 200 --server-host"
+    url = logged(server, r"ws://127.0.0.1:\d+")[0]
+    summary = run(*job.split(), url, env=released if older == "client" else None)
+    assert summary["reconnects"] == 0 and server.poll() is None
+    assert (summary["sent_bytes"] / summary["env_steps"] < Film.BYTES) == (older == "neither")
 
 
 def test_a_released_dataset_takes_more_and_its_run_folder_opens(released, run, spawn, load):  # noqa: F811

@@ -180,7 +180,7 @@ class Film(gym.Env):
         icon=gym.spaces.Box(0, 255, (4, 4, 1), np.uint8),
         stack=gym.spaces.Box(0, 255, (3, 64, 64), np.uint8),
     )
-    action_space = gym.spaces.Discrete(2)
+    action_space = gym.spaces.Discrete(100)
 
     def __init__(self, length=9):
         self.length = length
@@ -201,3 +201,16 @@ class Film(gym.Env):
     def step(self, action):
         self.t += 1
         return self.picture(self.episode, self.t), 1.0, self.t == self.length, False, {}
+
+
+def assert_true_pictures(obs, rows=slice(None)):
+    for k in np.arange(len(obs["text"]))[rows]:
+        expected = Film.picture(*obs["states"]["at"][k])
+        stack = np.stack([obs["images"][f"stack.{n}"][k, ..., 0] for n in range(3)])
+        assert (stack == expected["stack"]).all()
+        assert all((obs["images"][key][k] == expected[key]).all() for key in ("camera", "icon"))
+
+
+def watch_film(request):
+    assert_true_pictures(request.obs, request.mask)
+    return noop(request)

@@ -4,6 +4,7 @@ A task takes this path only if, in this process, it agrees with the installed Gy
 episodes. An env whose simulator someone reaches for turns into Gymnasium's own, in the same state.
 """
 
+import threading
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
@@ -20,6 +21,7 @@ _TEST_EPISODES, _TEST_STEPS = 3, 40
 _CONSTANTS = ("render_mode", "metadata", "spec", "dt", "frame_skip")
 _OWN = ("observation_space", "action_space")
 _RANDOM = ("np_random", "np_random_seed")
+_testing = threading.Lock()
 _shared: dict[tuple[str, int], tuple[Simulator, Any] | None] = {}
 
 
@@ -103,8 +105,9 @@ def make_tuned(spec: Any, make_plain: Callable[[], Any]) -> TunedEnv | None:
         return None
     if spec.entry_point != f"gymnasium.envs.mujoco.{task.entry_point}":
         return None
-    if (key := (spec.id, spec.max_episode_steps)) not in _shared:
-        _shared[key] = _tested(task, Float32(make_plain()))
+    with _testing:  # workers may be threads, and only envs of one simulator are stepped jointly
+        if (key := (spec.id, spec.max_episode_steps)) not in _shared:
+            _shared[key] = _tested(task, Float32(make_plain()))
     found = _shared[key]
     return found and TunedEnv(*found, lambda: Float32(make_plain()))
 
