@@ -13,28 +13,31 @@ def load(name):
     return json.loads((RESULTS / f"{name}.json").read_text())
 
 
+PANELS = {
+    "main_job": "atari-v1 (Breakout), 256 envs",
+    "mujoco": "mujoco-v1 (HalfCheetah), 256 envs",
+    "stragglers": "Any env: 1% of steps wait 50 ms",
+    "halfcheetah": "Any env: gym.make of HalfCheetah-v5",
+    "atari": "Any env: our Breakout in each engine",
+    "cartpole": "Any env: CartPole-v1",
+}
+OURS = ("ours", "main job", "engine", "make_vec", "streamed")
+
+
 def peers(figure):
-    titles = {
-        "atari": "Atari Breakout",
-        "halfcheetah": "HalfCheetah-v5",
-        "cartpole": "CartPole-v1",
-        "stragglers": "1% of steps wait 50 ms",
-    }
-    for axes, (name, title) in zip(figure.subplots(2, 2).flat, titles.items()):
+    for axes, (name, title) in zip(figure.subplots(3, 2).flat, PANELS.items()):
         best = {}
         for label, found in load(name).items():
-            if "rates" in found and not label.startswith("main job"):
-                peer = (
-                    label.split()[0].strip(",")
-                    if label.startswith(("Puffer", "EnvPool"))
-                    else label
-                )
+            if "rates" in found and not label.startswith(("Hopper", "Ant")):
+                label = label.removeprefix("HalfCheetah-v5, ")
+                peer = "PufferLib" if label.startswith("Puffer") else label
                 best[peer] = max(best.get(peer, found), found, key=lambda entry: entry["rate"])
         labels = sorted(best, key=lambda label: best[label]["rate"])
         middle = np.array([best[label]["rate"] for label in labels])
         quartiles = np.array([np.percentile(best[label]["rates"], [25, 75]) for label in labels]).T
         colours = [
-            {"ours": "#2563eb", "limi": "#d0d5dd"}.get(label[:4], "#667085") for label in labels
+            "#2563eb" if label.startswith(OURS) else "#d0d5dd" if label == "limit" else "#667085"
+            for label in labels
         ]
         axes.barh(labels, middle, xerr=np.abs(quartiles - middle), color=colours)
         axes.set(title=title, xlabel="env steps per second (median, quartiles)")
@@ -78,7 +81,7 @@ def learning(figure):
 
 if __name__ == "__main__":
     (images := ROOT / "docs" / "images").mkdir(exist_ok=True)
-    for draw, size in ((peers, (11, 6)), (skips, (11, 3.6)), (learning, (11, 7))):
+    for draw, size in ((peers, (11, 9)), (skips, (11, 3.6)), (learning, (11, 7))):
         figure = Figure(figsize=size, layout="constrained")
         draw(figure)
         figure.savefig(images / f"{draw.__name__}.png", dpi=90)

@@ -44,7 +44,7 @@ def exchange():
             "collector": partial(Command, Path(scratch), "mujoco-v1", "--num-envs", "64"),
             "bare websockets": entry("wire:bare_exchange", rows=32),
         }
-        results = compete(entries, 1.0, 15)
+        results = compete(entries, 1.0, 41)
     return results, [ratio(results, *entries, key="parent_us_per_row")]
 
 

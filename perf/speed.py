@@ -117,7 +117,7 @@ def pipeline():
         {
             "pipeline 1": entry("wire:streamed", **overlap, pipeline=1),
             "pipeline 2": entry("wire:streamed", **overlap, pipeline=2),
-            "free Atari rows": entry("wire:streamed", env="free", num_envs=256),
+            "noise rows": entry("wire:streamed", env="free", num_envs=256),
             "bare websockets": entry("wire:bare_socket", rows=128, row_bytes=ATARI_ROW),
             "small rows": entry("wire:streamed", env="CartPole-v1", num_envs=256),
         },
@@ -135,7 +135,7 @@ def pipeline():
     print(f"  waiting for a paused server: {share:.1%} of a core")
     ratios = [
         ratio(results, "pipeline 2", "pipeline 1"),
-        ratio(results, "free Atari rows", "bare websockets"),
+        ratio(results, "noise rows", "bare websockets"),
     ]
     return results | {"facts": {"paused_cpu_share": share}}, ratios
 

@@ -58,19 +58,22 @@ class Timed(gym.Env):
 
 
 class Free(gym.Env):
-    """Atari-sized rows that cost nothing to make."""
+    """Atari-sized rows of noise, which cost only a copy and cannot be packed."""
 
     observation_space = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)
     action_space = gym.spaces.Discrete(4)
 
-    def set_observation_buffer(self, buffer):
-        self.obs = buffer
+    noise = np.random.default_rng(0).integers(256, size=(64, 4, 84, 84), dtype=np.uint8)
+
+    def __init__(self, index):
+        self.t = index
 
     def reset(self, *, seed=None, options=None):
-        return self.obs, {}
+        return self.noise[0], {}
 
     def step(self, action):
-        return self.obs, 0.0, False, False, {}
+        self.t += 1
+        return self.noise[self.t % len(self.noise)], 0.0, False, False, {}
 
 
 class Informative(gym.Wrapper):
@@ -144,5 +147,5 @@ def make(name, index=0):
     if name.endswith(("-v1", "-v5")):
         return make_gym(name, render=False)
     if name in ("free", "springs"):
-        return Free() if name == "free" else Springs()
+        return Free(index) if name == "free" else Springs()
     return (Steady if name == "steady" else Timed)(name, index)

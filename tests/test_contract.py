@@ -168,6 +168,20 @@ def test_an_event_loop_can_await_and_cancel(make, gate):
     assert asyncio.run(main()).observations[:, 2].tolist() == [2]
 
 
+def test_a_poll_or_a_timeout_lets_other_tasks_run(make, gate):
+    envs = gated(make, gate, count=3, skip=0.5)
+
+    async def main():
+        envs.send([2], [1])
+        assert not await envs.recv_async(timeout=0.15)
+        asyncio.get_running_loop().call_soon(gate.open)
+        while not (batch := await envs.recv_async(timeout=0)):
+            pass
+        return batch
+
+    assert asyncio.run(main()).env_ids.tolist() == [1]
+
+
 def test_chunks_sum_rewards_and_stop_at_the_episode_end(make):
     envs = make([partial(Counter, 2), partial(Counter, 50)], autoreset_mode="SameStep")
     envs.reset(seed=0)

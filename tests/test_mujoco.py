@@ -14,6 +14,7 @@ from plugrl_async.envs import Spot, mujoco_env
 from plugrl_async.envs.gym import MuJoCo
 from plugrl_async.envs.mujoco_simulator import Simulator
 from plugrl_async.envs.mujoco_tasks import TASKS
+from tests.test_dataset import load  # noqa: F401
 
 
 def tuned(env):
@@ -166,3 +167,20 @@ def test_make_vec_takes_gymnasiums_wrappers_and_attributes():
         envs.set_attr("_ctrl_cost_weight", [0.0, 1.0])
         infos = envs.step(np.full((2, 6), 9.0))[4]
         assert infos["reward_ctrl"].tolist() == [0, -6] and infos["episode"]["l"].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("horizon", [1, 3])
+def test_what_is_streamed_and_recorded_replays_in_gymnasium(run, load, horizon):  # noqa: F811
+    job = f"mujoco-v1 --env.name Hopper-v5 --num-envs 8 --skip 0.25 --action-horizon {horizon}"
+    summary = run(*job.split(), "--runner.seed", 0, "--num-steps", 1000, "--dataset", "set-v0")
+    dataset, plain = load(), [gym.make("Hopper-v5") for _ in range(8)]
+    assert dataset.total_steps == summary["env_steps"]
+    notes = dataset.storage.get_episode_metadata(range(len(dataset)))
+    for note, episode in sorted(zip(notes, dataset), key=lambda pair: pair[0]["first_step"]):
+        env = plain[i := int(note["env_index"])]
+        first = env.reset(seed=None if note["first_step"] else i)[0]
+        observations, rewards, ends, *_ = zip(*map(env.step, episode.actions))
+        assert (np.float32([first, *observations]) == episode.observations).all()
+        assert (
+            np.allclose(rewards, episode.rewards, 0, 1e-6) and (ends == episode.terminations).all()
+        )

@@ -124,6 +124,8 @@ class Pipeline:
             async with asyncio.timeout(None) as self._timeout:
                 return await self._reconnecting()
         except (TimeoutError, _GaveUp):
+            if not self._winding_down:
+                raise
             return "finished"
 
     async def _reconnecting(self) -> str:

@@ -162,7 +162,8 @@ class Waiting(ABC):
                 for future, (quorum, deadline) in self._waiters.items():
                     if future.done():
                         continue
-                    if (missing := quorum.missing(self.table)) <= 0 or monotonic() >= deadline:
+                    late = sleep is not None and monotonic() >= deadline  # so a poll yields once
+                    if (missing := quorum.missing(self.table)) <= 0 or late:
                         future.set_result(missing <= 0)
                     else:
                         mine = self.table.all if quorum.among is None else quorum.among
@@ -190,7 +191,8 @@ class Waiting(ABC):
             self._timer.cancel()
         deadlines = [at for future, (_, at) in self._waiters.items() if not future.done()]
         delay = min(self._tick(), min(deadlines, default=inf) - monotonic())
-        self._timer = loop.call_later(max(delay, _SHORTEST_TIMER), self._look, 0.0, True)
+        delay = max(delay, _SHORTEST_TIMER) if delay > 0 else 0
+        self._timer = loop.call_later(delay, self._look, 0.0, True)
 
     def _bells_will_change(self) -> None:
         while self._listening and self._failed is not None:

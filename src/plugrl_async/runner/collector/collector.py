@@ -84,7 +84,7 @@ class Collector:
         spots, tasks = factories.spots(runner, place.rank, place.world), []
         if env_fns is None:
             env_fns = [factories.factory(runner, spot, place.env_lock) for spot in spots]
-            tasks = [runner.env.task(spot) for spot in spots]
+            tasks = [str(runner.env.task(spot)) for spot in spots]
         first, self._recording = not self._recording, True
         dataset = self._claim_dataset() if first else None
         arguments = factories.engine_arguments(runner, place.cores) | overrides

@@ -169,8 +169,8 @@ class Pool(Source):
 
     def _absorb(self, sleep: float | None) -> None:
         supervisor = self._supervisor
-        if sleep is not None:
-            self._workers.sleep(sleep, supervisor.worker_died)
+        if sleep is not None or self._workers.backlog:
+            self._workers.sleep(sleep or 0.0, supervisor.worker_died)
         self.table.look()
         if self.table.rows.mail[0]:
             uninterrupted(self._read_mail)

@@ -42,6 +42,7 @@ class JointSteps:
         total: Any = 0.0
         try:
             for steps in range(1, len(chunk) + 1):
+                rows.since[first] = monotonic()  # the time limit is per step
                 envs = [self._slots[i].env for i in ids.tolist()]
                 obs, reward, *flags, infos = self._context.joint_stepper.step(
                     envs, chunk[steps - 1]
