@@ -33,7 +33,9 @@ class Framer:
         sizes = [picture.size for picture in self._pictures]
         self._packer = frames.FramePacker(sizes) if sizes else None
         nobody = table.everyone[:0]
-        self._no_observation = wire.observe(table.rows.obs, nobody, nobody)
+        self._no_observation = codec.Encoded(
+            codec.encode(wire.observe(table.rows.obs, nobody, nobody))
+        )
         self.late: list[dict[str, Any]] = []
 
     def slots(self, group: Group, chosen: np.ndarray) -> Slots:

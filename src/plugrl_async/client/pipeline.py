@@ -166,7 +166,8 @@ class Pipeline:
                 link.never_give_up()  # reconnecting would end its run
             self._plan, self._framer = plan, Framer(self._table, self._wire, self._stats, plan)
             self._stats.lockstep = plan.lockstep
-            await self._converse()
+            # As a task of its own, each wake-up resumes it without passing through its callers.
+            await asyncio.create_task(self._converse())
             return None
         except (Disconnected, ServerStopped) as ending:
             return ending
@@ -237,12 +238,12 @@ class Pipeline:
         at_least = pending if self._plan.lockstep else min(pending, rows - idle)
         return Quorum(group.members, group.may_skip, at_least, max_lag)
 
-    async def _gather(self, group: Group) -> bool:
+    def _gather(self, group: Group) -> Awaitable[bool]:
         """Wait until the group may ship. False if the server's feedback timer comes first."""
         live = group.members if self._wanted is None else group.members & self._live()
         idle = count(live > self._table.pending)
         timeout = None if self._plan.lockstep else self._options.stuck_timeout
-        return await self._wait(self._quorum(group, idle, 1, self._envs.max_lag), timeout)
+        return self._wait(self._quorum(group, idle, 1, self._envs.max_lag), timeout)
 
     async def _wait(self, quorum: Quorum, timeout: float | None) -> bool:
         """Wait for envs, but look up now and then for a stop or a lost connection."""
@@ -291,8 +292,8 @@ class Pipeline:
                 "ruin the server's run. Mend the env."
             )
         self._unsent.append(self._framer.feedback(delivery, group, fed))
-        held = delivery.steps() if self._plan.step_info else None
-        if held is not None and delivery.any_ended:
+        held = delivery.steps() if self._plan.step_info else 0
+        if self._plan.step_info and delivery.any_ended:
             held = held * ~delivery.ended()
         self._receipts.fed_back(fed, held)
         stats.network += time.perf_counter() - began

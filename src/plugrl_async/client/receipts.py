@@ -3,33 +3,46 @@
 Steps are counted per env from the start of the run. Feedback is confirmed by the next action.
 """
 
+from typing import Any
+
 import numpy as np
 
 from plugrl_async.recording.stats import Stats
+
+_BATCH = (
+    32  # feedbacks, which cost less to count together than each in a process that has just woken
+)
 
 
 class Receipts:
     def __init__(self, stats: Stats) -> None:
         self._stats = stats
-        self._reported = stats.steps.copy()  # steps up to here are confirmed or reported
-        self._fed = stats.steps.copy()  # steps up to here are safe if an action comes
-        self._confirmed = self._fed  # neither of the two is changed in place
+        self._settled = stats.steps.copy()  # steps up to here are confirmed or reported
+        self._feedbacks: list[tuple[np.ndarray, np.ndarray, Any]] = []  # not yet counted in
+        self._confirmed = 0  # how many of them an action has followed
 
-    def fed_back(self, fed: np.ndarray, held: np.ndarray | None = None) -> None:
+    def fed_back(self, fed: np.ndarray, held: np.ndarray | int = 0) -> None:
         """`held` steps of each env stay at risk, because the server has not passed them on."""
-        steps = self._stats.steps
-        self._fed = np.where(fed, steps if held is None else steps - held, self._fed)
+        self._feedbacks.append((fed, self._stats.steps.copy(), held))
 
     def release_held(self) -> None:
-        self._fed = self._stats.steps.copy()
+        self.fed_back(np.ones(len(self._settled), bool))
 
     def confirmed(self) -> None:
-        self._confirmed = self._fed
+        self._confirmed = len(self._feedbacks)
+        if self._confirmed >= _BATCH:
+            self._settle()
+
+    def _settle(self) -> None:
+        for fed, steps, held in self._feedbacks[: self._confirmed]:
+            np.maximum(self._settled, (steps - held) * fed, out=self._settled)
+        self._feedbacks, self._confirmed = self._feedbacks[self._confirmed :], 0
 
     def lost(self, ids: np.ndarray, why: str) -> None:
-        steps, settled = self._stats.steps, np.maximum(self._reported, self._confirmed)
-        spans = [[i, int(settled[i]), int(steps[i])] for i in ids.tolist()]
-        self._reported[ids] = steps[ids]
+        self._settle()
+        steps = self._stats.steps
+        spans = [[i, int(self._settled[i]), int(steps[i])] for i in ids.tolist()]
+        self._settled[ids] = steps[ids]
         if spans := [span for span in spans if span[2] > span[1]]:
             count = sum(end - start for _, start, end in spans)
             self._stats.possibly_lost += count

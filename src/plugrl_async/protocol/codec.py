@@ -42,6 +42,10 @@ class Gather(NamedTuple):
         return self.source.take(self.rows, axis=0).reshape(self.shape)
 
 
+class Encoded(bytes):
+    """A part of a message that is always the same, and has been through `encode` already."""
+
+
 def encode(message: Mapping[str, Any]) -> bytes:
     parts: list[Any] = []
     _pack(message, parts)
@@ -57,6 +61,8 @@ def _pack(value: Any, parts: list[Any]) -> None:
             else:
                 parts.append(_word(key))
                 _pack(item, parts)
+    elif kind is Encoded:
+        parts.append(value)
     elif value is None or kind is int or (kind is str and len(value) < 32):
         parts.append(_word(value))
     elif kind is float:

@@ -71,7 +71,7 @@ class Delivery:
     def steps(self) -> np.ndarray:
         """The env steps behind each result: 0 for a reset or marker, more for a chunk."""
         if self._steps is None:
-            self._steps = self._own(self.rows.steps)
+            self._steps = self.rows.steps * self.mask
         return self._steps
 
     def seconds(self) -> np.ndarray:
