@@ -33,6 +33,7 @@ def test_tasks_are_spread_over_envs_or_processes():
         Libero(randomize_initial_state=False).make(Spot(0, 3))
 
 
+@pytest.mark.keeps_descriptors  # robosuite opens its log for good
 def test_the_env_on_a_stand_in_scene():
     render_headless()
     from plugrl_async.envs.robosuite_envs import LiberoEnv, _import_robosuite
