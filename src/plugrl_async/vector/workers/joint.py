@@ -38,39 +38,37 @@ class JointSteps:
 
     def _run(self, work: tuple[np.ndarray, np.ndarray]) -> bool:
         (ids, chunk), rows, began = work, self._context.rows, monotonic()
-        first, endings = ids[0], list[Job]()
+        stepper, first, count = self._context.joint_stepper, ids[0], len(ids)
+        endings: list[Job] = []
         total: Any = 0.0
         try:
             for steps in range(1, len(chunk) + 1):
                 rows.since[first] = monotonic()  # the time limit is per step
                 envs = [self._slots[i].env for i in ids.tolist()]
-                obs, reward, *flags, infos = self._context.joint_stepper.step(
-                    envs, chunk[steps - 1]
-                )
+                obs, reward, terminated, truncated, infos = stepper.step(envs, chunk[steps - 1])
                 rows.reward[ids], rows.steps[ids] = (total := total + reward), steps
-                going = ~(flags[0] | flags[1])
                 if steps == len(chunk):
                     rows.obs[0][rows.shown[ids] ^ 1] = obs
                     self._context.infos.write_columns(ids, infos)
-                if 0 in going.tobytes():
-                    for k in (~going).nonzero()[0].tolist():
-                        info = {key: column[k] for key, column in infos.items()}
-                        slot, outcome = (
-                            self._slots[ids[k]],
-                            (obs[k], flags[0][k], flags[1][k], info),
-                        )
-                        endings.append((slot.first, slot.end_episode, outcome))
-                    ids, total, chunk = ids[going], total[going], chunk[:, going]
+                if 1 in (ended := terminated | truncated).tobytes():
+                    outcome = obs, terminated, truncated, infos
+                    endings += [self._ending(ids[k], k, *outcome) for k in ended.nonzero()[0]]
+                    ids, total, chunk = ids[~ended], total[~ended], chunk[:, ~ended]
                     if not len(ids):
                         break
         except Exception as error:  # it is the fault of each env that was still going
-            ended = {job[0] for job in endings}
-            endings += [(i, _raise, error) for i in ids.tolist() if i not in ended]
+            endings += [(i, _raise, error) for i in ids.tolist()]
             ids = ids[:0]
         rows.since[first] = 0.0
         self._runner.queue.extendleft(endings)
-        self._runner.finish(ids, (monotonic() - began) / len(work[0]))
+        self._runner.finish(ids, (monotonic() - began) / count)
         return False
+
+    def _ending(
+        self, env_id: int, k: int, obs: Any, terminated: Any, truncated: Any, infos: Any
+    ) -> Job:
+        slot, info = self._slots[env_id], {key: column[k] for key, column in infos.items()}
+        return slot.first, slot.end_episode, (obs[k], terminated[k], truncated[k], info)
 
 
 def _raise(error: Exception) -> bool:
