@@ -84,6 +84,17 @@ def test_envs_that_are_stepped_jointly_equal_gymnasiums_vector_env(name, mode, m
     assert 3 in sizes and sum(sizes) > 400
 
 
+def test_envs_that_are_stepped_jointly_keep_their_turns():
+    """Or the same envs would come last in each job, and be the ones that are skipped."""
+    with make_vec("mujoco-v1", 6, backend="thread", num_workers=1) as envs:
+        envs.reset(seed=0)
+        for i in (turns := [4, 0, 5, 2, 1, 3]):
+            envs.send(np.zeros((1, 6)), [i]), envs.recv()
+        for _ in range(2):
+            envs.send(np.zeros((6, 6)))
+            assert envs.recv().env_ids.tolist() == turns
+
+
 def test_a_joint_step_that_raises_restarts_each_of_its_envs(monkeypatch):
     with make_vec("mujoco-v1", 3, backend="thread", num_workers=1, on_error="restart") as envs:
         last = envs.reset(seed=0)[0]

@@ -12,6 +12,8 @@ from queue import SimpleQueue
 from time import monotonic, sleep
 from typing import Any, Protocol
 
+import numpy as np
+
 from plugrl_async._base.alarm import make_alarm
 from plugrl_async.vector.shared.rows import CALLING, Rows
 
@@ -26,6 +28,7 @@ _ALERT_FOR = 5.0  # seconds after a straggler, in which the two values below hol
 _ALERT_OVERRUN, _ALERT_PATIENCE = 1.5, 0.0003
 _MIN_SLACK = 0.0008  # between settings of the alarm, each of which can cost 20 µs in a VM
 _SELDOM = 0.02
+_INSTANT = 1e-7
 
 
 class Owner(Protocol):
@@ -121,10 +124,12 @@ class JobRunner:
         if self._turn is not me and now - began > 3 * max(_MIN_PATIENCE, _OVERRUN * self._usual):
             self._alert_until = now + _ALERT_FOR
 
-    def finish(self, ids: Any, seconds: float) -> None:
+    def finish(self, ids: np.ndarray, seconds: float) -> None:
         """For a job that has stepped several envs: what `_work` does for one."""
         rows = self._rows
-        rows.seconds[ids], rows.finished_at[ids] = seconds, monotonic()
+        # Apart, so that they keep their turns. Else the same envs would always be skipped.
+        rows.finished_at[ids] = monotonic() + np.arange(-len(ids), 0) * _INSTANT
+        rows.seconds[ids] = seconds
         if rows.fence:
             rows.fence()
         rows.done[ids] = True
