@@ -11,7 +11,7 @@ from gymnasium import spaces
 from plugrl_async import AsyncVectorEnvWithSkipping, make_vec
 from plugrl_async._base.system import cgroup_quota
 from plugrl_async.errors import ConfigError, EnvError
-from plugrl_async.vector.waiting import skip_count
+from plugrl_async.vector.shared.rows import skip_count
 from tests.test_contract import assert_same, step_until_valid
 from tests.toys import Counter, Scripted
 

@@ -19,7 +19,7 @@ from plugrl_async.runner.scores import align
 from plugrl_async.server.embedded import EmbeddedServer
 from plugrl_async.server.options import ServerOptions
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
-from plugrl_async.vector.waiting import skip_count
+from plugrl_async.vector.shared.rows import skip_count
 
 _SKIPS = (0.0, 0.05, 0.1, 0.25, 0.5)
 _DEPTHS = (1, 2, 3)

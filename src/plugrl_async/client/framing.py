@@ -113,7 +113,7 @@ class Framer:
             done = terminated | truncated
             self._reusable &= ~delivery.ended()
             ended = done.nonzero()[0]
-            shown[ended] = self._table.final_rows.take(envs.take(ended))
+            shown[ended] = delivery.last_rows().take(envs.take(ended))
             chunks[ended] = stats.last_chunks.take(envs.take(ended))
             if len(ended) or self.late or not info:
                 info["episode"] = {

@@ -9,7 +9,7 @@ from loguru import logger
 from plugrl_async.client.options import ClientOptions
 from plugrl_async.errors import ConfigError
 from plugrl_async.protocol import frames, messages
-from plugrl_async.vector.waiting import skip_count
+from plugrl_async.vector.shared.rows import skip_count
 
 
 @dataclass(frozen=True)

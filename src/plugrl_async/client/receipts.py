@@ -9,9 +9,8 @@ import numpy as np
 
 from plugrl_async.recording.stats import Stats
 
-_BATCH = (
-    32  # feedbacks, which cost less to count together than each in a process that has just woken
-)
+# Feedbacks cost less to count together than one by one in a process that has just woken.
+_BATCH = 32
 
 
 class Receipts:

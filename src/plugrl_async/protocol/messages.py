@@ -256,8 +256,7 @@ def _rows(message: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
     indices = _column(message, "env_indices", "iu", None)
     _column(message, "step_ids", "iu", len(indices))
     indices = indices.astype(np.int64)
-    ordered = indices.copy()
-    ordered.sort()
+    ordered = np.sort(indices)
     if len(indices) and (ordered[0] < 0 or 1 in (ordered[1:] == ordered[:-1]).tobytes()):
         raise ProtocolError("env_indices must be distinct and not negative.")
     return indices, _flags(message, "mask", len(indices), True)

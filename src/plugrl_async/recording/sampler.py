@@ -54,7 +54,7 @@ class Sampler(Tap):
                 "env_episode_id": episode.number,
                 "episode_return": episode.episode_return,
                 "episode_success": episode.success,
-                "mean_return": np.mean(stats.recent_scores) if stats.recent_scores else None,
+                "mean_return": np.mean(stats.scores.recent) if stats.scores.recent else None,
                 "mean_success_rate": np.mean(stats.recent_successes),
                 "info": episode.info,
             }

@@ -17,7 +17,7 @@ from plugrl_async.vector.shared.rows import count
 from plugrl_async.vector.source import Fault, Tap
 
 _SUMMED = (
-    *("env_steps", "episodes", "scored", "score_sum", "successes", "rows", "skipped"),
+    *("env_steps", "episodes", "successes", "rows", "skipped"),
     *("env_wait", "network", "server_wait", "disk_wait", "sent_bytes"),
     *("reconnects", "possibly_lost", "markers", "saved_episodes", "saved_steps"),
 )
@@ -34,16 +34,19 @@ class Episode:
     info: dict[str, Any]
 
 
-class _TaskScores:
+class Scores:
+    """Of a whole run, or of one task."""
+
     def __init__(self, window: int | None) -> None:
-        self._count, self._sum, self._recent = 0, 0.0, deque[float](maxlen=window)
+        self._count, self._sum = 0, 0.0
+        self.recent: deque[float] = deque(maxlen=window)
 
     def add(self, score: float) -> None:
         self._count, self._sum = self._count + 1, self._sum + score
-        self._recent.append(score)
+        self.recent.append(score)
 
     def snapshot(self) -> dict[str, Any]:
-        return {"scored": self._count, "score_sum": self._sum, "recent_scores": list(self._recent)}
+        return {"scored": self._count, "score_sum": self._sum, "recent_scores": list(self.recent)}
 
 
 class Stats(Tap):
@@ -51,21 +54,21 @@ class Stats(Tap):
         self.created = time.monotonic()
         self.first_step: float | None = None
         self.last_step = 0.0
-        self.env_steps = self.episodes = self.scored = self.successes = 0
+        self.env_steps = self.episodes = self.successes = 0
         self.rows = self.skipped = self.sent_bytes = 0
         self.reconnects = self.possibly_lost = self.markers = 0
         self.saved_episodes = self.saved_steps = 0
-        self.score_sum = self.env_wait = self.network = self.server_wait = self.disk_wait = 0.0
+        self.env_wait = self.network = self.server_wait = self.disk_wait = 0.0
         self.lockstep = False
         self.num_workers = 0
         self.faults: Counter[str] = Counter()
-        self.recent_scores: deque[float] = deque(maxlen=window)
+        self.scores = Scores(window)
         self.recent_successes: deque[bool] = deque(maxlen=window)
         self.round_trips = [0] * (len(BUCKETS) + 1)
         self.round_trip_sum = 0.0
         self.steps = np.zeros(0, np.int64)  # by env
         self._times = StepTimes(0)
-        self._by_task: dict[str, _TaskScores] = {}
+        self._by_task: dict[str, Scores] = {}
         self.on_event: Callable[[dict[str, Any]], None] = lambda event: None
         self.on_episode: list[Callable[[Episode], None]] = []
 
@@ -76,7 +79,7 @@ class Stats(Tap):
 
         `tasks` has a label for each env, by which scores are also kept.
         """
-        self._by_task = {task: _TaskScores(self.recent_scores.maxlen) for task in tasks}
+        self._by_task = {task: Scores(self.scores.recent.maxlen) for task in tasks}
         self._tasks = [self._by_task[task] for task in tasks]
         self._counts_skips = counts_skips
         source, size = envs.source, envs.num_envs
@@ -143,9 +146,7 @@ class Stats(Tap):
         self.successes += success
         self.recent_successes.append(success)
         if score is not None:
-            self.scored += 1
-            self.score_sum += score
-            self.recent_scores.append(score)
+            self.scores.add(score)
             if self._tasks:
                 self._tasks[i].add(score)
         for listener in self.on_episode:
@@ -180,7 +181,7 @@ class Stats(Tap):
             "seconds": 0.0 if started is None else max(0.0, self.last_step - started),
             "num_workers": self.num_workers,
             "faults": dict(self.faults),
-            "recent_scores": list(self.recent_scores),
+            **self.scores.snapshot(),
             "recent_successes": list(self.recent_successes),
             "steps": self.steps.tolist(),
             **self._times.totals(),

@@ -18,9 +18,9 @@ from plugrl_async.errors import CallTimeout, ConfigError, InvalidAction, NotRead
 from plugrl_async.vector import checks
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.episodes import EpisodeLog, EpisodeRecord
-from plugrl_async.vector.shared.rows import count
+from plugrl_async.vector.shared.rows import count, skip_count
 from plugrl_async.vector.source import Source, Unreadable
-from plugrl_async.vector.waiting import Quorum, skip_count
+from plugrl_async.vector.waiting import Quorum
 
 StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 

@@ -143,7 +143,7 @@ class Source(Waiting):
         return self
 
     def congested(self) -> bool:
-        return True in [tap.congested() for tap in self.taps]
+        return any(tap.congested() for tap in self.taps)
 
     def _post(self, mask: np.ndarray, post: Callable[..., None], *arguments: Any) -> None:
         table = self.table

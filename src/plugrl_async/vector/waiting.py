@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from math import floor, inf
+from math import inf
 from time import monotonic
 
 import numpy as np
@@ -16,11 +16,6 @@ from plugrl_async.vector.table import Table
 
 TICK = 0.1  # seconds between health checks
 _SHORTEST_TIMER = 0.001  # uvloop runs a shorter one at once, so a wait would spin
-
-
-def skip_count(skip: float, size: int) -> int:
-    """floor(skip * size), without the float error that makes 0.29 * 100 come to 28."""
-    return floor(skip * size + 1e-9)
 
 
 @dataclass(slots=True)

@@ -81,8 +81,9 @@ class Collector:
     ) -> AsyncVectorEnvWithSkipping:
         """The first engine is counted and recorded. Later ones, as for evaluation, are not."""
         runner, place = self.runner, self.place
-        spots, tasks = factories.spots(runner, place.rank, place.world), []
+        tasks = []
         if env_fns is None:
+            spots = factories.spots(runner, place.rank, place.world)
             env_fns = [factories.factory(runner, spot, place.env_lock) for spot in spots]
             tasks = [str(runner.env.task(spot)) for spot in spots]
         first, self._recording = not self._recording, True

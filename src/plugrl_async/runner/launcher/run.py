@@ -25,7 +25,7 @@ from plugrl_async.runner.launcher.local import launch_local
 from plugrl_async.runner.launcher.mpi import join_mpi
 from plugrl_async.runner.launcher.progress import Progress
 from plugrl_async.runner.scores import format_scores
-from plugrl_async.vector.waiting import skip_count
+from plugrl_async.vector.shared.rows import skip_count
 
 
 def execute(runner: Runner, family: str) -> None:

@@ -8,6 +8,7 @@ the other still shows the last delivered observation. That one is the dummy of a
 it survives the worker's death untorn. Row `2n + i` holds the final observation of an episode.
 """
 
+import math
 import platform
 import threading
 from collections.abc import Callable, Sequence
@@ -25,6 +26,11 @@ STEPPING, RESETTING, BUILDING, CALLING, CLOSING, CLOSED = range(6)
 def count(mask: np.ndarray) -> int:
     """`np.count_nonzero`, at a fraction of its cost in a process that has just woken."""
     return mask.tobytes().count(1)
+
+
+def skip_count(skip: float, size: int) -> int:
+    """floor(skip * size), without the float error that makes 0.29 * 100 come to 28."""
+    return math.floor(skip * size + 1e-9)
 
 
 def _fence() -> None:
