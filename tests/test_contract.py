@@ -294,3 +294,18 @@ def test_episode_records(make):
         (2, None, 1, False),
         (1, 11, 4, False),
     ]
+
+
+def test_closing_ends_a_wait_in_another_task(make, gate):
+    envs = gated(make, gate, count=3, skip=0.5)
+
+    async def main():
+        envs.send([2], [1])
+        waiting = asyncio.create_task(envs.recv_async())
+        await asyncio.sleep(0)
+        envs.close(terminate=True)
+        gate.open()
+        await waiting
+
+    with pytest.raises(NotReady, match="closed"):
+        asyncio.run(main())

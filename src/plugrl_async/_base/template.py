@@ -6,6 +6,7 @@ branch predictor has learned. Interpreters that were started apart each unlearn 
 
 import os
 import pickle
+import select
 import signal
 import socket
 import struct
@@ -15,7 +16,6 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, NoReturn
 
-from plugrl_async._base.polling import poller
 from plugrl_async._base.processes import Helper, boot, socket_pair
 
 _NUMBER = struct.Struct("=i")  # a pid, or an exit code
@@ -71,9 +71,11 @@ def _serve(requests: socket.socket, preload: str) -> None:
     woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(waker)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    wait, lifelines = poller([requests.fileno(), woken]), dict[int, int]()
+    poll, lifelines = select.poll(), dict[int, int]()
+    for fd in (requests.fileno(), woken):
+        poll.register(fd, select.POLLIN)
     while True:
-        if woken in dict(wait(-1)):
+        if woken in dict(poll.poll()):
             os.read(woken, 4096)
             for pid in list(lifelines):
                 ended, status = os.waitpid(pid, os.WNOHANG)

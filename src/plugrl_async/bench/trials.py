@@ -50,7 +50,10 @@ class Timings(Tap):
         envs.source.taps.append(self)
 
     def delivered(self, delivery: Delivery) -> None:
-        seconds, resets = delivery.seconds(), delivery.begun()  # with any last step before them
+        seconds, resets = (
+            delivery.rows.seconds * delivery.mask,
+            delivery.begun(),
+        )  # with any last step before them
         plain = np.flatnonzero(delivery.mask & ~resets)
         self._steps.append((plain, seconds[plain]))
         self._resets.append(seconds[resets])

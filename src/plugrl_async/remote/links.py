@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import socket
 import ssl
 import threading
 import time
@@ -15,6 +14,7 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
 from plugrl_async._base import network
+from plugrl_async._base.bell import Bell, ring
 from plugrl_async._base.system import run_loop
 from plugrl_async.errors import PlugRLAsyncError, ServerError
 from plugrl_async.protocol import codec, frames
@@ -44,9 +44,7 @@ class Links:
         host_timeout: float,
     ) -> None:
         self.inbox: deque[tuple[int, Any]] = deque()
-        self.bell, self._clapper = socket.socketpair()
-        self.bell.setblocking(False)
-        self._clapper.setblocking(False)
+        self.bell = Bell()
         self.excuses = ["no answer"] * len(locators)
         self._locators, self._ca_file, self._host_timeout = locators, ca_file, host_timeout
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
@@ -65,12 +63,10 @@ class Links:
             self._loop.call_soon_threadsafe(self._closing.set)
         self._thread.join(timeout + 0.5)
         self.bell.close()
-        self._clapper.close()
 
     def _post(self, host: int, message: Any) -> None:
         self.inbox.append((host, message))
-        with suppress(OSError):
-            self._clapper.send(b"\0")
+        ring(self.bell.ringer)
 
     async def _main(self) -> None:
         self._loop, self._closing = asyncio.get_running_loop(), asyncio.Event()

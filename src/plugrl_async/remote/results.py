@@ -16,7 +16,7 @@ from plugrl_async.protocol import codec, frames
 from plugrl_async.protocol.observation import large_pictures
 from plugrl_async.remote.wire import from_data, to_data
 from plugrl_async.vector.delivery import Delivery
-from plugrl_async.vector.shared.infos import Layout, Schema
+from plugrl_async.vector.shared.infos import Layout, read_one
 from plugrl_async.vector.table import Table
 
 _MAX_RECORD = 192  # bytes
@@ -81,7 +81,7 @@ class ResultPacker:
     def _infos(self, delivery: Delivery, ids: np.ndarray, extras: Any) -> dict[str, Any]:
         numbers, new, width = delivery.rows.schema[ids], [], 0
         schema_ids, packed = np.zeros(len(ids), np.int64), np.zeros((len(ids), _MAX_RECORD), "u1")
-        for layout, (number, schema) in delivery.table.schemas.items():
+        for layout, (number, columns) in delivery.table.schemas.items():
             if not len(places := np.flatnonzero(numbers == number)):
                 continue
             if number not in self._told:
@@ -92,10 +92,10 @@ class ResultPacker:
             schema_ids[places], record = self._told[number]
             if record is None:
                 for i in ids[places].tolist():
-                    extras.setdefault(i, {})["info"] = schema.one(i)
+                    extras.setdefault(i, {})["info"] = delivery.info(i)
                 continue
             records = np.empty(len(places), record)
-            for k, column in enumerate(schema.columns):
+            for k, column in enumerate(columns):
                 records[f"f{k}"] = column[ids[places]]
             packed[places, : record.itemsize] = records.view("u1").reshape(len(places), -1)
             width = max(width, record.itemsize)
@@ -148,16 +148,17 @@ class ResultReader:
         for schema_id, columns in message["schemas"]:
             layout = tuple((key, _KINDS[kind], None) for key, kind in columns)
             self._layouts[schema_id] = layout, _record(layout)
-            table.add_schema(layout, lambda _, fields: [np.zeros(*field) for field in fields])
+            if (fields := table.fields_for(layout)) is not None:
+                table.schemas[layout] = len(table.schemas) + 1, [np.zeros(*f) for f in fields]
         table.rows.schema[ids] = 0
         for schema_id in set(schema_ids.tolist()) - {0}:
             (layout, record), chosen = self._layouts[schema_id], schema_ids == schema_id
             records = message["info"][chosen, : record.itemsize].view(record)[:, 0]
             columns = [records[f"f{k}"] for k in range(len(layout))]
             if layout in table.schemas:
-                table.rows.schema[ids[chosen]], schema = table.schemas[layout]
-                for target, column in zip(schema.columns, columns):
+                table.rows.schema[ids[chosen]], targets = table.schemas[layout]
+                for target, column in zip(targets, columns):
                     target[ids[chosen]] = column
             else:
                 for k, i in enumerate(ids[chosen].tolist()):
-                    extras.setdefault(i, {})["info"] = Schema(layout, columns).one(k)
+                    extras.setdefault(i, {})["info"] = read_one(layout, iter(columns), k)

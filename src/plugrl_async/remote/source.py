@@ -7,7 +7,6 @@ marker if it had an episode open, and the one after that with a reset once the h
 import itertools
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,6 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from loguru import logger
 
-from plugrl_async._base.polling import poller
 from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import (
     CallTimeout,
@@ -60,9 +58,8 @@ class RemoteSource(Source):
         self, links: Links, count: int, connect_timeout: float, rejoin_timeout: float | None
     ) -> None:
         """Without `rejoin_timeout`, losing a host is an error."""
-        super().__init__()
+        super().__init__(links.bell)
         self._links, self._rejoin_timeout = links, rejoin_timeout
-        self._poll = poller([links.bell.fileno()])
         self._replies: dict[int, Any] = {}
         self._numbers = itertools.count()
         try:
@@ -83,7 +80,7 @@ class RemoteSource(Source):
                     f"Host {host} did not answer within {timeout:g} s ({links.excuses[host]}). "
                     "Start `plugrl-async serve-envs` there, or raise connect_timeout."
                 )
-            self._sleep(TICK)
+            links.bell.wait(TICK)
             while links.inbox:
                 host, message = links.inbox.popleft()
                 if isinstance(message, Exception):
@@ -211,14 +208,10 @@ class RemoteSource(Source):
         ids = self.table.everyone[host.span]
         return ids[self.table.pending[ids] & ~self.table.rows.done[ids]]
 
-    def _sleep(self, seconds: float) -> None:
-        if not self._links.inbox and seconds:
-            self._poll(seconds * 1000)
-        with suppress(BlockingIOError):
-            self._links.bell.recv(4096)
+    def _expect(self, among: np.ndarray | None, short: int) -> bool:
+        return not self._links.inbox
 
-    def _absorb(self, sleep: float | None) -> None:
-        self._sleep(sleep or 0.0)
+    def _absorb(self) -> None:
         inbox = self._links.inbox
         try:
             while inbox:
@@ -312,10 +305,5 @@ class RemoteSource(Source):
     def call(self, verb: str, name: str, args: Any, kwargs: Any, ids: Sequence[int]) -> list[Any]:
         raise ConfigError("A host does not let clients use its envs' attributes or methods.")
 
-    def _bells(self) -> list[int]:
-        return [self._links.bell.fileno()]
-
-    def close(self, timeout: float | None = None) -> None:
-        self.closed = True
-        self._stop_watching()
+    def _close(self, timeout: float | None) -> None:
         self._links.close(3.0 if timeout is None else timeout)

@@ -17,8 +17,12 @@ def check_skipping(skip: float, max_lag: int | None, dummy: str) -> None:
         raise ConfigError(f"skip is a share from 0 to 1, not {skip!r}.{hint}")
     if max_lag is not None and max_lag < 0:
         raise ConfigError(f"max_lag must be 0 or more, or None for no limit, not {max_lag}.")
-    if dummy not in ("last", "zeros"):
-        raise ConfigError(f"dummy must be 'last' or 'zeros', not {dummy!r}.")
+    check_choice("dummy", dummy, "last", "zeros")
+
+
+def check_choice(name: str, value: Any, *choices: Any) -> None:
+    if value not in choices:
+        raise ConfigError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
 def action_columns(tree: Tree, actions: Any, lead: tuple[int, ...]) -> list[np.ndarray]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from plugrl_async._base.interrupts import uninterrupted
 from plugrl_async.vector.shared import batching
+from plugrl_async.vector.shared.infos import read_batch, read_one
 from plugrl_async.vector.table import Extras, Table
 
 
@@ -56,16 +57,12 @@ class Delivery:
         ids, heads = self.mask.nonzero()[0], self.table.heads
         return ids[self.rows.finished_at[ids if heads is None else heads[ids]].argsort(0, "stable")]
 
-    def _own(self, column: np.ndarray) -> np.ndarray:
-        if self.whole:
-            return column.copy()
-        own = np.zeros(len(column), column.dtype)
-        np.putmask(own, self.mask, column)
-        return own
-
     def rewards(self) -> np.ndarray:
-        if self._rewards is None:
-            self._rewards = self._own(self.rows.reward)
+        if self._rewards is None and self.whole:
+            self._rewards = self.rows.reward.copy()
+        elif self._rewards is None:
+            self._rewards = np.zeros(self.table.size)
+            np.putmask(self._rewards, self.mask, self.rows.reward)
         return self._rewards
 
     def steps(self) -> np.ndarray:
@@ -73,9 +70,6 @@ class Delivery:
         if self._steps is None:
             self._steps = self.rows.steps * self.mask
         return self._steps
-
-    def seconds(self) -> np.ndarray:
-        return self._own(self.rows.seconds)
 
     @property
     def any_ended(self) -> bool:
@@ -103,8 +97,9 @@ class Delivery:
         """One env's info, as it returned it."""
         table, record = self.table, env_id + final * self.table.size
         if used := self.rows.schema[record]:
-            return next(s for number, s in table.schemas.values() if number == used).one(record)
-        first = env_id if table.heads is None else int(table.heads[env_id])
+            layout = list(table.schemas)[used - 1]
+            return read_one(layout, iter(table.schemas[layout][1]), record)
+        first = table.unit_of(env_id)
         if not final and (block := self.extras.get(first, {}).get("block_info")):
             return batching.split(block[1], env_id - first)
         return self.extras.get(env_id, {}).get("final_info" if final else "info", {})
@@ -140,16 +135,18 @@ class Delivery:
             place = dict(zip(envs.tolist(), range(size)))
             key, extras = "final_info" if final else "info", sorted(self.extras.items())
             parts.append(batching.merge(size, [(place[i], e[key]) for i, e in extras if key in e]))
-            blocks = [(place[i], e["block_info"]) for i, e in extras if "block_info" in e]
-            if blocks and not final:
-                parts.append(batching.join(size, [(slice(k, k + n), b) for k, (n, b) in blocks]))
+            for i, extra in () if final else extras:
+                if block := extra.get("block_info"):
+                    parts.append(
+                        batching.widen(block[1], slice(place[i], place[i] + block[0]), size)
+                    )
         numbers = self.rows.schema.take(records) * having
         used = numbers.tobytes()
-        for number, schema in table.schemas.values():
+        for layout, (number, columns) in table.schemas.items():
             if number in used:
                 mask, everywhere = numbers == number, used.count(number) == size
                 picked = records if everywhere else np.where(mask, records, 2 * table.size)
-                parts.append(schema.batch(picked, mask))
+                parts.append(read_batch(layout, iter(columns), picked, mask))
         if all(batching.overlay(parts[0], part) for part in parts[1:]):
             return parts[0] if parts else {}
         places = having.nonzero()[0].tolist()  # a key has several types, so look at every value

@@ -12,10 +12,9 @@ from plugrl_async._base.system import tuned, usable_cores
 from plugrl_async.envs import Spot, configure_family, family_names
 from plugrl_async.envs.building import Wrappers, build_env, wrap
 from plugrl_async.errors import ConfigError
-from plugrl_async.vector.checks import check_skipping
+from plugrl_async.vector.checks import check_choice, check_skipping
 from plugrl_async.vector.env import SkippingVectorEnv
 from plugrl_async.vector.parent.pool import Pool
-from plugrl_async.vector.parent.supervisor import Limits
 from plugrl_async.vector.shared.settings import Settings
 
 
@@ -68,24 +67,25 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv):
                 )
         if worker is not None:
             raise ConfigError("A custom worker cannot be used. Put its logic in an env wrapper.")
-        _check_choice("backend", backend, "process", "thread")
-        _check_choice("on_error", on_error, "raise", "restart")
-        _check_choice("context", context, None, "spawn", "fork", "forkserver")
+        check_choice("backend", backend, "process", "thread")
+        check_choice("on_error", on_error, "raise", "restart")
+        check_choice("context", context, None, "spawn", "fork", "forkserver")
         if not isinstance(observation_mode, tuple):
-            _check_choice("observation_mode", observation_mode, "same", "different")
+            check_choice("observation_mode", observation_mode, "same", "different")
         if not isinstance(autoreset_mode, AutoresetMode):
-            _check_choice("autoreset_mode", autoreset_mode, *(m.value for m in AutoresetMode))
-        _check_positive(
-            num_workers=num_workers,
-            max_concurrency=max_concurrency,
-            step_timeout=step_timeout,
-            reset_timeout=reset_timeout,
-            start_timeout=start_timeout,
-            recycle_episodes=recycle_episodes,
-            recycle_memory_mb=recycle_memory_mb,
-        )
-        recycling = recycle_episodes or recycle_memory_mb
-        if recycling and backend == "thread":
+            check_choice("autoreset_mode", autoreset_mode, *(m.value for m in AutoresetMode))
+        timeouts = {
+            "step_timeout": step_timeout,
+            "reset_timeout": reset_timeout,
+            "start_timeout": start_timeout,
+        }
+        recycling: Any = {
+            "recycle_episodes": recycle_episodes,
+            "recycle_memory_mb": recycle_memory_mb,
+        }
+        _check_positive(num_workers=num_workers, max_concurrency=max_concurrency)
+        _check_positive(**timeouts, **recycling)
+        if any(recycling.values()) and backend == "thread":
             raise ConfigError("Recycling replaces a process, so it needs backend='process'.")
 
         cores, own_process = usable_cores(), backend == "process"
@@ -99,16 +99,11 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv):
             own_process=own_process,
             core_each=own_process and tuned() and self.num_workers <= cores,
             same_spaces=observation_mode == "same",
+            timeouts=timeouts,
+            restarts=max_restarts if on_error == "restart" else None,
+            **recycling,
         )
-        timeouts = step_timeout, reset_timeout, start_timeout
-        restarts = max_restarts if on_error == "restart" else None
-        limits = Limits(*timeouts, restarts, recycle_episodes, recycle_memory_mb)
-        pool = Pool(factories, self.num_workers, settings, limits, context, progress)
-        if recycling and pool.table.heads is not None:
-            pool.close()
-            raise ConfigError(
-                "A batched env's episodes never end together, so it cannot be recycled."
-            )
+        pool = Pool(factories, self.num_workers, settings, context, progress)
         super().__init__(pool, skip, max_lag, dummy, copy, record_episodes)
         if isinstance(observation_mode, tuple):
             self.observation_space, self.single_observation_space = observation_mode
@@ -158,11 +153,6 @@ def make_vec(
 
 def _make(id: str, wrappers: Wrappers, kwargs: dict[str, Any]) -> Any:
     return wrap(gymnasium.make(id, **kwargs), wrappers)
-
-
-def _check_choice(name: str, value: Any, *choices: Any) -> None:
-    if value not in choices:
-        raise ConfigError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
 def _check_positive(**values: float | None) -> None:

@@ -5,6 +5,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -112,7 +113,7 @@ class SkippingVectorEnv(VectorEnv):
         timeout: float | None = None,
     ) -> None:
         source = self.source
-        if not isinstance(source.failure, Unreadable) or source.closed:
+        if not isinstance(source.failure, Unreadable):
             source.check_open("reset")
         seeds = checks.seed_list(seed, self.num_envs)
         mask = source.table.all
@@ -131,7 +132,7 @@ class SkippingVectorEnv(VectorEnv):
         self._state = _INTERRUPTED
         source.reset(mask, seeds, options)
         if self._log is not None:
-            self._log.seeded(np.flatnonzero(mask), seeds)
+            self._log.next_seeds |= {i: seeds[i] for i in np.flatnonzero(mask).tolist()}
         self._resetting, self._state = mask, _RESETTING
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
@@ -196,13 +197,10 @@ class SkippingVectorEnv(VectorEnv):
         worker, stops at its episode's end, and gives one row with the summed reward.
         """
         source = self._steppable("send")
-        ids = checks.env_id_array(env_ids, self.num_envs)
-        horizon = 0
+        ids, horizon = checks.env_id_array(env_ids, self.num_envs), 0
         if chunk:
-            try:
+            with suppress(Misfit, TypeError):
                 horizon = len(source.actions.leaves[0].pick(actions, "actions"))
-            except (Misfit, TypeError):
-                horizon = 0
             if not horizon:
                 raise InvalidAction("A chunk is [steps, rows, ...], with at least one step.")
         lead = (horizon, len(ids)) if chunk else (len(ids),)

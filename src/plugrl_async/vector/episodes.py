@@ -1,7 +1,8 @@
 """Number episodes, and keep a record of each."""
 
+import itertools
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,23 +38,17 @@ class EpisodeRecord:
 
 class EpisodeLog:
     def __init__(self, size: int) -> None:
-        self._ids = np.full(size, -1, np.int64)
-        self._open = np.zeros(size, bool)
-        self._steps = np.zeros(size, np.int64)
+        self._ids, self._steps = np.full(size, -1, np.int64), np.zeros(size, np.int64)
         self._returns = np.zeros(size)
-        self._starts = np.zeros(size)
-        self._seeds: list[int | None] = [None] * size
-        self._next_seeds: dict[int, int | None] = {}
-        self._count = 0
+        self._open: dict[int, tuple[int | None, float]] = {}  # each env's seed and start
+        self._numbers = itertools.count()
         self._finished: deque[EpisodeRecord] = deque(maxlen=_KEPT)
-
-    def seeded(self, ids: np.ndarray, seeds: Sequence[int | None]) -> None:
-        self._next_seeds.update({i: seeds[i] for i in ids.tolist()})
+        self.next_seeds: dict[int, int | None] = {}
 
     def advance(self, delivery: Delivery, now: float) -> np.ndarray:
         """Count delivered rows in. Returns, by env, the episode that its row belongs to."""
         for i in np.flatnonzero(delivery.reset_only).tolist():
-            if self._open[i] and self._steps[i]:  # reset() cut it short
+            if i in self._open and self._steps[i]:  # reset() cut it short
                 self._finished.append(self._record(i, False, True, now, {}))
             self._begin(i, now)
         self._steps += delivery.steps()
@@ -67,31 +62,19 @@ class EpisodeLog:
         return shown
 
     def drain(self) -> list[EpisodeRecord]:
-        records = list(self._finished)
-        self._finished.clear()
-        return records
+        return [self._finished.popleft() for _ in range(len(self._finished))]
 
     def close(self, now: float) -> list[EpisodeRecord]:
-        return [self._record(i, False, False, now, {}) for i in np.flatnonzero(self._open).tolist()]
+        return [self._record(i, False, False, now, {}) for i in sorted(self._open)]
 
     def _begin(self, i: int, now: float) -> None:
-        self._ids[i], self._count = self._count, self._count + 1
-        self._open[i], self._steps[i], self._returns[i], self._starts[i] = True, 0, 0.0, now
-        self._seeds[i] = self._next_seeds.pop(i, None)
+        self._ids[i], self._steps[i], self._returns[i] = next(self._numbers), 0, 0.0
+        self._open[i] = self.next_seeds.pop(i, None), now
 
     def _record(
         self, i: int, terminated: bool, truncated: bool, now: float, info: dict[str, Any]
     ) -> EpisodeRecord:
-        self._open[i] = False
+        (seed, start), totals = self._open.pop(i), (self._steps.item(i), self._returns.item(i))
         return EpisodeRecord(
-            id=int(self._ids[i]),
-            seed=self._seeds[i],
-            env_index=i,
-            steps=int(self._steps[i]),
-            episode_return=float(self._returns[i]),
-            terminated=terminated,
-            truncated=truncated,
-            start=float(self._starts[i]),
-            end=now,
-            final_info=info,
+            self._ids.item(i), seed, i, *totals, terminated, truncated, start, now, info
         )

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from plugrl_async._base.bell import Bell
 from plugrl_async._base.interrupts import uninterrupted
 from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import CallTimeout, EnvError, InvalidAction, NotReady, WrongCount
@@ -57,8 +58,8 @@ class Source(Waiting):
     metadata: dict[str, Any]
     render_mode: str | None = None
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, bell: Bell) -> None:
+        super().__init__(bell)
         self.on_fault: Callable[[Fault], None] = lambda fault: None
         self.taps: list[Tap] = []
         self.closed = False
@@ -142,6 +143,12 @@ class Source(Waiting):
             raise self.failure
         return self
 
+    def close(self, timeout: float | None = None) -> None:
+        if not self.closed:
+            self.closed, self.failure = True, NotReady("The vector env was closed meanwhile.")
+            self._stop_watching()
+            self._close(timeout)
+
     def congested(self) -> bool:
         return any(tap.congested() for tap in self.taps)
 
@@ -177,4 +184,4 @@ class Source(Waiting):
         """Use an attribute of envs, once they are settled. For "set", `args` has a value per id."""
 
     @abstractmethod
-    def close(self, timeout: float | None = None) -> None: ...
+    def _close(self, timeout: float | None) -> None: ...

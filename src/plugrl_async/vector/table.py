@@ -5,7 +5,7 @@ it is also `finished`, every part of that result has arrived. Both masks are rep
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -14,7 +14,7 @@ from gymnasium.vector import AutoresetMode
 
 from plugrl_async._base.memory import Field
 from plugrl_async._base.spaces import Tree
-from plugrl_async.vector.shared.infos import Layout, Schema, fields_of
+from plugrl_async.vector.shared.infos import Layout, fields_of
 from plugrl_async.vector.shared.rows import Rows
 
 Extras = dict[int, dict[Any, Any]]
@@ -43,7 +43,7 @@ class Table:
         self.autoresets = mode is not AutoresetMode.DISABLED
         self.tracks_ends = not self.autoresets  # whether anything reads `ended`
         self.extras: Extras = {}
-        self.schemas: dict[Layout, tuple[int, Schema]] = {}  # numbered from 1
+        self.schemas: dict[Layout, tuple[int, Sequence[np.ndarray]]] = {}  # number, columns
         rows.shown[:], rows.slack[0] = 2 * self.everyone, -1
 
     def look(self) -> None:
@@ -52,6 +52,9 @@ class Table:
         self.finished = rows.done.copy() if self.heads is None else rows.done[self.heads]
         if rows.fence:
             rows.fence()
+
+    def unit_of(self, env_id: int) -> int:
+        return env_id if self.heads is None else int(self.heads[env_id])
 
     def running(self) -> np.ndarray:
         return self.pending ^ self.finished
@@ -78,15 +81,11 @@ class Table:
         for column in self.rows.obs:
             column[self.rows.final_row(env_id) if as_final else shown ^ 1] = column[shown]
 
-    def add_schema(
-        self, layout: Layout, allocate: Callable[[int, list[Field]], Sequence[np.ndarray]]
-    ) -> None:
-        """Unless there is one, or no room for one. `allocate` gets its number and columns."""
+    def fields_for(self, layout: Layout) -> list[Field] | None:
+        """The columns of a new schema, unless the layout has one or there is no room for one."""
         fields = fields_of(layout, self.size)
         if layout in self.schemas or fields is None or len(self.schemas) >= _MAX_SCHEMAS:
-            return
-        used = sum(c[0].nbytes for _, schema in self.schemas.values() for c in schema.columns)
+            return None
+        used = sum(c[0].nbytes for _, columns in self.schemas.values() for c in columns)
         wanted = sum(math.prod(shape[1:]) * np.dtype(dtype).itemsize for shape, dtype in fields)
-        if used + wanted <= _MAX_SCHEMA_BYTES:
-            number = len(self.schemas) + 1
-            self.schemas[layout] = number, Schema(layout, allocate(number, fields))
+        return fields if used + wanted <= _MAX_SCHEMA_BYTES else None

@@ -10,12 +10,13 @@ from time import monotonic
 
 import numpy as np
 
+from plugrl_async._base.bell import Bell
 from plugrl_async.errors import NotReady
 from plugrl_async.vector.shared.rows import count
 from plugrl_async.vector.table import Table
 
 TICK = 0.1  # seconds between health checks
-_SHORTEST_TIMER = 0.001  # uvloop runs a shorter one at once, so a wait would spin
+_SHORTEST = 0.001  # uvloop runs a shorter timer at once, so a wait would spin
 
 
 @dataclass(slots=True)
@@ -49,37 +50,30 @@ class Quorum:
 class Waiting(ABC):
     table: Table
 
-    def __init__(self) -> None:
+    def __init__(self, bell: Bell) -> None:
+        """`bell` rings when there is something to absorb."""
         self.failure: BaseException | None = None
-        self._waiters: dict[asyncio.Future[bool], tuple[Quorum, float]] = {}  # with deadlines
-        self._failed: asyncio.Future[bool] | None = None  # while an event loop watches
+        self._bell = bell
+        self._waiters: list[asyncio.Future[None]] = []
         self._watchers = 0
-        self._timer: asyncio.TimerHandle | None = None
-        self._listening: list[int] = []
+        self._timer: asyncio.TimerHandle | None = None  # while an event loop watches
 
     @abstractmethod
-    def _absorb(self, sleep: float | None) -> None:
-        """Sleep on the bells for at most `sleep`, then take in what has arrived.
-
-        With None the bells need not be read, because an event loop will say when one has rung.
-        """
+    def _absorb(self) -> None:
+        """Take in what has arrived."""
 
     @abstractmethod
-    def _bells(self) -> list[int]:
-        """Descriptors that turn readable when there is something to absorb."""
-
     def _expect(self, among: np.ndarray | None, short: int) -> bool:
-        """Ask for a bell after `short` more results. False if they are there already."""
-        return True
+        """Ask for the bell after `short` more results. False if they may be there already."""
 
     def _tick(self) -> float:
         """The longest sleep before the next `_absorb`."""
         return TICK
 
-    def absorb(self, sleep: float | None = 0.0) -> None:
+    def absorb(self) -> None:
         if self.failure is not None:
             raise self.failure
-        self._absorb(sleep)
+        self._absorb()
 
     @contextmanager
     def _fatal(self) -> Iterator[None]:
@@ -97,103 +91,68 @@ class Waiting(ABC):
 
     def ready(self, quorum: Quorum, timeout: float | None = None) -> bool:
         """Wait for the quorum. False if the time ran out."""
-        deadline = None if timeout is None else monotonic() + timeout
+        deadline = inf if timeout is None else monotonic() + timeout
         short = quorum.missing(self.table)
         while True:
-            sleep = self._tick() if short > 0 and self._expect(quorum.among, short) else 0.0
-            self.absorb(sleep if deadline is None else max(0, min(sleep, deadline - monotonic())))
-            if (short := quorum.missing(self.table)) <= 0:
-                return True
-            if deadline is not None and monotonic() >= deadline:
-                return False
+            if short > 0 and self._expect(quorum.among, short):
+                self._bell.wait(max(0.0, min(self._tick(), deadline - monotonic())))
+            self.absorb()
+            if (short := quorum.missing(self.table)) <= 0 or monotonic() >= deadline:
+                return short <= 0
 
     async def ready_async(self, quorum: Quorum, timeout: float | None = None) -> bool:
-        if self._failed is None:
-            with self.watched():
-                return await self.ready_async(quorum, timeout)
-        loop, deadline = self._failed.get_loop(), inf if timeout is None else monotonic() + timeout
-        self._waiters[future := loop.create_future()] = quorum, deadline
-        self._watchers += 1
-        try:
-            self._look(None, due=timeout is not None and timeout <= TICK)
-            met = await future
-        finally:
-            del self._waiters[future]
-            self._leave()
-        if self.failure is not None:
-            raise self.failure
-        return met
+        """Several coroutines may wait at once. One that only polls still yields to the others."""
+        deadline, late = inf if timeout is None else monotonic() + timeout, False
+        while True:
+            self.absorb()
+            if (short := quorum.missing(self.table)) <= 0 or late:
+                return short <= 0
+            if self._expect(None, 1) if self._waiters else self._expect(quorum.among, short):
+                with self.watched():
+                    if (sleep := min(self._tick(), deadline - monotonic())) < TICK:
+                        self._loop.call_later(max(sleep, _SHORTEST * (sleep > 0)), self.look_again)
+                    self._waiters.append(self._loop.create_future())
+                    await self._waiters[-1]
+                late = monotonic() >= deadline
+
+    def look_again(self) -> None:
+        """Tell the coroutines that wait that their quorums, or the envs, may have changed."""
+        while self._waiters:
+            if not (waiter := self._waiters.pop(0)).done():
+                waiter.set_result(None)
 
     @contextmanager
-    def watched(self) -> Iterator[asyncio.Future[bool]]:
+    def watched(self) -> Iterator[asyncio.Future[None]]:
         """Keep checking health in the running event loop. Gives a future that a failure ends."""
-        if self._failed is None:
-            self._failed = asyncio.get_running_loop().create_future()
-            self._look_later(self._failed.get_loop())
+        if not self._watchers:
+            self._loop = asyncio.get_running_loop()
+            self._failed: asyncio.Future[None] = self._loop.create_future()
+            self._loop.add_reader(self._bell.listener.fileno(), self._on_bell)
+            self._timer = self._loop.call_later(TICK, self._on_timer)
         self._watchers += 1
         try:
             yield self._failed
         finally:
-            self._leave()
-
-    def _leave(self) -> None:
-        self._watchers -= 1
-        if not self._watchers:
-            self._stop_watching()
-            self._failed = None
-
-    def look_again(self) -> None:
-        """Tell the coroutines that wait that their quorums, or the pending envs, have changed."""
-        if self._waiters:
-            self._look(None)
-
-    def _look(self, sleep: float | None = 0.0, due: bool = False) -> None:
-        """Absorb, wake the waiters that are satisfied, and ask for a bell for the rest."""
-        assert self._failed is not None
-        try:
-            while True:
-                self.absorb(sleep)
-                short, among = inf, self.table.none
-                for future, (quorum, deadline) in self._waiters.items():
-                    if future.done():
-                        continue
-                    late = sleep is not None and monotonic() >= deadline  # so a poll yields once
-                    if (missing := quorum.missing(self.table)) <= 0 or late:
-                        future.set_result(missing <= 0)
-                    else:
-                        mine = self.table.all if quorum.among is None else quorum.among
-                        short, among = min(short, missing), mine if short is inf else among | mine
-                if short is inf or self._expect(among, int(short)):
-                    break
-        except Exception as error:
-            self.failure = error  # each waiter raises it
-            self._stop_watching()
-            for waiter in (*self._waiters, self._failed):
-                if not waiter.done():
-                    waiter.set_result(False)
-            return
-        loop = self._failed.get_loop()
-        if not self._listening:
-            self._listening = self._bells()
-            for fd in self._listening:
-                loop.add_reader(fd, self._look)
-        if due or self._tick() < TICK:
-            self._look_later(loop)
-
-    def _look_later(self, loop: asyncio.AbstractEventLoop) -> None:
-        """One timer serves the health checks and every deadline."""
-        if self._timer is not None:
-            self._timer.cancel()
-        deadlines = [at for future, (_, at) in self._waiters.items() if not future.done()]
-        delay = min(self._tick(), min(deadlines, default=inf) - monotonic())
-        delay = max(delay, _SHORTEST_TIMER) if delay > 0 else 0
-        self._timer = loop.call_later(delay, self._look, 0.0, True)
-
-    def _bells_will_change(self) -> None:
-        while self._listening and self._failed is not None:
-            self._failed.get_loop().remove_reader(self._listening.pop())
+            self._watchers -= 1
+            if not self._watchers:
+                self._stop_watching()
 
     def _stop_watching(self) -> None:
-        self._bells_will_change()
+        self.look_again()
         if self._timer is not None:
             self._timer.cancel()
+            self._timer = None
+            self._loop.remove_reader(self._bell.listener.fileno())
+
+    def _on_bell(self) -> None:
+        self._bell.wait(0.0)
+        self.look_again()
+
+    def _on_timer(self) -> None:
+        try:
+            self.absorb()
+            self._timer = self._loop.call_later(self._tick(), self._on_timer)
+        except Exception as error:
+            self.failure = error  # each waiter raises it
+            self._failed.set_result(None)
+        self.look_again()

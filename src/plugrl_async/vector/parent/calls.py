@@ -2,11 +2,10 @@
 
 import pickle
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cloudpickle
-import numpy as np
 
 from plugrl_async.errors import ConfigError, EnvError
 from plugrl_async.vector.parent.workers import Workers
@@ -16,24 +15,28 @@ from plugrl_async.vector.waiting import Quorum
 class Call:
     """One call at a time. Late replies to an earlier one have another ticket."""
 
-    def __init__(self, workers: Workers, heads: np.ndarray | None, ticket: int) -> None:
-        self._workers, self._heads, self.ticket = workers, heads, ticket
+    def __init__(self, workers: Workers, unit_of: Callable[[int], int]) -> None:
+        self._workers, self._unit_of, self._ticket = workers, unit_of, 0
         self._replies: dict[int, tuple[bool, bytes] | None] = {}
 
     def post(self, verb: str, name: str, args: Any, kwargs: Any, ids: Sequence[int]) -> Quorum:
-        self._name = name
-        self._units = [(i, i if self._heads is None else int(self._heads[i])) for i in ids]
+        self._name, self._ticket = name, self._ticket + 1
+        self._units = [(i, self._unit_of(i)) for i in ids]
         values, jobs = dict(zip(ids, args, strict=True)) if verb == "set" else {}, {}
         for unit in dict.fromkeys(unit for _, unit in self._units):
             own = [values[i] for i in self._workers.env_ids[unit]] if values else args
-            jobs[unit] = self.ticket, pickled((verb, name, own, kwargs), "arguments")
+            jobs[unit] = self._ticket, pickled((verb, name, own, kwargs), "arguments")
         self._replies = dict.fromkeys(jobs)
         self._workers.post_jobs("call", jobs)
         return Quorum(leave=None, also=lambda: all(self._replies.values()))
 
-    def reply(self, unit: int, worked: bool, value: bytes) -> None:
-        if self._replies.get(unit, True) is None:
+    def reply(self, unit: int, ticket: int, worked: bool, value: bytes) -> None:
+        if ticket == self._ticket and self._replies.get(unit, True) is None:
             self._replies[unit] = worked, value
+
+    def cut(self, unit: int) -> None:
+        why = "It was restarted during the call. Call again."
+        self.reply(unit, self._ticket, False, pickle.dumps(why))
 
     def answers(self) -> list[Any]:
         values = {}

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from plugrl_async._base.processes import Helper
-from plugrl_async.vector.shared.messages import BELL, MAIL, command
+from plugrl_async.vector.shared.messages import MAIL, command
 
 _SENT_WHOLE = 2048  # a socket takes a message of this size all at once, or not at all
 _READ = 1 << 16
@@ -38,7 +38,7 @@ class Handle:
             try:
                 self.commands.send(data)
                 return
-            except OSError:  # full, or dead, which the next `listen` finds out
+            except OSError:  # full, or dead, which the next `lives` finds out
                 pass
         self.backlog.add(self)
         self._unsent.append((memoryview(data), []))
@@ -57,15 +57,16 @@ class Handle:
                     self._unsent.popleft()
             self.backlog.discard(self)
 
-    def listen(self) -> bool:
-        """Swallow bells and keep stack dumps. False once the worker has gone."""
+    def lives(self) -> bool:
+        """Also sends what is unsent, and keeps its stack dumps."""
+        self.push()
         try:
-            data = self.commands.recv(4096)
+            while data := self.commands.recv(_READ):
+                self.dump += data
         except OSError as error:
-            return isinstance(error, BlockingIOError)
-        if data != BELL:
-            self.dump += data.replace(BELL, b"")
-        return len(data) > 0 and (len(data) < 4096 or self.listen())
+            # A child of a dead worker may hold its socket open.
+            return isinstance(error, BlockingIOError) and self.exit_code() is None
+        return False
 
     def read(self, on_mail: Callable[..., None]) -> None:
         """After a Ctrl-C in here, the next call gives `on_mail` some messages a second time."""
@@ -89,7 +90,7 @@ class Handle:
         return None if self.helper is None else self.helper.exit_code(wait)
 
     def last_words(self) -> str:
-        self.listen()
+        self.lives()
         return self.dump.decode(errors="replace").strip()
 
     def end(self, wait: float, strays: Sequence[Any] = ()) -> None:

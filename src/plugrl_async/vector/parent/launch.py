@@ -13,6 +13,7 @@ import cloudpickle
 import gymnasium
 import numpy as np
 
+from plugrl_async._base.bell import Bell
 from plugrl_async._base.memory import Arena
 from plugrl_async._base.processes import Helper, socket_pair
 from plugrl_async._base.system import free_descriptors, tuned
@@ -23,6 +24,7 @@ from plugrl_async.vector.shared.settings import Settings
 from plugrl_async.vector.workers import main
 from plugrl_async.vector.workers.commands import Worker
 from plugrl_async.vector.workers.inbox import Inbox
+from plugrl_async.vector.workers.outbox import Outbox
 
 _DESCRIPTORS_PER_WORKER = 5
 
@@ -46,7 +48,7 @@ class Launcher:
         if settings.own_process and not self._inherited:
             self._factories = _pickle_factories(factories)
             self._specs = _registered_specs()
-        self.arena = Arena.create()
+        self.arena, self.bell = Arena.create(), Bell()
         crowded = settings.own_process and not settings.core_each and context is None and tuned()
         self._template = Template(f"{main.__name__}:preload") if crowded else None
 
@@ -54,18 +56,17 @@ class Launcher:
         (commands, their_commands), (mail, their_mail) = socket_pair(), socket_pair()
         factories = {unit: self._factories[unit] for unit in self.seats[seat]}
         handle = Handle(seat, commands, mail)
+        ends = [their_commands, their_mail, self.bell.ringer.dup()]
         if not self._settings.own_process:
-            ends = (their_commands, their_mail, Arena(os.dup(self.arena.fd)))
-            handle.thread = threading.Thread(
-                target=_run_thread, args=(*ends, self._settings, factories), daemon=True
-            )
+            own = *ends, Arena(os.dup(self.arena.fd)), self._settings, factories
+            handle.thread = threading.Thread(target=_run_thread, args=own, daemon=True)
             handle.thread.start()
             return handle
         path = self.arena.path
         if path is None:
             socket.send_fds(commands, [b"\0"], [self.arena.fd])
         inherited = factories if self._inherited else None
-        start: Any = f"{main.__name__}:main", [their_commands, their_mail], [path, inherited]
+        start: Any = f"{main.__name__}:main", ends, [path, inherited]
         if self._template is None:
             handle.helper = Helper(*start, context=self._context, litter=path)
         else:
@@ -76,13 +77,14 @@ class Launcher:
     def close(self) -> None:
         if self._template is not None:
             self._template.close()
+        self.bell.close()
         self.arena.close()
         self.arena.unlink()
 
 
-def _run_thread(commands: socket.socket, mail: socket.socket, arena: Arena, *rest: Any) -> None:
-    with commands, mail, closing(arena):
-        Worker(Inbox(commands), mail, arena, *rest).run()
+def _run_thread(commands: socket.socket, mail: Any, ringer: Any, arena: Arena, *rest: Any) -> None:
+    with commands, mail, ringer, closing(arena):
+        Worker(Inbox(commands), Outbox(mail, ringer), arena, *rest).run()
 
 
 def _pickle_factories(factories: Sequence[Callable[[], Any]]) -> list[bytes]:

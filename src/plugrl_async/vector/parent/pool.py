@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from plugrl_async._base.interrupts import uninterrupted
-from plugrl_async._base.memory import Field
 from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import ConfigError
 from plugrl_async.vector.parent import startup
@@ -19,7 +18,7 @@ from plugrl_async.vector.parent.calls import Call, pickled
 from plugrl_async.vector.parent.handle import Handle
 from plugrl_async.vector.parent.launch import Launcher
 from plugrl_async.vector.parent.shutdown import close_workers
-from plugrl_async.vector.parent.supervisor import Limits, Supervisor
+from plugrl_async.vector.parent.supervisor import Supervisor
 from plugrl_async.vector.parent.workers import Workers
 from plugrl_async.vector.shared.infos import Layout
 from plugrl_async.vector.shared.messages import COMMAND
@@ -40,25 +39,24 @@ class Pool(Source):
         factories: Sequence[Callable[[], Any]],
         num_workers: int,
         settings: Settings,
-        limits: Limits,
         context: str | None,
         progress: Callable[[int, int], None] | None,
     ) -> None:
-        super().__init__()
+        self._launcher = Launcher(factories, num_workers, settings, context)
+        super().__init__(self._launcher.bell)
         self.mode = settings.mode
         self._regions: dict[Any, tuple[int, list[np.ndarray]]] = {}
         self._check_at = 0.0
-        self._launcher = Launcher(factories, num_workers, settings, context)
-        self._workers = Workers(self._launcher, self._bells_will_change)
+        self._workers = Workers(self._launcher)
         try:
-            found = startup.build_envs(self._workers, limits.start, progress)
+            found = startup.build_envs(self._workers, self._bell, settings, progress)
             startup.check_agreement(found, settings)
-            self._lay_out(found, limits)
+            self._lay_out(found, settings)
         except BaseException:
             self.close(0.5)
             raise
 
-    def _lay_out(self, found: Sequence[Description], limits: Limits) -> None:
+    def _lay_out(self, found: Sequence[Description], settings: Settings) -> None:
         first, arena = found[0], self._launcher.arena
         self.metadata, self.render_mode = first.metadata, first.render_mode
         counts = [unit.block[0] if unit.block else 1 for unit in found]
@@ -69,15 +67,16 @@ class Pool(Source):
         region = arena.reserve(Rows.fields(tree, sum(counts)))
         self.table = Table(tree, Rows(tree, arena.map(region)), self.mode, heads)
         self._workers.share_rows(ranges, first.spaces, region, heads is not None)
-        self._call = Call(self._workers, heads, 0)
-        hooks = lambda fault: self.on_fault(fault), self._cut_call, self._on_mail
-        self._supervisor = Supervisor(self._workers, self.table, limits, *hooks)
-        if limits.revives:
+        self._call = Call(self._workers, self.table.unit_of)
+        hooks = lambda fault: self.on_fault(fault), self._call.cut, self._on_mail
+        self._supervisor = Supervisor(self._workers, self.table, settings, *hooks)
+        if settings.restarts is not None or settings.recycle_episodes or settings.recycle_memory_mb:
+            self.table.tracks_ends |= not self.table.same_step
             self.taps.append(self._supervisor)
 
     def trace(self) -> None:
         """From now on, results carry the earlier steps of their chunks."""
-        self._workers.tell_all("trace")
+        self._workers.tell_all("switch_on", "tracing")
 
     def _post_steps(
         self, mask: np.ndarray, ids: np.ndarray, columns: Columns, horizon: int, leave: int | None
@@ -138,39 +137,30 @@ class Pool(Source):
     def call(self, verb: str, name: str, args: Any, kwargs: Any, ids: Sequence[int]) -> list[Any]:
         self.check_open(name)
         self.settle(self.table.mask_of(list(ids)))
-        self.ready(self._post_call(verb, name, args, kwargs, ids))
+        self.ready(self._call.post(verb, name, args, kwargs, ids))
         return self._call.answers()
 
     async def call_async(self, name: str, ids: Sequence[int]) -> list[Any]:
         await self.ready_async(Quorum(self.table.mask_of(list(ids))))
-        await self.ready_async(self._post_call("call", name, (), {}, ids))
+        await self.ready_async(self._call.post("call", name, (), {}, ids))
         return self._call.answers()
-
-    def _post_call(self, *request: Any) -> Quorum:
-        self._call = Call(self._workers, self.table.heads, self._call.ticket + 1)
-        return self._call.post(*request)
-
-    def _cut_call(self, unit: int) -> None:
-        self._call.reply(unit, False, pickle.dumps("It was restarted during the call. Call again."))
 
     def _expect(self, among: np.ndarray | None, short: int) -> bool:
         table, rows = self.table, self.table.rows
-        finished = count(table.finished)
-        rows.awaited[...] = table.all if among is None else among
-        rows.needed[0] = short + (finished if among is None else count(table.finished & among))
-        rows.slack[0] = count(table.pending) - finished - short
+        awaited = finished = count(table.finished)
+        rows.some_awaited[0] = among is not None
+        if among is not None:
+            rows.awaited[...], awaited = among, count(table.finished & among)
+        rows.needed[0], rows.slack[0] = awaited + short, count(table.pending) - finished - short
         return not rows.enough_done()
 
     def _tick(self) -> float:
         return 0.002 if self._workers.backlog or self._supervisor.tasks else TICK
 
-    def _bells(self) -> list[int]:
-        return list(self._workers.bells)
-
-    def _absorb(self, sleep: float | None) -> None:
+    def _absorb(self) -> None:
         supervisor = self._supervisor
-        if sleep is not None or self._workers.backlog:
-            self._workers.sleep(sleep or 0.0, supervisor.worker_died)
+        for handle in list(self._workers.backlog):
+            handle.push()
         self.table.look()
         if self.table.rows.mail[0]:
             uninterrupted(self._read_mail)
@@ -188,6 +178,7 @@ class Pool(Source):
 
     def _on_mail(self, handle: Handle, *message: Any) -> None:
         """Each case must be safe to repeat."""
+        supervisor = self._supervisor
         match message:
             case "part", env_id, key, value:
                 self._file_part(env_id, key, value)
@@ -195,20 +186,21 @@ class Pool(Source):
                 self.table.repeat_last(env_id, as_final=self.table.same_step)
             case "layout", layout:
                 self._add_schema(layout)
-            case "reply", unit, ticket, worked, value if ticket == self._call.ticket:
-                self._call.reply(unit, worked, value)
+            case "reply", *reply:
+                self._call.reply(*reply)
             case ("renders",):
                 self._workers.rendering.add(handle.seat)
-            case "fault", unit, phase, text:
-                self._supervisor.env_raised(unit, phase, text)
+            case "fault", unit, text:
+                supervisor.tasks[unit] = supervisor.blame(unit, text)
             case "left", unit:
-                self._supervisor.env_left(unit)
+                supervisor.tasks[unit] = supervisor.move(unit)
 
     def _file_part(self, env_id: int, key: Any, data: bytes) -> None:
         try:
             value = pickle.loads(data)
         except Exception:
-            self._supervisor.env_unreadable(env_id, traceback.format_exc(0))
+            unit = self.table.unit_of(env_id)
+            self._supervisor.tasks[unit] = self._supervisor.reject(unit, traceback.format_exc(0))
             return
         if key[0] == "object":
             self.table.rows.obs[key[1]][key[2]] = value
@@ -216,19 +208,14 @@ class Pool(Source):
             self.table.extras.setdefault(env_id, {})[key] = value
 
     def _add_schema(self, layout: Layout) -> None:
-        def allocate(number: int, fields: list[Field]) -> list[np.ndarray]:
-            columns = self._launcher.arena.map(region := self._launcher.arena.reserve(fields))
-            self._workers.tell_all("schema", number, layout, region)
-            return columns
-
+        arena, schemas = self._launcher.arena, self.table.schemas
         with suppress(ConfigError, OSError):  # without the room, such infos go on being pickled
-            self.table.add_schema(layout, allocate)
+            if (fields := self.table.fields_for(layout)) is not None:
+                columns = arena.map(region := arena.reserve(fields))
+                self._workers.tell_all("schema", len(schemas) + 1, layout, region)
+                schemas[layout] = len(schemas) + 1, columns
 
-    def close(self, timeout: float | None = None) -> None:
-        if self.closed:
-            return
-        self.closed = True
-        self._stop_watching()
+    def _close(self, timeout: float | None) -> None:
         table = self.__dict__.get("table")
         try:
             close_workers(self._workers, table and table.rows, timeout)

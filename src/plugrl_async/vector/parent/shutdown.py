@@ -24,10 +24,8 @@ def close_workers(workers: Workers, rows: Rows | None, timeout: float | None) ->
         return monotonic() < (closes.max() + CLOSE_GRACE if len(closes) else began + STEP_GRACE + 1)
 
     def lives(handle: Handle) -> bool:
-        handle.push()
         handle.read(lambda *_: None)  # unread mail must not keep it from closing
-        heard = handle.listen()
-        return heard if handle.helper is None else handle.exit_code() is None
+        return handle.lives()
 
     alive = [handle for handle in handles if lives(handle)]
     try:

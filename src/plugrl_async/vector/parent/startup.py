@@ -7,6 +7,7 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
+from plugrl_async._base.bell import Bell
 from plugrl_async._base.processes import explain_exit
 from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import ConfigError, EnvError, EnvHung, WorkerDied
@@ -18,10 +19,10 @@ from plugrl_async.vector.waiting import TICK
 
 
 def build_envs(
-    workers: Workers, timeout: float | None, progress: Callable[[int, int], None] | None
+    workers: Workers, bell: Bell, settings: Settings, progress: Callable[[int, int], None] | None
 ) -> list[Description]:
     found: dict[int, Description] = {}
-    total = sum(map(len, workers.seats))
+    total, timeout = sum(map(len, workers.seats)), settings.timeouts["start_timeout"]
 
     def on_mail(handle: Handle, name: str, unit: int, value: Any) -> None:
         if name == "unbuilt":
@@ -39,10 +40,9 @@ def build_envs(
     for seat in range(len(workers.seats)):
         workers.start(seat).tell("build")
     while len(found) < total:
-        gone: list[Handle] = []
-        workers.sleep(0.002 if workers.backlog else TICK, gone.append)
+        bell.wait(0.002 if workers.backlog else TICK)
         for handle in workers.handles:
-            died = handle in gone or handle.exit_code() is not None
+            died = not handle.lives()
             handle.read(on_mail)
             unit = next((k for k in workers.seats[handle.seat] if k not in found), None)
             if died:
@@ -66,8 +66,7 @@ def build_envs(
 
 
 def check_agreement(found: Sequence[Description], settings: Settings) -> None:
-    mode = settings.mode
-    first = found[0]
+    mode, first = settings.mode, found[0]
     checked = {id(first.spaces)}
     for unit, other in enumerate(found):
         if (other.block is None) != (first.block is None):
@@ -84,5 +83,7 @@ def check_agreement(found: Sequence[Description], settings: Settings) -> None:
     if first.block is not None:
         if mode is AutoresetMode.DISABLED:
             raise ConfigError("A batched env must reset its own episodes. Turn its autoreset on.")
+        if settings.recycle_episodes or settings.recycle_memory_mb:
+            raise ConfigError("A batched env cannot be recycled: its episodes never end together.")
         if any(Tree(space).opaque for space in first.spaces):
             raise ConfigError("A batched env needs spaces made of arrays. Host its envs singly.")

@@ -3,7 +3,7 @@
 A job is never lost: if its env goes away, the job is posted again to the env's next instance,
 which answers with a restart marker or a reset, whichever is owed.
 
-Noticing a fault only adds a task, and `advance` works on the tasks. One that has to wait for a
+Noticing a fault only adds to `tasks`, and `advance` works on them. One that has to wait for a
 process yields instead, so that the other workers, and any event loop, go on.
 """
 
@@ -11,7 +11,6 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
@@ -25,34 +24,15 @@ from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.parent.handle import Handle
 from plugrl_async.vector.parent.workers import Workers, name_envs
 from plugrl_async.vector.shared.messages import DUMP_SIGNAL
-from plugrl_async.vector.shared.rows import BUILDING, CALLING, CLOSED, CLOSING, RESETTING, STEPPING
+from plugrl_async.vector.shared.rows import DOING, STEPPING
+from plugrl_async.vector.shared.settings import Settings
 from plugrl_async.vector.source import Fault, Tap, Unreadable, fresh_seed
 from plugrl_async.vector.table import Table
 from plugrl_async.vector.workers import handover
 
 Task = Iterator[None]
-_DOING = {
-    STEPPING: ("step()", "step_timeout"),
-    RESETTING: ("reset()", "reset_timeout"),
-    BUILDING: ("its factory", "start_timeout"),
-    **dict.fromkeys((CALLING, CLOSING, CLOSED), ("a call", "reset_timeout")),
-}
 _HEALTHY_STEPS = 100  # these, or one whole episode, clear an env's record of failures
 _WARN_AFTER = 60.0  # seconds, when there is no time limit
-
-
-@dataclass(frozen=True)
-class Limits:
-    step: float | None
-    reset: float | None
-    start: float | None
-    restarts: int | None  # None: a fault raises
-    recycle_episodes: int | None
-    recycle_memory_mb: float | None
-
-    @property
-    def revives(self) -> bool:
-        return self.restarts is not None or bool(self.recycle_episodes or self.recycle_memory_mb)
 
 
 class Supervisor(Tap):
@@ -60,17 +40,15 @@ class Supervisor(Tap):
         self,
         workers: Workers,
         table: Table,
-        limits: Limits,
+        settings: Settings,
         on_fault: Callable[[Fault], None],
         on_revived: Callable[[int], None],
         on_mail: Callable[..., None],
     ) -> None:
         self.tasks: dict[Any, Task] = {}  # at most one for a unit, and one for a worker
-        self._workers, self._table, self._rows, self._limits = workers, table, table.rows, limits
+        self._workers, self._table, self._rows, self._limits = workers, table, table.rows, settings
         self._on_fault, self._on_revived, self._on_mail = on_fault, on_revived, on_mail
-        table.tracks_ends |= limits.revives and not table.same_step
-        by_phase = (limits.step, limits.reset, limits.start, limits.reset, None, None)
-        self._allowed = np.array([limit or np.inf for limit in by_phase])
+        self._allowed = np.array([settings.timeouts.get(option) or np.inf for _, option in DOING])
         self._resets: dict[int, bytes] = {}  # the argument of each unit's pending reset job
         self._seeds: dict[int, tuple[int | None, int]] = {}  # each unit's seed, and rebuilds since
         self._strikes: dict[int, list[int]] = {}  # unit -> [failures in a row, good steps since]
@@ -107,25 +85,12 @@ class Supervisor(Tap):
             if self.tasks.get(key) is task and next(task, True):
                 self.tasks.pop(key, None)
 
-    def env_raised(self, unit: int, phase: int, text: str) -> None:
-        self.tasks[unit] = self._blame(unit, f"raised in {_DOING[phase][0]}:\n{text}")
-
-    def env_unreadable(self, env_id: int, text: str) -> None:
-        unit = env_id if self._table.heads is None else int(self._table.heads[env_id])
-        self.tasks[unit] = self._reject(unit, text)
-
-    def env_left(self, unit: int) -> None:
-        self.tasks[unit] = self._move(unit)
-
-    def worker_died(self, handle: Handle) -> None:
-        self.tasks.setdefault(handle, self._after_death(handle))
-
     def check(self, now: float) -> None:
         for handle in self._workers.handles:
-            if handle.exit_code() is not None:
-                self.worker_died(handle)  # a child of its own may hold its socket open
+            if not handle.lives():
+                self.tasks.setdefault(handle, self._after_death(handle))
         self._check_envs(now)
-        if self._limits.step or self._limits.start:
+        if any(self._limits.timeouts.values()):
             self._check_silence(now)
         if self._limits.recycle_memory_mb and now >= self._weigh_at:
             self._weigh_at = now + 0.5
@@ -143,7 +108,7 @@ class Supervisor(Tap):
         # Seen twice, so that a run that was suspended and resumed is not taken for hung.
         before, self._suspects = self._suspects, {i: since[i] for i in slow.nonzero()[0].tolist()}
         for i, began in self._suspects.items():
-            doing, option = _DOING[phases[i]]
+            doing, option = DOING[phases[i]]
             if before.get(i) == began and now - began > allowed[i]:
                 name = name_envs(self._workers.env_ids[i])
                 what = f"{name} has been in {doing} for more than {allowed[i]:g} s"
@@ -157,11 +122,11 @@ class Supervisor(Tap):
         away, self._checked_at = now - self._checked_at > 1.0, now  # busy elsewhere, or suspended
         running, rows = self._table.running(), self._rows
         for handle in self._workers.handles:
-            span, limit = handle.span, self._limits.step if handle.ready else self._limits.start
+            option = "step_timeout" if handle.ready else "start_timeout"
+            span, limit = handle.span, self._limits.timeouts[option]
             if away or not running[span].any() or rows.since[span].any():
                 handle.heard_at = now
             elif limit and now - max(handle.heard_at, rows.finished_at[span].max()) > limit:
-                option = "step_timeout" if handle.ready else "start_timeout"
                 what = f"Worker {handle.seat} has not started its jobs in {limit:g} s"
                 if running[units := self._workers.units_of(handle)].any():  # not its successor's
                     self._hung(handle, what, option, units)
@@ -173,14 +138,14 @@ class Supervisor(Tap):
     def _recycle(self, handle: Handle, why: str) -> None:
         self.tasks.setdefault(("recycle", handle), self._drain(handle, why))
 
-    def _blame(self, unit: int, what: str) -> Task:
+    def blame(self, unit: int, what: str) -> Task:
         ids, owner = self._workers.ids_of([unit]), self._workers.owners[unit]
         if owner not in self.tasks:  # else it is ending, and our dump signal may be the cause
             self._judge("exception", EnvError(f"{name_envs(ids)} {what}".strip(), ids), [unit])
             self._revive(unit, owner)
         yield from ()
 
-    def _reject(self, unit: int, text: str) -> Task:
+    def reject(self, unit: int, text: str) -> Task:
         """Take a result back, once its worker has let go of the rows."""
         while not self._table.finished[unit]:
             yield
@@ -190,9 +155,9 @@ class Supervisor(Tap):
             raise Unreadable(f"{name_envs(ids)} {what}".strip(), tuple(ids))
         self._rows.flags[:, ids] = False
         self._table.finished = self._table.finished & ~self._table.mask_of(ids)
-        yield from self._blame(unit, what)
+        yield from self.blame(unit, what)
 
-    def _move(self, unit: int) -> Task:
+    def move(self, unit: int) -> Task:
         old = self._workers.owners[unit]
         if self._holds_ending(unit):
             self._moved.add(unit)
@@ -209,13 +174,12 @@ class Supervisor(Tap):
             message = f"Recycling worker {handle.seat} {why}. Its envs move as their episodes end."
             logger.info(message)
             self._on_fault(Fault("recycle", self._workers.ids_of(units), message))
-            handle.tell("drain")
+            handle.tell("switch_on", "draining")
             self._workers.start(handle.seat)
         yield from ()
 
     def _after_death(self, handle: Handle) -> Task:
         workers, rows = self._workers, self._rows
-        workers.mute(handle)
         yield from _until(lambda: handle.exit_code() is not None, 1.0)
         if not (units := workers.units_of(handle)) and handle.draining:
             workers.remove(handle)
@@ -223,7 +187,7 @@ class Supervisor(Tap):
         busy = [unit for unit in units if rows.since[unit]]
         # Without units it is a successor that no env has reached yet.
         units = units or [unit for unit in workers.owners if unit in range(rows.size)[handle.span]]
-        during = ", ".join(f"env {i} was in {_DOING[rows.phase[i]][0]}" for i in busy)
+        during = ", ".join(f"env {i} was in {DOING[rows.phase[i]][0]}" for i in busy)
         code, name = handle.exit_code(), name_envs(workers.ids_of(units)).lower()
         cure = "If nobody sent that, memory ran out: use fewer envs or raise the limit."
         error = WorkerDied(
@@ -235,7 +199,6 @@ class Supervisor(Tap):
         yield from self._replace(handle, "death", error, busy or units)
 
     def _after_hang(self, handle: Handle, what: str, units: list[int]) -> Task:
-        self._workers.mute(handle)
         if handle.ready:
             yield from dump_stacks(handle)
         error = EnvHung(f"{what}\n{handle.last_words()}".strip(), self._workers.ids_of(units))

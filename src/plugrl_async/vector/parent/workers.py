@@ -1,11 +1,10 @@
 """The live workers: which one hosts each env, and how to reach them all."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from plugrl_async._base.polling import poller
 from plugrl_async.vector.parent.handle import Handle
 from plugrl_async.vector.parent.launch import Launcher
 from plugrl_async.vector.shared.messages import command
@@ -14,17 +13,15 @@ from plugrl_async.vector.shared.messages import command
 class Workers:
     """A unit is what one factory makes: an env, or a block. Its first env id stands for it."""
 
-    def __init__(self, launcher: Launcher, bells_will_change: Callable[[], None]) -> None:
+    def __init__(self, launcher: Launcher) -> None:
         self.seats = launcher.seats
         self.handles: list[Handle] = []
         self.current: dict[int, Handle] = {}  # by seat; a recycled worker's successor
-        self.bells: dict[int, Handle] = {}
         self.backlog: set[Handle] = set()
         self.owners: dict[int, Handle] = {}  # by unit
         self.env_ids: dict[int, range] = {}  # by unit
         self.rendering: set[int] = set()  # seats
-        self._launcher, self._bells_will_change = launcher, bells_will_change
-        self._ranges: Sequence[range] = ()  # by factory
+        self._launcher = launcher
         self._rows: tuple[Any, ...] = ()
         self._standing: list[bytes] = []  # what a new worker must be told
 
@@ -33,45 +30,27 @@ class Workers:
         handle.backlog = self.backlog
         self.backlog.add(handle)
         self.handles = [*self.handles, handle]
-        self._listen_to({**self.bells, handle.commands.fileno(): handle})
         if self._rows:  # it builds each env when that env's first job comes
             self._brief(handle)
         return handle
 
     def share_rows(self, ranges: Sequence[range], *rows: Any) -> None:
-        self._ranges, self._rows = ranges, rows
-        self.env_ids = {ids.start: ids for ids in ranges}
+        self._rows, self.env_ids = rows, {ids.start: ids for ids in ranges}
         for handle in self.handles:
             self._brief(handle)
             self.owners |= {ranges[k].start: handle for k in self.seats[handle.seat]}
 
     def _brief(self, handle: Handle) -> None:
-        seat, ranges = self.seats[handle.seat], self._ranges
+        seat, ranges = self.seats[handle.seat], list(self.env_ids.values())
         handle.span = slice(ranges[seat[0]].start, ranges[seat[-1]].stop)
         units = {k: ranges[k] for k in seat}
         handle.tell("rows", *self._rows, units, handle.seat in self.rendering)
         for message in self._standing:
             handle.post(message)
 
-    def mute(self, handle: Handle) -> None:
-        """Stop sleeping on a worker that is ending, whose bell would never be quiet."""
-        self._listen_to({fd: other for fd, other in self.bells.items() if other is not handle})
-
     def remove(self, handle: Handle) -> None:
         self.handles = [other for other in self.handles if other is not handle]
         handle.end(0.0)
-
-    def _listen_to(self, bells: dict[int, Handle]) -> None:
-        self._bells_will_change()
-        self.bells, self._poll = bells, poller(bells)
-
-    def sleep(self, seconds: float, on_gone: Callable[[Handle], None]) -> None:
-        """Until a bell rings."""
-        for handle in list(self.backlog) if self.backlog else ():
-            handle.push()
-        for fd, _ in self._poll(seconds * 1000):
-            if not self.bells[fd].listen():
-                on_gone(self.bells[fd])
 
     def tell_all(self, *message: Any) -> None:
         """Also those that start later."""

@@ -88,24 +88,21 @@ def split(infos: Mapping[str, Any], position: int) -> dict[str, Any]:
     return info
 
 
-def join(size: int, parts: Sequence[tuple[slice, Mapping[str, Any]]]) -> dict[str, Any]:
-    """Put the batched infos of blocks, each at its rows, into one batch."""
-    joined: dict[str, Any] = {}
-    for key in dict.fromkeys(k for _, infos in parts for k in infos if not _is_mask(k, infos)):
-        having = [(at, infos) for at, infos in parts if key in infos]
-        if all(isinstance(infos[key], Mapping) for _, infos in having):
-            joined[key] = join(size, [(at, infos[key]) for at, infos in having])
+def widen(infos: Mapping[str, Any], rows: slice, size: int) -> dict[str, Any]:
+    """A block's batched infos, at its rows of a larger batch."""
+    wide: dict[str, Any] = {}
+    for key, column in infos.items():
+        if isinstance(column, Mapping):
+            wide[key] = widen(column, rows, size)
         else:
-            arrays = [np.asarray(infos[key]) for _, infos in having]
-            dtype = np.result_type(*arrays)
-            shape = (size, *arrays[0].shape[1:])
-            joined[key] = np.empty(shape, dtype) if dtype.hasobject else np.zeros(shape, dtype)
-            for (at, _), array in zip(having, arrays, strict=True):
-                joined[key][at] = array
-        joined[f"_{key}"] = mask = np.zeros(size, bool)
-        for at, infos in having:
-            mask[at] = infos.get(f"_{key}", True)
-    return joined
+            array = np.asarray(column)
+            blank = None if array.dtype.hasobject else np.zeros((), array.dtype)
+            wide[key] = np.full((size, *array.shape[1:]), blank, array.dtype)
+            wide[key][rows] = array
+        if f"_{key}" not in infos and not _is_mask(key, infos):
+            wide[f"_{key}"] = mask = np.zeros(size, bool)
+            mask[rows] = True
+    return wide
 
 
 def _is_mask(key: Any, infos: Mapping[str, Any]) -> bool:

@@ -4,7 +4,7 @@ A layout is the shape of an info: its keys, nesting, types and array shapes. A s
 infos of one layout. Its record `i` is env `i`'s info, `n + i` its final info, and `2n` is blank.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -48,37 +48,26 @@ def fields_of(layout: Layout, size: int) -> list[Field] | None:
     return fields
 
 
-class Schema:
-    def __init__(self, layout: Layout, columns: Sequence[np.ndarray]) -> None:
-        self.layout, self.columns = layout, columns
-
-    def one(self, record: int) -> dict[str, Any]:
-        """The info as the env returned it."""
-        return _one(self.layout, iter(self.columns), record)
-
-    def batch(self, records: np.ndarray, mask: np.ndarray) -> dict[str, Any]:
-        """Gymnasium's batched form, with a row per record. Those outside `mask` are the blank."""
-        return _batch(self.layout, iter(self.columns), records, mask)
-
-
-def _one(layout: Layout, columns: Iterator[np.ndarray], record: int) -> dict[str, Any]:
+def read_one(layout: Layout, columns: Iterator[np.ndarray], record: int) -> dict[str, Any]:
+    """The info as the env returned it."""
     info: dict[str, Any] = {}
     for key, kind, detail in layout:
         if kind is dict:
-            info[key] = _one(detail, columns, record)
+            info[key] = read_one(detail, columns, record)
         else:
             column = next(columns)
             info[key] = column[record, ...].copy() if detail else kind(column[record])
     return info
 
 
-def _batch(
+def read_batch(
     layout: Layout, columns: Iterator[np.ndarray], records: np.ndarray, mask: np.ndarray
 ) -> dict[str, Any]:
+    """Gymnasium's batched form, with a row per record. Those outside `mask` are the blank."""
     infos: dict[str, Any] = {}
     for key, kind, detail in layout:
         if kind is dict:
-            infos[key] = _batch(detail, columns, records, mask)
+            infos[key] = read_batch(detail, columns, records, mask)
         else:
             infos[key] = values = next(columns).take(records, 0)
             if kind is np.bool_:  # Gymnasium batches these as objects

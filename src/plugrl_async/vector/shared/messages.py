@@ -1,6 +1,6 @@
 """What travels on the two private sockets between the parent and each of its own workers.
 
-Commands go down the first socket. Up it come only bells, which wake the parent, and stack dumps.
+Commands go down the first socket. Up it come only stack dumps.
 The second carries the worker's mail: whatever has no place in the shared rows.
 """
 
@@ -18,7 +18,6 @@ A command with the ticket of the one before is a repeat, and is ignored. Without
 payload is a pickle. With one it is a step: a byte for each env of the worker, or nothing for all.
 """
 MAIL = struct.Struct("=Q")  # the size of the pickle that follows
-BELL = b"\0"
 DUMP_SIGNAL = getattr(signal, "SIGUSR2", None)
 
 
@@ -27,13 +26,8 @@ def command(*message: Any, ticket: int = 0) -> bytes:
     return COMMAND.pack(len(payload), ticket, 0, 0) + payload
 
 
-def mail(*message: Any) -> bytes:
-    """An env's own objects go through `dumps` first, so that the parent can tell whose fail."""
-    payload = pickle.dumps(message, 5)
-    return MAIL.pack(len(payload)) + payload
-
-
 def dumps(value: Any) -> bytes:
+    """For an env's own objects, inside mail, so that the parent can tell whose fail to load."""
     try:
         return pickle.dumps(value, 5)
     except Exception:  # a lambda, or a class that came from the parent's __main__

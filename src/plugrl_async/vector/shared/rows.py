@@ -21,6 +21,13 @@ from plugrl_async._base.spaces import OBJECT, Tree
 from plugrl_async._base.system import tuned
 
 STEPPING, RESETTING, BUILDING, CALLING, CLOSING, CLOSED = range(6)
+DOING = (  # in each of these phases, with the argument that limits its time
+    ("step()", "step_timeout"),
+    ("reset()", "reset_timeout"),
+    ("its factory", "start_timeout"),
+    ("a call", "reset_timeout"),
+    *[("close()", "close(timeout=...)")] * 2,
+)
 
 
 def count(mask: np.ndarray) -> int:
@@ -50,7 +57,7 @@ class Rows:
             *(((size,), dtype) for dtype in ("f8", "i4", "f8", "f8", "f8", "u1", "i8", "?")),
             ((2 * size,), "u1"),
             ((5, size), "?"),
-            *[((1,), "i8")] * 4,
+            *[((1,), "i8")] * 5,
             *(((3 * size, *x.shape), x.dtype.str) for x in tree.leaves if not x.opaque),
         ]
 
@@ -71,6 +78,7 @@ class Rows:
         # worker has more than `slack` jobs left. Both are hints: a missed bell costs one tick.
         self.needed: Any = take().data
         self.slack: Any = take().data
+        self.some_awaited: Any = take().data  # if not, all are
         self.mail: Any = take().data  # set once a worker has sent a message
         self.closing: Any = take().data  # tells the workers to drop their queues
         self.size = len(self.reward)
@@ -84,4 +92,5 @@ class Rows:
         return 2 * self.size + env_id
 
     def enough_done(self) -> bool:
-        return count(self.done & self.awaited) >= self.needed[0]
+        done = self.done & self.awaited if self.some_awaited[0] else self.done
+        return done.tobytes().count(1) >= self.needed[0]

@@ -1,4 +1,4 @@
-"""What the parent tells every worker about the run, and what a worker tells it about each env."""
+"""The settings of a run, which the parent tells every worker, and what it hears of each env."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +15,10 @@ class Settings:
     own_process: bool
     core_each: bool  # every worker is a process with a core to itself
     same_spaces: bool  # False lets the bounds of the observation spaces differ
+    timeouts: dict[str, float | None]  # by the name of the argument
+    restarts: int | None  # None: a fault raises
+    recycle_episodes: int | None
+    recycle_memory_mb: float | None
 
 
 @dataclass

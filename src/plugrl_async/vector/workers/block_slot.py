@@ -4,21 +4,17 @@ A block resets its own episodes, so its autoreset mode must be the engine's.
 """
 
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from plugrl_async.vector.shared import batching
 from plugrl_async.vector.workers.inspection import is_sb3_style
-from plugrl_async.vector.workers.slot import Context, Slot
+from plugrl_async.vector.workers.slot import Slot
 
 
 class BlockSlot(Slot):
-    def __init__(self, context: Context, first: int, count: int, build: Callable[[], Any]) -> None:
-        super().__init__(context, first, count, build)
-        self._span = slice(first, first + count)
-
     def step(self, action: Any) -> bool:
         if self._detour:
             return self._instead_of_step()

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import socket
 import sys
 import threading
 import traceback
@@ -18,7 +17,7 @@ from plugrl_async._base.memory import Arena, Region
 from plugrl_async._base.spaces import Tree
 from plugrl_async.vector.shared.infos import Layout
 from plugrl_async.vector.shared.messages import dumps
-from plugrl_async.vector.shared.rows import CLOSED, CLOSING, Rows
+from plugrl_async.vector.shared.rows import CLOSED, CLOSING, DOING, Rows
 from plugrl_async.vector.shared.settings import Settings
 from plugrl_async.vector.workers.block_slot import BlockSlot
 from plugrl_async.vector.workers.env_slot import EnvSlot
@@ -36,13 +35,13 @@ class Worker:
     def __init__(
         self,
         inbox: Inbox,
-        mail: socket.socket,
+        outbox: Outbox,
         arena: Arena,
         settings: Settings,
         factories: Mapping[int, Callable[[], Any]],
     ) -> None:
         """`factories` has one per unit: an env or a block."""
-        self._inbox, self._outbox = inbox, Outbox(inbox.socket, mail)
+        self._inbox, self._outbox = inbox, outbox
         inbox.has_core = settings.core_each
         self._arena, self._settings, self._factories = arena, settings, factories
         self._built: dict[int, Any] = {}  # by unit, until they have slots
@@ -105,7 +104,7 @@ class Worker:
         handover = wanted and len(units) > 1 and not renders
         self._jobs = JobRunner(self, rows, self._span, outbox.ring, handover)
         infos = InfoWriter(rows, outbox)
-        self._context = Context(settings, spaces, tree, rows, outbox, infos, self._inspect)
+        self._context = Context(settings, spaces, tree, rows, outbox, infos, self.inspect)
         for unit, ids in units.items():
             kind = BlockSlot if blocks else EnvSlot
             slot = kind(self._context, ids.start, len(ids), self._factories[unit])
@@ -117,22 +116,22 @@ class Worker:
         self._joint = JointSteps(self._context, self._jobs, self._slots)
         outbox.urgent("ready")
 
-    def _inspect(self, *envs: Any) -> None:
+    def inspect(self, *envs: Any) -> None:
+        """Turn hand-over off if one of these envs renders, or without any, one of ours."""
+        envs = envs or tuple(slot.env for slot in self._slots.values())
         if self._jobs.handover and self._settings.handover is None and renders(envs):
             self._jobs.handover = False
             self._outbox.send("renders")
 
-    def inspect_all(self) -> None:
-        self._inspect(*(slot.env for slot in self._slots.values()))
-
     def _on_step(self, columns: list[np.ndarray], horizon: int, chosen: bytearray) -> None:
-        start, slots, joint = self._span.start, self._slots, None
+        start, slots, context, joint = self._span.start, self._slots, self._context, None
         ids: Any = compress(range(start, self._span.stop), chosen) if chosen else slots
         if chosen or self._settings.skip:
             ids = self._in_turn(ids)
-        if self._blocks or self._context.untried or self._context.draining:
+        traced = context.tracing and horizon > 1
+        if self._blocks or context.untried or context.draining:
             ids = [i for i in ids if i in slots and slots[i].hosted]
-        elif self._context.joint_stepper and not (self._jobs.handover or self._traces(horizon)):
+        elif context.joint_stepper and not (self._jobs.handover or traced):
             joint, ids = self._joint.split(ids, columns[0][: horizon or 1])
         if ids:
             self._enqueue_steps(ids, columns, horizon)
@@ -156,9 +155,6 @@ class Worker:
             chunk = own[0] if tree.bare else [tree.nest(leaves) for leaves in zip(*own)]
             jobs.append((i, slots[i].chunk, chunk) if horizon else (i, slots[i].step, chunk[0]))
         self._enqueue(jobs)
-
-    def _traces(self, horizon: int) -> bool:
-        return horizon > 1 and self._context.tracing
 
     def _on_jobs(self, method: str, arguments: dict[int, Any]) -> None:
         ids = self._in_turn(arguments) if method == "pickled_chunk" else arguments
@@ -185,15 +181,12 @@ class Worker:
     def _on_adopt(self, first: int, seed: int, ended: np.ndarray) -> None:
         self._slots[first].adopt(seed, ended)
 
-    def _on_trace(self) -> None:
-        self._context.tracing = True
-
-    def _on_drain(self) -> None:
-        self._context.draining = True
+    def _on_switch_on(self, name: str) -> None:
+        setattr(self._context, name, True)
 
     def report_fault(self, env_id: int) -> None:
-        phase = int(self._rows.phase[env_id])
-        self._slots[env_id].give_up("fault", phase, traceback.format_exc())
+        doing = DOING[self._rows.phase[env_id]][0]
+        self._slots[env_id].give_up("fault", f"raised in {doing}:\n{traceback.format_exc()}")
 
     def _on_close(self, grace: float) -> None:
         self._close_by = monotonic() + grace
@@ -215,4 +208,4 @@ class Worker:
                 with suppress(Exception):
                     stream.flush()
             os._exit(0)  # without waiting for a thread that a straggler still holds
-        self._outbox.hang_up()
+        self._inbox.hang_up()

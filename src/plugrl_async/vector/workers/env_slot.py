@@ -45,9 +45,7 @@ class EnvSlot(Slot):
         if self._detour:
             return self._instead_of_step()
         i = self.first
-        row = self._shown[i] ^ 1
-        if self._aim is not None:
-            self._aim(self._nested[row])
+        row = self._shown[i] ^ 1 if self._aim is None else self._aimed_row()
         obs, reward, terminated, truncated, info = self.env.step(action)
         try:
             self._reward[i] = reward
@@ -63,10 +61,8 @@ class EnvSlot(Slot):
         if self._detour:
             return self._instead_of_step()
         i, total, context = self.first, 0.0, self.context
-        row = self._shown[i] ^ 1
         for steps, action in enumerate(actions, 1):
-            if self._aim is not None:
-                self._aim(self._nested[row])
+            row = self._aimed_row()
             obs, reward, terminated, truncated, info = self.env.step(action)
             total += _number(reward)
             if terminated or truncated or steps == len(actions):
@@ -98,10 +94,7 @@ class EnvSlot(Slot):
 
     def reopen(self, seed: int | None = None, options: Any = None) -> bool:
         """Begin an episode. As a job, it follows a last step that another instance recorded."""
-        seed = self._begin_reset(seed)
-        row = self._shown[self.first] ^ 1
-        if self._aim is not None:
-            self._aim(self._nested[row])
+        seed, row = self._begin_reset(seed), self._aimed_row()
         # Only what was given, for native envs whose reset lacks one keyword or the other.
         given: dict[str, Any] = {} if seed is None else {"seed": seed}
         if options is not None:
@@ -143,6 +136,13 @@ class EnvSlot(Slot):
         rows.restarted[i] = rows.truncated[i] = True
         self.context.outbox.send("marker", i)
         return True
+
+    def _aimed_row(self) -> int:
+        """The row for the next observation. An env that can write into it is told where it is."""
+        row = self._shown[self.first] ^ 1
+        if self._aim is not None:
+            self._aim(self._nested[row])
+        return row
 
     def _leaves(self) -> bool:
         """Give the env up to the successor, unless this thread is not the one to close it."""

@@ -14,7 +14,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from plugrl_async._base.alarm import make_alarm
 from plugrl_async.vector.shared.rows import CALLING, Rows
 
 Job = tuple[int, Callable[[Any], bool], Any]
@@ -26,15 +25,15 @@ _FIRST_PATIENCE = 0.5  # before any step has been timed
 _MIN_PATIENCE = 0.003
 _ALERT_FOR = 5.0  # seconds after a straggler, in which the two values below hold instead
 _ALERT_OVERRUN, _ALERT_PATIENCE = 1.5, 0.0003
-_MIN_SLACK = 0.0008  # between settings of the alarm, each of which can cost 20 µs in a VM
-_SELDOM = 0.02
+_SHORT_PAUSE, _LONG_PAUSE = 0.001, 0.01  # between looks at the running job
+_LEARN_EVERY = 0.1
 _INSTANT = 1e-7
 
 
 class Owner(Protocol):
     def read_command(self) -> None: ...
     def report_fault(self, env_id: int) -> None: ...
-    def inspect_all(self) -> None: ...
+    def inspect(self) -> None: ...
 
 
 class _Thread:
@@ -59,7 +58,7 @@ class JobRunner:
         self._closed = False
         self._usual = self._alert_until = self._learn_at = 0.0
         self._patience = _FIRST_PATIENCE
-        self._alarm = make_alarm()
+        self._busy = threading.Event()  # while it is clear, the watcher sleeps for good
         if handover:
             threading.Thread(target=self._watch, daemon=True).start()
 
@@ -75,6 +74,8 @@ class JobRunner:
                 my_turn = self._turn is me
                 me.working = bool(jobs) and (my_turn or jobs is self.main_only)
             if me.working:
+                if not self._busy.is_set():
+                    self._busy.set()
                 self._work(me, jobs)
             elif my_turn:
                 self._owner.read_command()
@@ -86,7 +87,7 @@ class JobRunner:
         """Wait for the jobs that run. Returns the envs that are left, and if main has one."""
         self._closed = True
         self._drop_jobs()
-        self._alarm.arm(0)
+        self._busy.set()
         for thread in self._threads:
             thread.wake.put(None)
         while (busy := [t for t in self._threads if t.working]) and monotonic() < deadline:
@@ -96,11 +97,13 @@ class JobRunner:
     def _work(self, me: _Thread, jobs: deque[Job]) -> None:
         since, seconds, finished_at, done = self._cells
         rows, pop, any_turn = self._rows, jobs.popleft, jobs is self.main_only
-        fence, slack = rows.fence, rows.slack
-        now = began = chores_at = monotonic()
+        fence, slack, closing = rows.fence, rows.slack, rows.closing
+        now = began = monotonic()
         while jobs and (self._turn is me or any_turn):
-            if now >= chores_at:
-                chores_at = self._chores(now)
+            if closing[0]:
+                self._drop_jobs()
+            if self.handover and not self._usual and self._learn(now):
+                self._owner.inspect()  # an env may make its GL context in its first step
             try:
                 i, method, argument = pop()
             except IndexError:
@@ -137,56 +140,54 @@ class JobRunner:
             rows.slack[0] = -1
             self._ring()
 
-    def _chores(self, now: float) -> float:
-        """What need not be done before every job. Returns when it is due again."""
-        if self._rows.closing[0]:
-            self._drop_jobs()
-        if not self.handover:
-            return now + _SELDOM
-        if now >= self._learn_at:
-            self._learn(now)
-        slack = max(_MIN_SLACK, self._patience / 2)
-        self._alarm.arm(self._patience + slack)
-        return now + slack if self._usual else now
-
-    def _learn(self, now: float) -> None:
+    def _learn(self, now: float) -> float:
         """The usual step is the median of each env's latest, which stragglers do not move."""
         steps, seconds = self._rows.steps[self._span].tolist(), self._rows.seconds[self._span]
         if times := sorted([t / n for t, n in zip(seconds.tolist(), steps) if t and n]):
-            if not self._usual:
-                self._owner.inspect_all()  # an env may make its GL context in its first step
-            self._usual, self._learn_at = times[(len(times) - 1) // 2], now + 5 * _SELDOM
+            self._usual, self._learn_at = times[(len(times) - 1) // 2], now + _LEARN_EVERY
             self._patience = max(_MIN_PATIENCE, _OVERRUN * self._usual)
             if now < self._alert_until:
                 self._patience = max(_ALERT_PATIENCE, _ALERT_OVERRUN * self._usual)
+        return self._usual
 
     def _drop_jobs(self) -> None:
         self.queue.clear()
         self.main_only.clear()
 
     def _watch(self) -> None:
-        while not self._closed:
-            self._alarm.wait()
+        """Look at the running job now and then.
+
+        Beside envs that hold the GIL, a look comes late, because it waits for that. This costs
+        nothing, and ends the moment an env blocks. Looks that come on time must be rarer.
+        """
+        due = 0.0
+        while not self._closed and self._busy.wait():
             with self._lock:
-                i, now = self._turn.env_id, monotonic()
-                if not (self.handover and self._turn.working) or self._rows.phase[i] == CALLING:
-                    continue  # a call sets no `done`, so the env's next job may be queued already
-                if (left := (self._rows.since[i] or now) + self._patience - now) > 0:
-                    self._alarm.arm(left)
-                elif not self._closed:
-                    self._hand_over()
+                i, now, left = self._turn.env_id, monotonic(), self._patience
+                if self._closed or not self.handover:
+                    return
+                if self._usual and now >= self._learn_at:
+                    self._learn(now)
+                if not self._turn.working:
+                    self._busy.clear()
+                # A call sets no `done`, so the env's next job may be queued already.
+                elif (began := self._rows.since[i]) and self._rows.phase[i] != CALLING:
+                    if began + left > now:
+                        left += began - now
+                    else:
+                        self._hand_over()
+            shortest = 0.0 if now > due + _ALERT_PATIENCE else _SHORT_PAUSE
+            due = now + min(max(left, shortest), _LONG_PAUSE)
+            sleep(due - now)
 
     def _hand_over(self) -> None:
         spare = next((thread for thread in self._threads if not thread.working), None)
         if spare is None and len(self._threads) < MAX_THREADS:
             self._threads.append(spare := _Thread())
             threading.Thread(target=self.serve, args=(spare,), daemon=True).start()
-        if spare is None:
-            self._alarm.arm(_SELDOM)
-            return
-        if not self._usual:  # perhaps every step takes this long
-            self._patience *= 2
-        self._give_turn(spare)
+        if spare is not None:
+            self._patience *= 1 if self._usual else 2  # perhaps every step takes this long
+            self._give_turn(spare)
 
     def _give_turn(self, thread: _Thread) -> None:
         self._turn = thread

@@ -21,13 +21,6 @@ def is_sb3_style(env: Any) -> bool:
     return hasattr(env, "step_wait") and not hasattr(env, "single_action_space")
 
 
-def _block_size(env: Any) -> int | None:
-    """The number of rows of a batched env; None for a single env."""
-    if hasattr(env, "num_envs") and (hasattr(env, "single_action_space") or is_sb3_style(env)):
-        return int(env.num_envs)
-    return len(env) if hasattr(env, "all_env_ids") else None  # EnvPool
-
-
 def _block_mode(env: Any) -> AutoresetMode:
     if is_sb3_style(env):
         return AutoresetMode.SAME_STEP
@@ -42,8 +35,10 @@ def describe(env: Any) -> Description:
             f"The factory returned a {type(env).__name__} without {', '.join(missing)}. "
             f"An env needs {', '.join(needed)}."
         )
-    size = _block_size(env)
-    prefix = "single_" if size and hasattr(env, "single_action_space") else ""
+    prefix = "single_" if hasattr(env, "num_envs") and hasattr(env, "single_action_space") else ""
+    size = len(env) if hasattr(env, "all_env_ids") and not prefix else 0  # EnvPool
+    if hasattr(env, "num_envs") and (prefix or is_sb3_style(env)):
+        size = int(env.num_envs)
     return Description(
         spaces=(_space(env, f"{prefix}observation_space"), _space(env, f"{prefix}action_space")),
         block=(size, _block_mode(env)) if size else None,

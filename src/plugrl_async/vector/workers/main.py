@@ -27,7 +27,7 @@ _THREAD_LIMITS = (
 
 
 def main(
-    commands: socket.socket, mail: socket.socket, arena_path: str | None, inherited: Any
+    commands: socket.socket, mail: Any, ringer: Any, arena_path: str | None, inherited: Any
 ) -> None:
     _limit_threads()
     with suppress(OSError, AttributeError):
@@ -38,13 +38,12 @@ def main(
     faulthandler.enable(commands.fileno())
     if DUMP_SIGNAL is not None:
         faulthandler.register(DUMP_SIGNAL, commands.fileno())
-    # So that the runner gets the GIL back soon from a straggler that computes.
-    sys.setswitchinterval(0.001)
 
     import numpy as np
 
     from plugrl_async._base.memory import Arena
     from plugrl_async.vector.workers.commands import Worker
+    from plugrl_async.vector.workers.outbox import Outbox
 
     np.random.seed()  # a forked worker has its parent's state
     if arena_path is None:
@@ -56,7 +55,7 @@ def main(
     settings, factories, specs = pickle.loads(inbox.read()[-1])
     _register(specs)
     loaders = {unit: partial(_make, payload) for unit, payload in factories.items()}
-    Worker(inbox, mail, arena, settings, inherited or loaders).run()
+    Worker(inbox, Outbox(mail, ringer), arena, settings, inherited or loaders).run()
 
 
 def preload() -> None:

@@ -3,39 +3,36 @@
 Invariant: the mail of a result is sent before its env is marked done.
 """
 
+import pickle
 import socket
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from plugrl_async._base.polling import wait_writable
+from plugrl_async._base.bell import ring
 from plugrl_async.vector.shared import messages
 from plugrl_async.vector.shared.infos import Layout, fields_of, layout_of
 from plugrl_async.vector.shared.rows import Rows
 
-_DONT_WAIT = getattr(socket, "MSG_DONTWAIT", 0)
 _MAX_LAYOUTS = 256  # an info whose shape always changes must not fill the memory
 
 
 class Outbox:
-    def __init__(self, bell: socket.socket, mail: socket.socket) -> None:
-        self._bell, self._mail = bell, mail
+    def __init__(self, mail: socket.socket, ringer: socket.socket) -> None:
         mail.setblocking(False)
+        ringer.setblocking(False)
+        self._mail, self.ring = mail, partial(ring, ringer)
         self._lock = threading.Lock()
         self.flag: Any = [0]  # `Rows.mail`, once there are rows
 
-    def ring(self) -> None:
-        try:  # noqa: SIM105 (`suppress` would double the cost)
-            self._bell.send(messages.BELL, _DONT_WAIT)
-        except OSError:  # it is full of bells already, or the parent has gone
-            pass
-
     def send(self, *message: Any) -> None:
         """Mail that can wait until the parent wakes."""
-        data = memoryview(messages.mail(*message))
+        payload = pickle.dumps(message, 5)
+        data = memoryview(messages.MAIL.pack(len(payload)) + payload)
         with self._lock, suppress(OSError):  # the reader of commands finds out that it has gone
             while True:
                 with suppress(BlockingIOError):
@@ -44,15 +41,13 @@ class Outbox:
                 if not data:
                     return
                 self.ring()
-                wait_writable(self._mail)
+                self._mail.setblocking(True)
+                data = data[self._mail.send(data[:1]) :]  # which waits for room
+                self._mail.setblocking(False)
 
     def urgent(self, *message: Any) -> None:
         self.send(*message)
         self.ring()
-
-    def hang_up(self) -> None:
-        with suppress(OSError):
-            self._bell.shutdown(socket.SHUT_WR)
 
     def part(self, env_id: int, key: Any, value: Any) -> None:
         """A part of an env's result; see `Extras`."""

@@ -49,15 +49,16 @@ def close_env(env: Any) -> None:
 
 
 class Slot:
+    _do: Callable[..., list[Any]]  # uses an attribute of the env, and gives a value for each row
+
     def __init__(self, context: Context, first: int, count: int, build: Callable[[], Any]) -> None:
         self.context, self.first, self.count = context, first, count
         self.env: Any = None
         self.hosted = False  # while a worker is recycled, it and its successor each have a slot
-        self._factory = build
+        self._factory, self._span = build, slice(first, first + count)
         self._same_step = context.settings.mode is AutoresetMode.SAME_STEP
-        self._since: Any = context.rows.since.data
-        self._phase: Any = context.rows.phase.data
-        self._shown: Any = context.rows.shown.data
+        cells: Any = [a.data for a in (context.rows.since, context.rows.phase, context.rows.shown)]
+        self._since, self._phase, self._shown = cells
         self._stale = False  # the env must be built anew
         self._seed: int | None = None  # for the first reset of a rebuilt env
         self._detour = False  # the next step is a reset or a marker
@@ -89,10 +90,6 @@ class Slot:
         self.context.inspect(self.env)
         self.give_up("reply", request[0], worked, value)
         return False
-
-    def _do(self, verb: str, name: str, args: Any, kwargs: Any) -> list[Any]:
-        """Return one value per row."""
-        raise NotImplementedError
 
     def enter(self, phase: int) -> None:
         self._since[self.first] = monotonic()  # first, or the old start meets the new limit
