@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import gymnasium as gym
@@ -18,6 +19,8 @@ from plugrl_async.envs.atari_protocols import PRESETS
 from plugrl_async.errors import ConfigError
 from plugrl_async.runner.scores import across_tasks
 from tests.atari_reference import gymnasium_env, reference_env, sb3_env
+from tests.conftest import summary_of
+from tests.plain_server import PlainServer, pack, unpack
 from tests.toys import noop
 
 BREAKOUT, PACMAN, PONG = (f"{game}NoFrameskip-v4" for game in ("Breakout", "MsPacman", "Pong"))
@@ -177,6 +180,53 @@ def test_the_rom_loads_once_and_a_seed_starts_over(monkeypatch):
     assert (game() == game()).all() and len(loads) == 1
     with pytest.raises(ValueError, match="outside"):
         env.step(-1)
+
+
+@pytest.mark.parametrize("frames_left", [2, 6, 10])
+def test_a_game_that_ends_inside_a_reset_is_scored_once(frames_left):
+    def lives(max_frames):
+        env = Atari(name=PACMAN, max_frames=max_frames).make(Spot())
+        env.reset(seed=0)
+        while True:
+            *_, terminated, truncated, info = env.step(3)
+            if terminated or truncated:
+                yield env.ale.getEpisodeFrameNumber(), env.game_score, info.get("game_score")
+                env.reset()
+
+    frame, score, _ = next(lives(108_000))
+    first, second = islice(lives(frame + frames_left), 2)
+    assert score > 0 and (first[2], second[2]) == (None, score)
+
+
+@pytest.mark.parametrize("protocol", ["sb3", "plugrl"])
+def test_what_a_server_logs_and_a_sample_shows(protocol, spawn):
+    class Logging(PlainServer):
+        steps, logged = 0, []
+
+        def _converse(self, link, _):
+            link.send(pack({"message_type": "metadata", "data": {}}))
+            while not any(lives == 3 for lives, *_ in self.logged):
+                link.recv()
+                link.send(pack({"message_type": "action", "data": {"action": np.full((1, 1), 3)}}))
+                data, self.steps = unpack(link.recv())["data"], self.steps + 1
+                if data["terminated"][0]:
+                    totals = [data["info"]["episode"][key][0] for key in ("r", "l", "mask")]
+                    self.logged.append((len(self.logged) + 1, self.steps, *totals))
+            link.close(1001, "plugrl-server-stop")
+
+    with Logging() as server:
+        job = f"atari-v1 --env.name {PACMAN} --env.protocol {protocol} --recorder.episode-freq 1"
+        options = "--num-envs", 1, "--server-host", server.url, "--json"
+        summary = summary_of(spawn(*job.split(), *options))
+    _, steps, returns, lengths, masks = zip(*server.logged)
+    score = summary["mean_return"]
+    if protocol == "sb3":
+        assert masks == (False, False, True) and (returns[2], lengths[2]) == (score, steps[2])
+    else:
+        assert all(masks) and (sum(returns), sum(lengths)) == (score, steps[2])
+    (samples,) = Path(summary["run_dir"]).rglob("episode_metrics.jsonl")
+    shown = [json.loads(line)["game_score"] for line in samples.read_text().splitlines()]
+    assert score >= 50 and shown == [None, None, score]
 
 
 def test_make_vec_writes_straight_into_rows_and_changes_nothing():

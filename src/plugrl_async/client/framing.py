@@ -9,8 +9,8 @@ import numpy as np
 
 from plugrl_async.client.plan import Group, Plan
 from plugrl_async.protocol import codec, frames
-from plugrl_async.protocol.observation import WireFormat, large_pictures
-from plugrl_async.recording.stats import Stats
+from plugrl_async.protocol.observation import WireFormat, picture_packer
+from plugrl_async.recording.stats import TOTALS, Stats
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.table import Table
 
@@ -29,9 +29,7 @@ class Framer:
         self._indices = table.everyone.copy()  # for compact batches
         self._unused_index = table.size
         self._reusable = table.none.copy()
-        self._pictures = large_pictures(table.tree) if plan.packed_frames else []
-        sizes = [picture.size for picture in self._pictures]
-        self._packer = frames.FramePacker(sizes) if sizes else None
+        self._pictures, self._packer = picture_packer(table.tree, plan.packed_frames)
         nobody = table.everyone[:0]
         self._no_observation = codec.Encoded(
             codec.encode(wire.observe(table.rows.obs, nobody, nobody))
@@ -110,18 +108,14 @@ class Framer:
         shown, chunks = rows.shown.take(envs), stats.chunks.take(envs)
         self._reusable |= fed
         if delivery.any_ended or self.late or not info:
-            done = terminated | truncated
             self._reusable &= ~delivery.ended()
-            ended = done.nonzero()[0]
+            ended = (terminated | truncated).nonzero()[0]
             shown[ended] = delivery.last_rows().take(envs.take(ended))
             chunks[ended] = stats.last_chunks.take(envs.take(ended))
             if len(ended) or self.late or not info:
-                info["episode"] = {
-                    "r": np.where(done, stats.last_return.take(envs), 0).astype(np.float32),
-                    "l": (stats.last_length.take(envs) * done).astype(np.int32),
-                    "s": stats.last_success.take(envs) & done,
-                    "mask": done ^ restarted,
-                }
+                totals = np.zeros(len(envs), TOTALS)
+                totals[ended] = stats.last_totals.take(envs.take(ended))
+                info["episode"] = {name: totals[name] for name in ("r", "l", "s", "mask")}
         message = self._head("feedback", slots, chunks - real)
         message["data"] = {
             "obs": self._wire.observe(rows.obs, shown, envs),

@@ -34,6 +34,7 @@ from plugrl_async.vector.waiting import Quorum
 T = TypeVar("T")
 GRACE = 3.0  # seconds that a stopping run waits for each of: the envs, an action
 _POLL = 0.1
+_BRIEF = 0.01  # a wait this short blocks the event loop, which costs less than a turn of it
 _MAX_REWARD = np.array(3e38)  # what float32 holds
 
 
@@ -248,6 +249,8 @@ class Pipeline:
     async def _wait(self, quorum: Quorum, timeout: float | None) -> bool:
         """Wait for envs, but look up now and then for a stop or a lost connection."""
         assert self._link is not None
+        if self._source.ready(quorum, _BRIEF):
+            return True
         deadline = time.monotonic() + (timeout or np.inf)
         while not await self._source.ready_async(quorum, min(0.25, deadline - time.monotonic())):
             self._link.check()

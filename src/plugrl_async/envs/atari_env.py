@@ -32,6 +32,9 @@ class AtariEnv(gymnasium.Env):
 
     def __init__(self, game: str, protocol: Protocol, render: bool = False) -> None:
         self._game, self._protocol = game, protocol
+        # PlugRL's servers expect a total for each life, which is a score only if it is unclipped.
+        by_game = protocol.style != "plugrl" or protocol.clip_rewards
+        self.metadata = {**self.metadata, "logs_games": by_game}
         self._sticky = protocol.sticky_actions or 0.0
         self.ale = atari_starts.emulator(self._sticky, protocol.max_frames)
         self.render_mode = "rgb_array" if render else None
@@ -47,9 +50,10 @@ class AtariEnv(gymnasium.Env):
         self._ring = np.zeros(self.observation_space.shape, np.uint8)
         self._newest = 0
         self._out: np.ndarray | None = None
-        self._lives = 0
+        self._lives, self._played = 0, False
         self.game_score = 0.0  # so far, and unclipped
         self._game_over = self._switched_on = True
+        self._unreported: float | None = None  # the score of a game that ended inside a reset
 
     def _load(self, seed: int | None) -> None:
         if seed is None:
@@ -72,13 +76,14 @@ class AtariEnv(gymnasium.Env):
                 self._load(int(ales.view(np.int32)))
             else:
                 self.ale.restoreState(self._power_on)
-            self._game_over = self._switched_on = True
+            self._game_over, self._switched_on, self._unreported = True, True, None
         elif self._power_on is None:
             self._load(None)
         self._begin_episode()
         for action in self._actions[1:3] if self._fires else ():
             if any(self._advance(action)[1:]):  # the wrappers show the picture from before
                 frame = self._ring[self._newest].copy()
+                self._note_unreported()
                 self._begin_episode()
                 self._ring[self._newest] = frame
         frame = self._ring[self._newest].copy()
@@ -89,9 +94,14 @@ class AtariEnv(gymnasium.Env):
     def _begin_episode(self) -> None:
         if self._protocol.episodic_life and not self._game_over:
             self._skip(Action.NOOP)
+            self._note_unreported()
         if not self._protocol.episodic_life or self._game_over or self.ale.game_over():
             self._ring[self._newest] = self._frames.first(self._new_game())
         self._lives, self._game_over = self.ale.lives(), False
+
+    def _note_unreported(self) -> None:
+        if self._played and self.ale.game_over():
+            self._unreported = self.game_score
 
     def _new_game(self) -> np.ndarray:
         """Returns its screen."""
@@ -100,7 +110,7 @@ class AtariEnv(gymnasium.Env):
         # A restored start has no picture to render, and the first game is not worth the proof.
         afresh = self._switched_on or (self.render_mode is not None and not noops)
         starts = None if afresh else atari_starts.find(self._game, protocol)
-        self._switched_on, self.game_score = False, 0.0
+        self._switched_on, self._played, self.game_score = False, False, 0.0
         if starts is not None and starts.restore(ale, noops, self._sticky):
             return self._frames.screen() if noops else starts.screen
         ale.reset_game()
@@ -137,13 +147,15 @@ class AtariEnv(gymnasium.Env):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if not 0 <= action < len(self._actions):
             raise ValueError(f"The action {action} is outside {self.action_space}.")
-        self._newest = (self._newest + 1) % len(self._orders)
+        self._newest, self._played = (self._newest + 1) % len(self._orders), True
         reward, terminated, truncated = self._advance(self._actions[action])
         if reward and self._protocol.clip_rewards:
             reward = 1.0 if reward > 0 else -1.0
         info: dict[str, Any] = {"lives": self._lives}
         if self._game_over:
             info["game_score"] = self.game_score
+        elif terminated and self._unreported is not None:
+            info["game_score"], self._unreported = self._unreported, None
         return self._observe(), reward, terminated, truncated, info
 
     def info_at_step_limit(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The published sets of Atari games, and the scores that normalise them.
 
-The scores are those of random and of human play from no-op starts, as tabulated by Wang et al.
-(2016), "Dueling Network Architectures for Deep Reinforcement Learning", arXiv:1511.06581. Atari-5
+The scores are those of random and of human play from no-op starts, as DeepMind publishes them in
+DQN Zoo (Quan and Ostrovski, 2020), github.com/google-deepmind/dqn_zoo, atari_data.py. Atari-5
 is from Aitchison et al. (2023), "Atari-5: Distilling the Arcade Learning Environment down to Five
 Games", arXiv:2210.02019.
 """

@@ -92,20 +92,21 @@ class MuJoCo(Classic):
     def _make(self, spot: Spot) -> Any:
         from plugrl_async.envs.wrappers import Float32
 
-        if self._may_be_tuned() and not spot.render:
+        if not spot.render and (spec := self._tunable_spec()):
             render_headless()
             from plugrl_async.envs.mujoco_env import make_tuned
 
-            if tuned := make_tuned(find_spec(self.name), partial(make_gym, self.name, False)):
+            if tuned := make_tuned(spec, partial(make_gym, self.name, False)):
                 return tuned
         return Float32(super()._make(spot))
 
-    def _may_be_tuned(self) -> bool:
-        return not self.render and str(find_spec(self.name).entry_point).startswith(_GYMNASIUMS)
+    def _tunable_spec(self) -> Any:
+        spec = find_spec(self.name)
+        return spec if not self.render and str(spec.entry_point).startswith(_GYMNASIUMS) else None
 
     def engine_options(self, num_envs: int) -> dict[str, Any]:
         # Such steps never wait, so a spare thread would have no straggler to pass.
-        return {"handover": False} if self._may_be_tuned() else {}
+        return {"handover": False} if self._tunable_spec() else {}
 
 
 @dataclass(kw_only=True)

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from plugrl_async._base.spaces import Leaf, Tree
 from plugrl_async.errors import ConfigError
 from plugrl_async.protocol.codec import Gather
-from plugrl_async.protocol.frames import MIN_FRAME
+from plugrl_async.protocol.frames import MIN_FRAME, FramePacker
 
 _MAX_STACK = 16
 
@@ -40,6 +40,12 @@ def large_pictures(tree: Tree) -> list[Field]:
     """The frames that are worth packing, in the order of the leaves."""
     fields = [f for k, leaf in enumerate(tree.leaves) if not leaf.opaque for f in _fields(k, leaf)]
     return [field for field in fields if field.group == "images" and field.size >= MIN_FRAME]
+
+
+def picture_packer(tree: Tree, offered: bool) -> tuple[list[Field], FramePacker | None]:
+    """The frames to pack for a peer, which has `offered` to take them or not, and their packer."""
+    pictures = large_pictures(tree) if offered else []
+    return pictures, FramePacker([picture.size for picture in pictures]) if pictures else None
 
 
 class WireFormat:

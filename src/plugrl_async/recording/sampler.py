@@ -32,6 +32,7 @@ class Sampler(Tap):
         self._folder, self._options, self._stats, self._rank = folder, options, stats, rank
         self._wire = WireFormat(source.table.tree, texts)
         self._row_bytes = sum(column[0:1].nbytes for column in source.table.rows.obs)
+        self._games = bool(source.metadata.get("scores_games"))
         self._first: dict[int, list[Any]] = {}
         self._samples: dict[int, dict[str, Any]] = {}
         self._rows_since_grid = 0
@@ -57,7 +58,7 @@ class Sampler(Tap):
                 "mean_return": np.mean(stats.scores.recent) if stats.scores.recent else None,
                 "mean_success_rate": np.mean(stats.recent_successes),
                 "info": episode.info,
-            }
+            } | ({"game_score": episode.score} if self._games else {})
 
     def delivered(self, delivery: Delivery) -> None:
         table, rows, add, size = delivery.table, delivery.rows, self._backlog.add, self._row_bytes

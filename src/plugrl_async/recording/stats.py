@@ -23,6 +23,10 @@ _SUMMED = (
 )
 
 
+TOTALS = np.dtype([("r", "f4"), ("l", "i4"), ("s", "?"), ("mask", "?")])
+"""What a server logs of an episode: its return, length and success, and whether it counts."""
+
+
 @dataclass(frozen=True)
 class Episode:
     env_id: int
@@ -87,10 +91,11 @@ class Stats(Tap):
         self.num_workers = getattr(envs, "num_workers", 1)
         if len(self.steps) != size:
             self._times, self.steps = StepTimes(size), np.zeros(size, np.int64)
-        self._returns, self.last_return = np.zeros((2, size))
+        self._logs_games = bool(envs.metadata.get("logs_games"))
+        self._returns = np.zeros(size)
         counters = np.zeros((5, size), np.int64)
-        self._began_at, self.chunks, self.last_length, self.last_chunks, self._numbers = counters
-        self.last_success = np.zeros(size, bool)
+        self._began_at, self._game_steps, self.chunks, self.last_chunks, self._numbers = counters
+        self.last_totals = np.zeros(size, TOTALS)
         source.taps.append(self)
         source.on_fault = self._fault
 
@@ -119,15 +124,14 @@ class Stats(Tap):
         self.chunks += delivery.mask
         self._times.add(steps, delivery.rows.seconds)
         if 1 in (fresh := delivery.reset_only).tobytes():
-            self._returns[fresh] = self.chunks[fresh] = 0
+            self._returns[fresh] = self.chunks[fresh] = self._game_steps[fresh] = 0
             self._began_at[fresh] = self.steps[fresh]
         if delivery.any_ended:
             for i in delivery.ended().nonzero()[0].tolist():
                 self._end_episode(i, delivery)
 
     def _end_episode(self, i: int, delivery: Delivery) -> None:
-        self.last_return[i] = total = self._returns.item(i)
-        self.last_length[i] = length = self.steps.item(i) - self._began_at.item(i)
+        total, length = self._returns.item(i), self.steps.item(i) - self._began_at.item(i)
         self.last_chunks[i] = self.chunks.item(i)
         self._returns[i] = self.chunks[i] = 0
         self._began_at[i] += length
@@ -137,11 +141,15 @@ class Stats(Tap):
             self._began_at[i] += recovered
             self.env_steps += recovered
             self.markers += 1
-            self.last_success[i] = False
+            self.last_totals[i], self._game_steps[i] = (total, length, False, False), 0
             return
         info = delivery.last_info(i)
-        success = self.last_success[i] = succeeded(info)
-        score = info.get("game_score") if self._games else total
+        success, score = succeeded(info), info.get("game_score") if self._games else total
+        self.last_totals[i] = total, length, success, True
+        if self._logs_games:
+            self._game_steps[i] += length
+            self.last_totals[i] = score or 0.0, self._game_steps[i], success, score is not None
+            self._game_steps[i] *= score is None
         self.episodes += 1
         self.successes += success
         self.recent_successes.append(success)

@@ -13,7 +13,7 @@ import numpy as np
 
 from plugrl_async._base.spaces import Tree
 from plugrl_async.protocol import codec, frames
-from plugrl_async.protocol.observation import large_pictures
+from plugrl_async.protocol.observation import large_pictures, picture_packer
 from plugrl_async.remote.wire import from_data, to_data
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.shared.infos import Layout, read_one
@@ -42,9 +42,7 @@ class ResultPacker:
 
     def __init__(self, tree: Tree, packs_frames: bool) -> None:
         self._told: dict[int, tuple[int, np.dtype | None]] = {}
-        self._pictures = large_pictures(tree) if packs_frames else []
-        sizes = [picture.size for picture in self._pictures]
-        self._packer = frames.FramePacker(sizes) if sizes else None
+        self._pictures, self._packer = picture_packer(tree, packs_frames)
 
     def pack(self, delivery: Delivery) -> dict[str, Any]:
         table, rows, ids = delivery.table, delivery.rows, delivery.ids()

@@ -21,7 +21,7 @@ class PolicyRequest:
 
 class RandomPolicy:
     def __init__(self, space: Any, rng: np.random.Generator) -> None:
-        self._space, self._rng = space, rng
+        self.space, self._rng = space, rng
         self._bounds = None
         if isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f":
             # An open side gets a width of 2.
@@ -29,7 +29,7 @@ class RandomPolicy:
             self._bounds = low, np.where(space.bounded_above, space.high, np.maximum(low + 2, 1))
 
     def draw(self, lead: tuple[int, int]) -> np.ndarray:
-        space, rng = self._space, self._rng
+        space, rng = self.space, self._rng
         size = (*lead, *space.shape)
         if self._bounds is not None:
             (low, high), share = self._bounds, rng.random(size)

@@ -134,7 +134,7 @@ class PolicyServer:
             if memory is None:
                 actions = random.draw(lead)
             else:
-                actions = await self._users(self._act, memory, infer, slots, number, space)
+                actions = await self._users(self._act, memory, infer, slots, number, random)
             if pause := options.inference_ms + options.inference_ms_per_row * len(slots):
                 await asyncio.to_thread(time.sleep, pause / 1000)  # finer than the loop's timers
             data: dict[str, Any] = {"env_ids": infer.env_indices, "action": actions}
@@ -165,12 +165,17 @@ class PolicyServer:
         return None
 
     def _act(
-        self, memory: EnvMemory, infer: messages.Infer, slots: np.ndarray, number: int, space: Any
+        self,
+        memory: EnvMemory,
+        infer: messages.Infer,
+        slots: np.ndarray,
+        number: int,
+        random: RandomPolicy,
     ) -> np.ndarray:
-        horizon, rows = self._options.action_horizon, len(slots)
+        horizon, rows, space = self._options.action_horizon, len(slots), random.space
         obs = memory.observation(infer, slots)
         if self._policy is None or (space is not None and not infer.mask.any()):
-            actions = RandomPolicy(space, self._rng).draw((horizon, rows))
+            actions = random.draw((horizon, rows))
         else:
             request = PolicyRequest(obs, infer.mask, infer.env_indices, number, horizon, space)
             actions = np.asarray(self._policy(request))

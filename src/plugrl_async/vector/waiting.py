@@ -91,13 +91,13 @@ class Waiting(ABC):
 
     def ready(self, quorum: Quorum, timeout: float | None = None) -> bool:
         """Wait for the quorum. False if the time ran out."""
-        deadline = inf if timeout is None else monotonic() + timeout
-        short = quorum.missing(self.table)
+        left = inf if timeout is None else timeout
+        deadline, short = monotonic() + left, quorum.missing(self.table)
         while True:
             if short > 0 and self._expect(quorum.among, short):
-                self._bell.wait(max(0.0, min(self._tick(), deadline - monotonic())))
+                self._bell.wait(max(0.0, min(self._tick(), left)))
             self.absorb()
-            if (short := quorum.missing(self.table)) <= 0 or monotonic() >= deadline:
+            if (short := quorum.missing(self.table)) <= 0 or (left := deadline - monotonic()) <= 0:
                 return short <= 0
 
     async def ready_async(self, quorum: Quorum, timeout: float | None = None) -> bool:

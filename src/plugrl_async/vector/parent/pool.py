@@ -152,7 +152,9 @@ class Pool(Source):
         if among is not None:
             rows.awaited[...], awaited = among, count(table.finished & among)
         rows.needed[0], rows.slack[0] = awaited + short, count(table.pending) - finished - short
-        return not rows.enough_done()
+        if enough := rows.enough_done():
+            rows.slack[0] = -1  # or the next result would ring for nothing
+        return not enough
 
     def _tick(self) -> float:
         return 0.002 if self._workers.backlog or self._supervisor.tasks else TICK
