@@ -26,7 +26,7 @@ def burn(seconds):
 
 
 class Timed(gym.Env):
-    """200 µs of CPU a step, and episodes of 200 steps. `kind` adds one sort of slowness."""
+    """200 µs of CPU a step, in episodes of 200 or 1,000 steps. `kind` adds a sort of slowness."""
 
     observation_space = gym.spaces.Box(-1, 1, (17,), np.float32)
     action_space = gym.spaces.Discrete(2)
@@ -35,11 +35,14 @@ class Timed(gym.Env):
         self.kind, self.index = kind, index
         self.rng = np.random.default_rng()
         self.obs = np.zeros(17, np.float32)
-        self.t = int(self.rng.integers(200))  # so that episodes do not end together
+        self.length = 1000 if kind == "2 s resets" else 200
+        self.t = int(self.rng.integers(1, self.length))  # so that episodes do not end together
 
     def reset(self, *, seed=None, options=None):
         if self.kind == "slow-resets" and not self.t:
             time.sleep(2 * STALL)
+        elif self.kind == "2 s resets" and not self.t:
+            time.sleep(2)
         return self.obs, {}
 
     def step(self, action):
@@ -53,7 +56,7 @@ class Timed(gym.Env):
         elif kind == "one-slow" and self.index == 0:
             cpu *= 10
         burn(cpu)
-        self.t = (self.t + 1) % 200
+        self.t = (self.t + 1) % self.length
         return self.obs, 1.0, False, not self.t, {}
 
 

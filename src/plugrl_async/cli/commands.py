@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import tyro
 
@@ -55,7 +55,7 @@ class ServeEnvs(EngineOptions):
     """PEM certificate chain, to serve wss://."""
     tls_key: Path | None = None
     """Its private key, unless the certificate file holds it."""
-    skip: float = 0.5
+    skip: float | Literal["auto"] = 0.5
     """Clients choose their own skip. Above 0, this lets envs pass a straggler in their worker."""
 
     def start(self) -> None:

@@ -237,7 +237,7 @@ class Pipeline:
         """All but those that the group may skip, and with its `idle` envs at least `rows`."""
         pending = count(group.members & self._table.pending)
         at_least = pending if self._plan.lockstep else min(pending, rows - idle)
-        return Quorum(group.members, group.may_skip, at_least, max_lag)
+        return self._envs.quorum(group.members, group.may_skip, at_least, max_lag)
 
     def _gather(self, group: Group) -> Awaitable[bool]:
         """Wait until the group may ship. False if the server's feedback timer comes first."""
@@ -286,7 +286,7 @@ class Pipeline:
     def _feed_back(self, group: Group) -> np.ndarray:
         """Prepare a feedback. Returns the mask of the envs that were delivered."""
         stats, began = self._stats, time.perf_counter()
-        delivery, fed = self._take(group.members, self._envs.max_lag is not None)
+        delivery, fed = self._take(group.members, self._envs.counts_lag)
         stats.rows += count(delivery.mask)
         stats.skipped += count(group.members & self._table.pending)
         if 0 in (usable := abs(delivery.rewards()) < _MAX_REWARD).tobytes():

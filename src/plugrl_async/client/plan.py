@@ -36,19 +36,21 @@ class Plan:
     step_info: bool
     packed_frames: bool
     lockstep: bool
+    auto: bool  # how many envs are skipped varies
 
     def describe(self) -> str:
         if self.lockstep:
             return "it runs in lockstep, so there is one group and no skipping"
         group, batching = self.groups[0], "padded" if self.padded else "compact"
+        skipped = "stragglers" if self.auto else f"up to {group.may_skip}"
         return (
-            f"{len(self.groups)} group(s) of {len(group.slots)} envs, {batching} batches, up to "
-            f"{group.may_skip} skipped in each"
+            f"{len(self.groups)} group(s) of {len(group.slots)} envs, {batching} batches, "
+            f"{skipped} skipped in each"
         )
 
 
 def make_plan(
-    metadata: messages.Metadata, options: ClientOptions, num_envs: int, skip: float
+    metadata: messages.Metadata, options: ClientOptions, num_envs: int, skip: float | str
 ) -> Plan:
     can_pad = messages.MASKED_SLOTS in metadata.features and not metadata.lockstep
     if options.batching == "padded" and not can_pad and not metadata.lockstep:
@@ -67,9 +69,11 @@ def make_plan(
         size = int(members.sum())
         may_skip = 0 if metadata.lockstep else min(skip_count(skip, size), size - options.min_batch)
         groups.append(Group(members, slots, may_skip))
-    if not metadata.lockstep and skip_count(skip, num_envs) and not groups[0].may_skip:
+    if not (metadata.lockstep or skip == "auto" or groups[0].may_skip) and skip_count(
+        skip, num_envs
+    ):
         logger.warning(
-            f"--skip {skip:g} rounds down to no env in a group of {len(groups[0].slots)}. Raise "
+            f"--skip {skip} rounds down to no env in a group of {len(groups[0].slots)}. Raise "
             "--skip or --num-envs, or lower --pipeline or --min-batch."
         )
     features = metadata.features
@@ -80,4 +84,5 @@ def make_plan(
         messages.STEP_INFO in features,
         frames.FEATURE in features,
         metadata.lockstep,
+        skip == "auto",
     )

@@ -28,7 +28,7 @@ class RemoteVectorEnv(SkippingVectorEnv):
         self,
         addresses: str | Sequence[str | Callable[[], str]],
         *,
-        skip: float = 0.0,
+        skip: checks.Skip = 0.0,
         max_lag: int | None = None,
         dummy: Literal["last", "zeros"] = "last",
         copy: bool = True,

@@ -40,8 +40,8 @@ class EngineOptions(_Options):
     runner: RunnerOptions = field(default_factory=RunnerOptions)
     num_envs: int = 1
     """Envs in each process."""
-    skip: float = 0.0
-    """The share of envs, from 0 to 1, that a batch does not wait for."""
+    skip: float | Literal["auto"] = 0.0
+    """The share of envs, from 0 to 1, that a batch does not wait for. auto: the stragglers."""
     num_workers: int | None = None
     """Worker processes. Default: this process's share of the usable cores."""
     max_lag: int | None = None
@@ -67,9 +67,9 @@ class EngineOptions(_Options):
 
     def check(self) -> None:
         """Raise `ConfigError` for options that cannot work. Runs once, before anything starts."""
-        if not 0 <= self.skip <= 1:
+        if self.skip != "auto" and not 0 <= self.skip <= 1:
             hint = f" Did you mean {self.skip / 100:g}?" if 1 < self.skip <= 100 else ""
-            raise ConfigError(f"--skip is a share from 0 to 1, not {self.skip:g}.{hint}")
+            raise ConfigError(f"--skip is a share from 0 to 1, or auto, not {self.skip:g}.{hint}")
         timeouts = ("step_timeout", "reset_timeout", "start_timeout")
         check_above(0, self, "", "num_envs", "num_workers", *timeouts)
         check_above(0, self, "", "recycle_episodes", "recycle_memory_mb")

@@ -2,19 +2,21 @@
 
 import operator
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from plugrl_async._base.spaces import Misfit, Tree
 from plugrl_async.errors import ConfigError, InvalidAction, WrongCount
 
+Skip = float | Literal["auto"]
 
-def check_skipping(skip: float, max_lag: int | None, dummy: str) -> None:
-    if not isinstance(skip, (int, float, np.number)) or not 0 <= skip <= 1:
-        percent = isinstance(skip, (int, float)) and 1 < skip <= 100
-        hint = f" Did you mean {skip / 100:g}?" if percent else ""
-        raise ConfigError(f"skip is a share from 0 to 1, not {skip!r}.{hint}")
+
+def check_skipping(skip: Skip, max_lag: int | None, dummy: str) -> None:
+    number = isinstance(skip, (int, float, np.number))
+    if not (0 <= float(skip) <= 1 if number else isinstance(skip, str) and skip == "auto"):
+        hint = f" Did you mean {float(skip) / 100:g}?" if number and 1 < float(skip) <= 100 else ""
+        raise ConfigError(f"skip is a share from 0 to 1, or 'auto', not {skip!r}.{hint}")
     if max_lag is not None and max_lag < 0:
         raise ConfigError(f"max_lag must be 0 or more, or None for no limit, not {max_lag}.")
     check_choice("dummy", dummy, "last", "zeros")

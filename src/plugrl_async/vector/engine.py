@@ -12,7 +12,7 @@ from plugrl_async._base.system import tuned, usable_cores
 from plugrl_async.envs import Spot, configure_family, family_names
 from plugrl_async.envs.building import Wrappers, build_env, wrap
 from plugrl_async.errors import ConfigError
-from plugrl_async.vector.checks import check_choice, check_skipping
+from plugrl_async.vector.checks import Skip, check_choice, check_skipping
 from plugrl_async.vector.env import SkippingVectorEnv
 from plugrl_async.vector.parent.pool import Pool
 from plugrl_async.vector.shared.settings import Settings
@@ -39,7 +39,7 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv):
         autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
         max_concurrency: int | None = None,
         *,
-        skip: float = 0.0,
+        skip: Skip = 0.0,
         num_workers: int | None = None,
         max_lag: int | None = None,
         dummy: Literal["last", "zeros"] = "last",
@@ -94,7 +94,8 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv):
         )
         settings = Settings(
             mode=AutoresetMode(autoreset_mode),
-            skip=skip,
+            skips=skip != 0,
+            share=0.0 if isinstance(skip, str) else skip,
             handover=False if max_concurrency else handover,
             own_process=own_process,
             core_each=own_process and tuned() and self.num_workers <= cores,

@@ -17,6 +17,7 @@ from gymnasium.vector.utils import batch_space, create_empty_array
 from plugrl_async._base.spaces import Misfit
 from plugrl_async.errors import CallTimeout, ConfigError, InvalidAction, NotReady, WrongCount
 from plugrl_async.vector import checks
+from plugrl_async.vector.auto_skip import AutoSkip
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.episodes import EpisodeLog, EpisodeRecord
 from plugrl_async.vector.shared.rows import count, skip_count
@@ -34,7 +35,7 @@ _INTERRUPTED = "after a call that was interrupted, whose rows are lost. Call res
 
 @dataclass(frozen=True)
 class Batch:
-    """Real rows only, in the order they finished. Row `k` belongs to env `env_ids[k]`."""
+    """Real rows only. Row `k` belongs to env `env_ids[k]`."""
 
     env_ids: np.ndarray
     observations: Any
@@ -54,7 +55,7 @@ class SkippingVectorEnv(VectorEnv):
     def __init__(
         self,
         source: Source,
-        skip: float,
+        skip: checks.Skip,
         max_lag: int | None,
         dummy: Literal["last", "zeros"],
         copy: bool,
@@ -68,6 +69,7 @@ class SkippingVectorEnv(VectorEnv):
         self.autoreset_mode = source.mode
         self.metadata = {**source.metadata, "autoreset_mode": source.mode}
         self.render_mode = source.render_mode
+        self._auto: AutoSkip | None = None
         self.skip, self.max_lag, self.copy = skip, max_lag, copy
         self._zero_dummies = dummy == "zeros"
         self._buffers: list[np.ndarray] | None = None
@@ -78,13 +80,28 @@ class SkippingVectorEnv(VectorEnv):
         self._log = EpisodeLog(self.num_envs) if record_episodes else None
 
     @property
-    def skip(self) -> float:
+    def skip(self) -> checks.Skip:
         return self._skip
 
     @skip.setter
-    def skip(self, skip: float) -> None:
+    def skip(self, skip: checks.Skip) -> None:
         checks.check_skipping(skip, None, "last")
         self._skip, self._leave = skip, skip_count(skip, self.num_envs)
+        if skip == "auto" and self._auto is None:
+            self._auto = AutoSkip(self.source.table)
+            self.source.taps.append(self._auto)
+
+    def quorum(
+        self, among: np.ndarray | None, leave: int, at_least: int, max_lag: int | None
+    ) -> Quorum:
+        """Not public. It leaves `leave` envs running, or with skip="auto" as many as suits."""
+        if leave and self._skip == "auto" and self._auto is not None:
+            return self._auto.quorum(among, at_least, max_lag)
+        return Quorum(among, leave, at_least, max_lag)
+
+    @property
+    def counts_lag(self) -> bool:
+        return self.max_lag is not None or self._skip == "auto"
 
     @cached_property
     def observation_space(self) -> Any:  # type: ignore[override]
@@ -168,16 +185,16 @@ class SkippingVectorEnv(VectorEnv):
 
     def step_wait(self, timeout: float | None = None) -> StepResult:
         """After a `CallTimeout` the step is still pending: call this again."""
-        source, max_lag = self.source.check_open("step_wait"), self.max_lag
+        source = self.source.check_open("step_wait")
         if self._state is not _STEPPING:
             raise NotReady("step_wait() came without step_async().")
-        if not source.ready(Quorum(None, self._leave, 1, max_lag), timeout):
+        if not source.ready(self.quorum(None, self._leave, 1, self.max_lag), timeout):
             raise CallTimeout(
                 f"The step was not complete after {timeout} s. It is still pending: call "
                 "step_wait() to go on waiting, or reset()."
             )
         self._state = _INTERRUPTED
-        delivery = source.take(None, max_lag is not None)
+        delivery = source.take(None, self.counts_lag)
         rewards, terminated, truncated = delivery.rewards(), delivery.terminated, delivery.truncated
         valid = delivery.flags[4]
         infos = self._infos(delivery, None, delivery.flags, valid)
@@ -207,15 +224,21 @@ class SkippingVectorEnv(VectorEnv):
         source.submit(ids, checks.action_columns(source.actions, actions, lead), horizon)
 
     def recv(
-        self, min_ready: int | None = None, timeout: float | None = None, *, env_ids: Any = None
+        self,
+        min_ready: int | None = None,
+        timeout: float | None = None,
+        *,
+        env_ids: Any = None,
+        by_id: bool = False,
     ) -> Batch:
         """Return every finished row, once there are `min_ready` or the timeout has passed.
 
         The default is all pending envs but the share `skip`. `env_ids` looks at those envs only.
+        Rows are in the order they finished, or with `by_id` in the order of their envs.
         """
         quorum = self._recv_quorum(min_ready, timeout, env_ids)
         self.source.ready(quorum, timeout)
-        return self._batch(quorum.among)
+        return self._batch(quorum, by_id)
 
     async def recv_async(
         self, min_ready: int | None = None, timeout: float | None = None, *, env_ids: Any = None
@@ -223,7 +246,7 @@ class SkippingVectorEnv(VectorEnv):
         """`recv` for an asyncio loop. Cancelling it loses nothing."""
         quorum = self._recv_quorum(min_ready, timeout, env_ids)
         await self.source.ready_async(quorum, timeout)
-        return self._batch(quorum.among)
+        return self._batch(quorum, False)
 
     def _recv_quorum(self, min_ready: int | None, timeout: float | None, env_ids: Any) -> Quorum:
         source, among = self._steppable("recv"), None
@@ -237,13 +260,13 @@ class SkippingVectorEnv(VectorEnv):
             )
         if min_ready is not None:
             return Quorum(among, None, min_ready)
-        return Quorum(among, skip_count(self._skip, pending), min(1, pending))
+        return self.quorum(among, skip_count(self._skip, pending), min(1, pending), self.max_lag)
 
-    def _batch(self, among: np.ndarray | None) -> Batch:
+    def _batch(self, quorum: Quorum, by_id: bool) -> Batch:
         table, rows = self.source.table, self.source.table.rows
         self._state = _INTERRUPTED
-        delivery = self.source.take(among)
-        ids = delivery.ids()
+        delivery = self.source.take(quorum.among, quorum.leave is not None and self.counts_lag)
+        ids = delivery.mask.nonzero()[0] if by_id else delivery.ids()
         flags = delivery.flags.take(ids, 1)
         infos = self._infos(delivery, ids, flags, flags[4])
         obs = table.tree.nest_batch(table.gather(rows.shown[ids]))

@@ -107,7 +107,9 @@ class Source(Waiting):
         delivery = Delivery(table, among)
         if table.tracks_ends:
             np.copyto(table.ended, delivery.ended(), where=delivery.mask)
-        if counts_lag or table.lag is not None:
+        if delivery.whole:
+            table.lag = None
+        elif counts_lag or table.lag is not None:
             skipped = counts_lag & (table.pending if among is None else table.pending & among)
             table.lag = (skipped + (0 if table.lag is None else table.lag)) * ~delivery.mask
         for tap in self.taps:

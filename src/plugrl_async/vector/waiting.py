@@ -27,13 +27,20 @@ class Quorum:
     leave: int | None = 0  # how many of them may still be running; None for any number
     at_least: int = 0  # how many of them must have finished
     max_lag: int | None = None  # an env that has been skipped this often must have finished
+    patience: float = inf  # seconds without any result, after which `leave` no longer holds
     also: Callable[[], bool] | None = None  # a further condition, whose news rings the bell
+    _news: tuple[int, float] = (-1, 0.0)  # how many envs had finished, and since when
 
     def missing(self, table: Table) -> int:
         """At least how many more results must arrive."""
         if self.also is not None and not self.also():
             return table.size + 1
         pending, finished = table.pending, table.finished
+        if self.patience < inf:
+            if (seen := count(finished)) != self._news[0] or not seen:
+                self._news = seen, monotonic()
+            elif monotonic() >= self._news[1] + self.patience:
+                self.leave, self.patience = table.size, inf
         if self.among is not None:
             pending, finished = pending & self.among, finished & self.among
         done = count(finished)
@@ -95,7 +102,7 @@ class Waiting(ABC):
         deadline, short = monotonic() + left, quorum.missing(self.table)
         while True:
             if short > 0 and self._expect(quorum.among, short):
-                self._bell.wait(max(0.0, min(self._tick(), left)))
+                self._bell.wait(max(0.0, min(self._tick(), left, quorum.patience)))
             self.absorb()
             if (short := quorum.missing(self.table)) <= 0 or (left := deadline - monotonic()) <= 0:
                 return short <= 0
@@ -109,7 +116,7 @@ class Waiting(ABC):
                 return short <= 0
             if self._expect(None, 1) if self._waiters else self._expect(quorum.among, short):
                 with self.watched():
-                    if (sleep := min(self._tick(), deadline - monotonic())) < TICK:
+                    if (sleep := min(self._tick(), deadline - monotonic(), quorum.patience)) < TICK:
                         self._loop.call_later(max(sleep, _SHORTEST * (sleep > 0)), self.look_again)
                     self._waiters.append(self._loop.create_future())
                     await self._waiters[-1]

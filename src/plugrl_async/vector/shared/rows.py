@@ -35,9 +35,12 @@ def count(mask: np.ndarray) -> int:
     return mask.tobytes().count(1)
 
 
-def skip_count(skip: float, size: int) -> int:
-    """floor(skip * size), without the float error that makes 0.29 * 100 come to 28."""
-    return math.floor(skip * size + 1e-9)
+def skip_count(skip: float | str, size: int) -> int:
+    """floor(skip * size), without the float error that makes 0.29 * 100 come to 28.
+
+    "auto" may skip any number.
+    """
+    return size if isinstance(skip, str) else math.floor(skip * size + 1e-9)
 
 
 def _fence() -> None:

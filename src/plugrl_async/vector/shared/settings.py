@@ -10,7 +10,8 @@ from gymnasium.vector import AutoresetMode
 @dataclass(frozen=True)
 class Settings:
     mode: AutoresetMode
-    skip: float
+    skips: bool
+    share: float  # of envs that every call skips; 0 for "auto"
     handover: bool | None
     own_process: bool
     core_each: bool  # every worker is a process with a core to itself

@@ -100,7 +100,7 @@ class Worker:
         self._rows = rows = Rows(tree, self._arena.map(region))
         self._span = slice(units[min(units)].start, units[max(units)].stop)
         outbox.flag = rows.mail
-        wanted = settings.skip > 0 if settings.handover is None else settings.handover
+        wanted = settings.skips if settings.handover is None else settings.handover
         handover = wanted and len(units) > 1 and not renders
         self._jobs = JobRunner(self, rows, self._span, outbox.ring, handover)
         infos = InfoWriter(rows, outbox)
@@ -126,7 +126,7 @@ class Worker:
     def _on_step(self, columns: list[np.ndarray], horizon: int, chosen: bytearray) -> None:
         start, slots, context, joint = self._span.start, self._slots, self._context, None
         ids: Any = compress(range(start, self._span.stop), chosen) if chosen else slots
-        if chosen or self._settings.skip:
+        if chosen or self._settings.share:
             ids = self._in_turn(ids)
         traced = context.tracing and horizon > 1
         if self._blocks or context.untried or context.draining:

@@ -29,7 +29,7 @@ class JointSteps:
         joined = [i for i in ids if slots[i].joins(stepper)]
         alone = [] if len(joined) == len(ids) else sorted(set(ids).difference(joined))
         # The envs that the parent need not wait for come last, and run while it works.
-        ahead = len(joined) - skip_count(self._context.settings.skip, len(ids))
+        ahead = len(joined) - skip_count(self._context.settings.share, len(ids))
         parts = [joined[k : min(k + _MOST, ahead)] for k in range(0, ahead, _MOST)]
         jobs: list[Job] = []
         for part in filter(None, [*parts, joined[max(0, ahead) :]]):
