@@ -1,4 +1,4 @@
-"""The collector, the mask-aware wrappers, Stable-Baselines3 and the training examples."""
+"""The two collectors, and the wrappers that count only real rows."""
 
 from functools import partial
 
@@ -6,18 +6,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from stable_baselines3 import PPO
-from stable_baselines3.common import vec_env
-from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.monitor import Monitor
 
-from examples.ppo import Args, train
-from plugrl_async import make_vec, wrappers
+from plugrl_async import wrappers
 from plugrl_async.errors import ConfigError
-from plugrl_async.rollout import RolloutCollector
-from plugrl_async.sb3 import AsyncVecEnv
-from tests.conftest import ROOT, logged, summary_of
-from tests.toys import Counter, Faulty
+from plugrl_async.rollout import EvenCollector, RolloutCollector
+from tests.toys import Counter, Faulty, Masked
 
 DELAYS = [0] * 6 + [0.003]
 
@@ -26,7 +19,7 @@ def value_of(obs):
     return obs[..., 3] + obs[..., 1]
 
 
-@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 def test_gae_equals_a_plain_loop_over_each_env(engine, mode):
     class Breaking(Faulty):
         def step(self, action):
@@ -103,72 +96,209 @@ def test_statistics_count_only_real_rows(engine):
     assert envs.return_rms.var == pytest.approx(np.var(discounted), rel=1e-4)
 
 
-def test_sb3_ppo_learns_the_same_weights_as_on_dummy_vec_env():
-    torch.set_num_threads(1)
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_the_wrappers_give_by_recv_what_they_give_by_step(engine, mode):
+    def wrapped():
+        plain = engine([partial(Counter, n) for n in (2, 3, 5)], autoreset_mode=mode)
+        envs = wrappers.RecordEpisodeStatistics(plain)
+        envs = wrappers.NormalizeReward(wrappers.NormalizeObservation(envs))
+        envs.reset(seed=0)
+        return envs
 
-    def weights(kind):
-        envs = make_vec_env(
-            "CartPole-v1", 4, seed=0, vec_env_cls=kind, env_kwargs={"max_episode_steps": 15}
+    stepped, sent, episodes = wrapped(), wrapped(), 0
+    for t in range(12):
+        *expected, infos = stepped.step(np.full(3, t))
+        sent.send(np.full(3, t))
+        batch = sent.recv(by_id=True)
+        found = batch.observations, batch.rewards, batch.terminated, batch.truncated
+        np.testing.assert_equal(found, tuple(expected))
+        for side in (infos, batch.infos):
+            episodes += side.get("episode", {}).pop("t", None) is not None
+        for side in (infos, batch.infos):  # an array of arrays cannot be compared
+            side["final_obs"] = list(side.get("final_obs", ()))
+        np.testing.assert_equal(batch.infos, infos)
+    assert episodes
+
+
+def test_the_wrappers_count_the_steps_of_a_chunk_for_its_env(engine):
+    envs = wrappers.RecordEpisodeStatistics(engine([partial(Counter, 5)] * 3))
+    envs.reset()
+    for _ in range(2):
+        envs.send(np.zeros((3, 1), int), [2], chunk=True)
+        batch = envs.recv()
+    assert (batch.infos["episode"]["r"].tolist(), batch.infos["episode"]["l"].tolist()) == (
+        [15],
+        [5],
+    )
+    with pytest.raises(ConfigError, match="VectorWrapper has no send"):
+        wrappers.NormalizeReward(gym.vector.VectorWrapper(envs)).recv()
+
+
+class Recurrent:
+    """Each env draws from its own generator, among the actions that its mask allows."""
+
+    def __init__(self, size):
+        self.rngs = [np.random.default_rng(i) for i in range(size)]
+
+    def act(self, ids, obs, masks, state):
+        actions = np.array([self.rngs[i].choice(m.nonzero()[0]) for i, m in zip(ids, masks)])
+        following = state[0] / 2 + obs[:, 3:], state[1] + 1
+        extras = {"values": self.value(obs, state), "draws": {"half": actions / 2}}
+        return actions, extras | {"state": following}
+
+    def __call__(self, ready, state):
+        return self.act(ready.env_ids, ready.observations, ready.infos["action_mask"], state)
+
+    @staticmethod
+    def value(obs, state):
+        return value_of(obs) + state[0][:, 0] - state[1]
+
+
+def initial_state(size):
+    return np.arange(size * 1.0)[:, None], np.zeros(size, int)
+
+
+def plain_rollouts(fns, length, count):
+    """The textbook loop over `SyncVectorEnv`."""
+    size = len(fns)
+    envs, policy = gym.vector.SyncVectorEnv(fns, autoreset_mode="SameStep"), Recurrent(size)
+    (obs, infos), state, first = envs.reset(seed=0), initial_state(size), np.ones(size, bool)
+    for _ in range(count):
+        rows = []
+        for _ in range(length):
+            for part, initial in zip(state, initial_state(size)):
+                part[first] = initial[first]
+            masks = infos["action_mask"]
+            actions, extras = policy.act(range(size), obs, masks, state)
+            row = {"observations": obs, "first": first, "action_masks": masks, "actions": actions}
+            row |= {"h": state[0], "n": state[1], "values": extras["values"]}
+            obs, rewards, terminated, truncated, infos = envs.step(actions)
+            state, first, after = extras["state"], terminated | truncated, obs.copy()
+            for i in first.nonzero()[0]:
+                after[i] = infos["final_obs"][i]
+            row |= {"rewards": rewards, "terminated": terminated, "truncated": truncated}
+            rows.append(row | {"next_values": policy.value(after, state) * ~terminated})
+        r = {key: np.stack([row[key] for row in rows]) for key in rows[0]}
+        ahead, r["advantages"] = 0, np.zeros((length, size))
+        for t in reversed(range(length)):
+            goes_on = ~(r["terminated"][t] | r["truncated"][t])
+            delta = r["rewards"][t] + 0.9 * r["next_values"][t] - r["values"][t]
+            r["advantages"][t] = ahead = delta + 0.9 * 0.8 * goes_on * ahead
+        yield r
+
+
+def even_rollouts(envs, length, count):
+    size = envs.num_envs
+    collector, policy = (
+        EvenCollector(envs, 0.9, 0.8, 0, initial_state=initial_state(size)),
+        Recurrent(size),
+    )
+    batches = []
+
+    def watched(ready, state):
+        batches.append(len(ready))
+        return policy(ready, state)
+
+    return [vars(collector.collect(watched, length, policy.value)) for _ in range(count)], batches
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+def test_even_rollouts_are_the_same_at_any_skip_and_equal_a_plain_loop(make, mode):
+    delays = [0] * 12 + [0.012]
+    fns = [partial(Masked, n, delays=delays, truncates=n % 2 == 0) for n in (1, 3, 4, 6, 50, 50)]
+    envs, found = make(fns, skip=0.5, autoreset_mode=mode, num_workers=3), []
+    for envs.skip in (0, 0.2, "auto", 1):
+        skip, (rollouts, batches) = envs.skip, even_rollouts(envs, 8, 3)
+        assert envs.skip == skip and sum(batches) == 3 * 8 * 6
+        found.append(rollouts)
+        np.testing.assert_equal(rollouts, found[0])
+    calm = [partial(fn, delays=None) for fn in fns]
+    for ours, plain in zip(found[0], plain_rollouts(calm, 8, 3), strict=True):
+        for key in (
+            "observations",
+            "first",
+            "action_masks",
+            "actions",
+            "rewards",
+            "terminated",
+            "truncated",
+        ):
+            np.testing.assert_array_equal(ours[key], plain[key], strict=True)
+        np.testing.assert_equal(ours["states"], (plain["h"], plain["n"]))
+        np.testing.assert_equal(
+            ours["extras"], {"values": plain["values"], "draws": {"half": plain["actions"] / 2}}
         )
-        envs = vec_env.VecNormalize(vec_env.VecFrameStack(envs, 2))
-        model = PPO("MlpPolicy", envs, n_steps=64, n_epochs=2, seed=0, device="cpu").learn(768)
-        envs.close()
-        return torch.nn.utils.parameters_to_vector(model.policy.parameters()), [
-            e["r"] for e in model.ep_info_buffer
-        ]
-
-    (ours, returns), (theirs, expected) = weights(AsyncVecEnv), weights(vec_env.DummyVecEnv)
-    assert torch.equal(ours, theirs) and returns == expected and 15 in returns
+        np.testing.assert_allclose(ours["advantages"], plain["advantages"], rtol=1e-12, atol=1e-12)
+        np.testing.assert_equal(ours["returns"], ours["advantages"] + plain["values"])
 
 
-def test_sb3s_conventions(stack):
-    fns = [partial(Counter, 2, truncates=t, render_mode="rgb_array") for t in (False, True)]
-    pair = [vec_env.VecMonitor(kind(fns)) for kind in (AsyncVecEnv, vec_env.DummyVecEnv)]
-    stack.callback(pair[0].close)
-    results = []
-    for envs in pair:
-        envs.seed(3)
-        envs.set_options([{"a": 1}, {}])
-        seen = [
-            envs.reset(),
-            list(envs.venv.reset_infos),
-            *(envs.step(np.array([t, 9])) for t in range(3)),
-        ]
-        for info in seen[3][3]:
-            del info["episode"]["t"]
-        envs.set_attr("length", 7, 1)
-        seen += [envs.get_attr("length"), envs.env_method("render", indices=[1]), envs.get_images()]
-        results.append(
-            [
-                *seen,
-                envs.env_is_wrapped(Monitor),
-                envs.has_attr("t"),
-                envs.has_attr("x"),
-                envs.render(),
-            ]
-        )
-    np.testing.assert_equal(*results)
-    assert [info["TimeLimit.truncated"] for info in results[0][3][3]] == [False, True]
-    with pytest.raises(ConfigError, match="no mask"):
-        AsyncVecEnv(fns, skip=0.1)
+def test_a_stall_delays_only_its_own_column(engine, gate):
+    envs = engine([partial(Counter, 9, gate=gate), *[partial(Counter, 9)] * 3], skip=0.1)
+    seen = np.zeros(4, int)
+
+    def policy(ready, state):
+        seen[ready.env_ids] += 1
+        if (seen[1:] == 20).all() and not gate.path.exists():
+            assert seen[0] == 1
+            gate.open()
+        return np.zeros(len(ready), int), {}
+
+    rollout = EvenCollector(envs).collect(policy, 20)
+    assert (seen == 20).all() and (rollout.rewards == rollout.rewards[:, :1]).all()
+    assert rollout.advantages is rollout.states is rollout.action_masks is None
 
 
-def test_the_ppo_example_learns():
-    with make_vec("CartPole-v1", 16, skip=0.25) as envs:
-        assert any(mean_return > 60 for _, _, mean_return in train(envs, Args(total_steps=40_000)))
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_a_restart_truncates_its_column_and_is_bootstrapped(engine, mode):
+    envs = engine([partial(Faulty, length=50)] * 2, on_error="restart", autoreset_mode=mode)
+
+    def policy(ready, state):
+        obs = ready.observations
+        return np.where((ready.env_ids == 1) & (obs[:, 1] == 3), 99, 0), {"values": 10 + obs[:, 1]}
+
+    r = EvenCollector(envs, 0.5, 0).collect(policy, 5, lambda obs, _: 10 + obs[:, 1])
+    assert r.observations[:, 1, 1].tolist() == [0, 1, 2, 0, 1] and not r.actions.any()
+    assert r.truncated.nonzero() == ([2], [1]) and r.first[:, 1].tolist() == [1, 0, 0, 1, 0]
+    assert (r.returns == r.rewards + 0.5 * (11 + r.observations[..., 1])).all()
 
 
-def test_the_served_example_learns(spawn):
-    example = ROOT / "examples/served_ppo.py"
-    server = spawn(
-        "serve-policy", "--port", 0, "--policy", f"{example}:act", "--hook", f"{example}:learn"
-    )
-    port = logged(server, r"ws://127.0.0.1:(\d+)")[1]
-    summary = summary_of(
-        spawn("classic-v1", "--num-envs", 64, "--skip", 0.1, "--server-port", port, "--json")
-    )
-    assert (
-        summary["reason"] == "server stopped"
-        and summary["recent_return"] > 60
-        and server.wait(30) == 0
-    )
+def test_no_action_of_a_failed_rollout_reaches_the_next(engine, gate):
+    envs = engine([partial(Counter, 50, gate=gate), partial(Counter, 50)], skip=1)
+    collector = EvenCollector(envs)
+
+    def failing(ready, state):
+        if len(ready) == 1:
+            raise ArithmeticError
+        return np.ones(2, int), {}
+
+    with pytest.raises(ArithmeticError):
+        collector.collect(failing, 4)
+    gate.open()
+    r = collector.collect(lambda ready, _: (np.full(len(ready), 2), {}), 4)
+    assert (r.actions == 2).all() and (r.observations[0, :, 1] == 1).all() and envs.skip == 1
+
+
+def test_even_rollouts_keep_tensors(engine):
+    def policy(ready, state):
+        return np.zeros(len(ready), int), {"state": state + 1, "values": state[:, 0]}
+
+    collector = EvenCollector(engine([Counter] * 2), initial_state=torch.zeros(2, 3))
+    r = collector.collect(policy, 4, lambda _, state: state[:, :1])
+    assert r.states[:, 1, 2].tolist() == [0, 1, 2, 0] and torch.is_tensor(r.extras["values"])
+    assert r.returns[3, 0] == pytest.approx(1 + 0.99)
+
+
+@pytest.mark.parametrize(
+    ("options", "extras", "message"),
+    [
+        ({}, {"state": np.zeros(2), "values": np.zeros(2)}, "needs both initial_state"),
+        ({"initial_state": np.zeros(2)}, {"values": np.zeros(2)}, "needs both initial_state"),
+        ({"initial_state": np.zeros((1, 2, 8))}, {}, "envs on its first axis"),
+        ({}, {}, "'values' must be one number for each of 2 rows"),
+        ({"mask_key": "fresh"}, {"values": np.zeros(2)}, "Some infos have 'fresh'"),
+    ],
+)
+def test_what_even_rollouts_refuse(engine, options, extras, message):
+    with pytest.raises(ConfigError, match=message):
+        collector = EvenCollector(engine([Counter] * 2, backend="thread"), **options)
+        collector.collect(lambda *_: (np.zeros(2, int), extras), 2, value_of)

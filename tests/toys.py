@@ -109,6 +109,29 @@ class Faulty(Counter):
         return super().step(action)
 
 
+class Steered(Counter):
+    """Its action is a number from -1 to 1."""
+
+    action_space = spaces.Box(-1, 1, (1,), np.float32)
+
+    def step(self, action):
+        return super().step(action[0])
+
+
+class Masked(Counter):
+    """Allows a few actions, which follow from its observation, and raises on any other."""
+
+    def action_masks(self):
+        return (np.arange(100) + self.t + self.episode) % 7 == 0
+
+    def reset(self, **kwargs):
+        return super().reset(**kwargs)[0], {"action_mask": self.action_masks()}
+
+    def step(self, action):
+        assert self.action_masks()[action]
+        return *super().step(action)[:4], {"action_mask": self.action_masks()}
+
+
 class Changeable(Counter):
     """By its action, its info is flat numbers, nested arrays or text."""
 

@@ -1,10 +1,13 @@
 """Vector wrappers that keep statistics, and count only real rows.
 
-They take the arguments of Gymnasium's wrappers of the same names, which would count dummies.
+They take the arguments of Gymnasium's wrappers of the same names, which would count dummies. They
+work with `step`, with `send` and `recv`, and so with `Stream`.
 """
 
 import time
+from abc import abstractmethod
 from collections import deque
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +17,7 @@ from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from plugrl_async.errors import ConfigError
+from plugrl_async.vector.env import Batch
 
 __all__ = ["NormalizeObservation", "NormalizeReward", "RecordEpisodeStatistics", "transitions"]
 
@@ -23,8 +27,39 @@ def transitions(infos: dict[str, Any]) -> np.ndarray:
     return infos["valid"] & ~infos["reset_only"] & ~infos["restarted"]
 
 
-class RecordEpisodeStatistics(VectorWrapper):
-    """Adds `infos["episode"]` with `r`, `l` and `t`. An episode lost to a restart is left out."""
+class _RowWrapper(VectorWrapper):
+    """Passes the rows of every `step` and `recv` through `_process`."""
+
+    @abstractmethod
+    def _process(self, batch: Batch) -> Batch:
+        """A batch from `step` has dummies, with no steps behind them."""
+
+    def step(self, actions: Any) -> Any:
+        obs, rewards, terminated, truncated, infos = self.env.step(actions)
+        ids, steps = np.arange(self.num_envs), transitions(infos).astype(int)
+        batch = self._process(Batch(ids, obs, rewards, terminated, truncated, infos, steps))
+        return batch.observations, batch.rewards, terminated, truncated, infos
+
+    def send(self, *args: Any, **kwargs: Any) -> None:
+        self._sender().send(*args, **kwargs)
+
+    def recv(self, *args: Any, **kwargs: Any) -> Batch:
+        return self._process(self._sender().recv(*args, **kwargs))
+
+    async def recv_async(self, *args: Any, **kwargs: Any) -> Batch:
+        return self._process(await self._sender().recv_async(*args, **kwargs))
+
+    def _sender(self) -> Any:
+        if not hasattr(self.env, "recv"):
+            raise ConfigError(f"{type(self.env).__name__} has no send and recv. Use step.")
+        return self.env
+
+
+class RecordEpisodeStatistics(_RowWrapper):
+    """Adds `infos["episode"]` with `r`, `l` and `t`, and in same-step mode to `final_info` too.
+
+    An episode lost to a restart is left out.
+    """
 
     def __init__(
         self, env: VectorEnv, buffer_length: int = 100, stats_key: str = "episode"
@@ -48,28 +83,32 @@ class RecordEpisodeStatistics(VectorWrapper):
         self._begin(infos["reset_only"])
         return obs, infos
 
-    def step(self, actions: Any) -> Any:
-        obs, rewards, terminated, truncated, infos = self.env.step(actions)
-        real, done = transitions(infos), terminated | truncated
-        self.episode_returns += rewards * real
-        self.episode_lengths += real
+    def _process(self, batch: Batch) -> Batch:
+        ids, real, done = batch.env_ids, batch.steps > 0, batch.terminated | batch.truncated
+        self.episode_returns[ids] += batch.rewards * real
+        self.episode_lengths[ids] += batch.steps
         if (ended := done & real).any():
-            if self._key in infos:
-                raise ConfigError(f"infos has {self._key!r} already. Pass another stats_key.")
-            times = np.round(time.perf_counter() - self.episode_start_times, 6)
-            columns = {"r": self.episode_returns, "l": self.episode_lengths, "t": times}
-            infos[self._key] = {key: np.where(ended, column, 0) for key, column in columns.items()}
-            infos[self._key] |= {f"_{key}": ended.copy() for key in columns}
-            infos[f"_{self._key}"] = ended
-            self.episode_count += int(ended.sum())
-            queues: Any = self.return_queue, self.length_queue, self.time_queue
-            for queue, column in zip(queues, columns.values(), strict=True):
-                queue.extend(column[ended].tolist())
-        self._begin(done | infos["reset_only"])
-        return obs, rewards, terminated, truncated, infos
+            self._report(ids, ended, batch.infos)
+        self._begin(ids[done | batch.infos["reset_only"]])
+        return batch
+
+    def _report(self, ids: np.ndarray, ended: np.ndarray, infos: dict[str, Any]) -> None:
+        if self._key in infos:
+            raise ConfigError(f"infos has {self._key!r} already. Pass another stats_key.")
+        times = np.round(time.perf_counter() - self.episode_start_times[ids], 6)
+        columns = {"r": self.episode_returns[ids], "l": self.episode_lengths[ids], "t": times}
+        statistics = {key: np.where(ended, column, 0) for key, column in columns.items()}
+        statistics |= {f"_{key}": ended.copy() for key in columns}
+        for target in (infos, infos.get("final_info", infos)):
+            if self._key not in target:
+                target[self._key], target[f"_{self._key}"] = statistics, ended
+        self.episode_count += int(ended.sum())
+        queues: Any = self.return_queue, self.length_queue, self.time_queue
+        for queue, column in zip(queues, columns.values(), strict=True):
+            queue.extend(column[ended].tolist())
 
 
-class NormalizeObservation(VectorWrapper):
+class NormalizeObservation(_RowWrapper):
     """Centres and scales Box observations, `final_obs` too. Set `update_running_mean` to freeze."""
 
     def __init__(self, env: VectorEnv, epsilon: float = 1e-8) -> None:
@@ -97,15 +136,15 @@ class NormalizeObservation(VectorWrapper):
         obs, infos = self.env.reset(**kwargs)
         return self._observe(obs, infos["reset_only"]), infos
 
-    def step(self, actions: Any) -> Any:
-        obs, rewards, terminated, truncated, infos = self.env.step(actions)
-        obs = self._observe(obs, infos["valid"] & ~infos["restarted"])
+    def _process(self, batch: Batch) -> Batch:
+        infos = batch.infos
+        obs = self._observe(batch.observations, infos["valid"] & ~infos["restarted"])
         for i in np.flatnonzero(infos.get("_final_obs", ())):
             infos["final_obs"][i] = self.normalize(infos["final_obs"][i])
-        return obs, rewards, terminated, truncated, infos
+        return replace(batch, observations=obs)
 
 
-class NormalizeReward(VectorWrapper):
+class NormalizeReward(_RowWrapper):
     """Scales rewards so that each env's discounted return has unit variance."""
 
     def __init__(self, env: VectorEnv, gamma: float = 0.99, epsilon: float = 1e-8) -> None:
@@ -120,17 +159,11 @@ class NormalizeReward(VectorWrapper):
         self.accumulated_reward[infos["reset_only"]] = 0
         return obs, infos
 
-    def step(self, actions: Any) -> Any:
-        obs, rewards, terminated, truncated, infos = self.env.step(actions)
-        real, returns = transitions(infos), self.accumulated_reward
-        returns[real] = returns[real] * self.gamma + rewards[real]
-        if self.update_running_mean and real.any():
-            self.return_rms.update(returns[real])
-        returns[terminated | truncated] = 0
-        return (
-            obs,
-            rewards / np.sqrt(self.return_rms.var + self.epsilon),
-            terminated,
-            truncated,
-            infos,
-        )
+    def _process(self, batch: Batch) -> Batch:
+        real, returns = batch.steps > 0, self.accumulated_reward
+        ids = batch.env_ids[real]
+        returns[ids] = returns[ids] * self.gamma ** batch.steps[real] + batch.rewards[real]
+        if self.update_running_mean and len(ids):
+            self.return_rms.update(returns[ids])
+        returns[batch.env_ids[batch.terminated | batch.truncated]] = 0
+        return replace(batch, rewards=batch.rewards / np.sqrt(self.return_rms.var + self.epsilon))

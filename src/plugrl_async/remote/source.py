@@ -142,6 +142,9 @@ class RemoteSource(Source):
         if horizon > wire.MAX_CHUNK:
             raise InvalidAction(f"A chunk has at most {wire.MAX_CHUNK} steps.")
 
+    def owes_reset(self, ids: np.ndarray) -> np.ndarray:
+        return self._cut[ids]
+
     def check_options(self, options: Any) -> None:
         codec.encode({"options": wire.to_data(options)})
 
@@ -155,7 +158,7 @@ class RemoteSource(Source):
                 actions = [wire.to_data(c[:, mine] if horizon else c[mine]) for c in columns]
                 request = {"type": "step", "ids": ids[mine] - host.first, "actions": actions}
                 request |= {"horizon": horizon, "tolerance": leave}
-                self._links.send(host.outbox, request, self._ticket)
+                self._links.send(host.outbox, request, self.ticket)
         if cut.any():
             with self._fatal():
                 self._answer_cut(ids[cut])
@@ -167,7 +170,7 @@ class RemoteSource(Source):
         for i in ids.tolist():
             self._resets[i] = (seeds[i], options)
             self._seeds[i] = self._seeds[i] if seeds[i] is None else seeds[i]
-        self._send_resets(ids, self._ticket)
+        self._send_resets(ids, self.ticket)
 
     def _send_resets(self, ids: np.ndarray, ticket: int = 0) -> None:
         for host in self.hosts:

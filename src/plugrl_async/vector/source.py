@@ -63,7 +63,7 @@ class Source(Waiting):
         self.on_fault: Callable[[Fault], None] = lambda fault: None
         self.taps: list[Tap] = []
         self.closed = False
-        self._ticket = 0  # numbers each posting, so that its repeat after a Ctrl-C is ignored
+        self.ticket = 0  # numbers each posting, so that its repeat after a Ctrl-C is ignored
 
     def submit(
         self, ids: np.ndarray | None, columns: Columns, horizon: int = 0, leave: int | None = None
@@ -157,7 +157,7 @@ class Source(Waiting):
     def _post(self, mask: np.ndarray, post: Callable[..., None], *arguments: Any) -> None:
         table = self.table
         pending = mask if mask is table.all else table.pending | mask
-        self._ticket += 1
+        self.ticket += 1
 
         def start() -> None:
             post(mask, *arguments)
@@ -165,6 +165,10 @@ class Source(Waiting):
 
         uninterrupted(start)
         self.look_again()
+
+    def owes_reset(self, ids: np.ndarray) -> np.ndarray:
+        """In same-step mode: whose restart marker came without the next episode's start."""
+        return np.zeros(len(ids), bool)
 
     def check_options(self, options: Any) -> None:
         """Raise for reset options that this kind of source cannot carry."""

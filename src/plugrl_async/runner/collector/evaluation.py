@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from plugrl_async.learning.stream import Stream
 from plugrl_async.runner import factories
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.messages import Place
@@ -52,11 +53,9 @@ class Evaluation(Tap):
 
     def play(self, envs: AsyncVectorEnvWithSkipping, policy: Callable[[Any], Any]) -> None:
         """Fill the quotas with a policy that runs in this process."""
-        envs.send(policy(envs.reset()[0]))
-        tree = envs.source.actions
+        stream = Stream(envs)
         while self.wanted.any():
-            batch = envs.recv()
-            going = self.wanted[batch.env_ids]
-            if going.any():
-                columns = tree.columns(policy(batch.observations), "actions", (len(batch),))
-                envs.send(tree.nest([c[going] for c in columns]), batch.env_ids[going])
+            if ready := stream.ready(self.wanted):
+                stream.act(policy(ready.observations))
+            else:
+                stream.wait()

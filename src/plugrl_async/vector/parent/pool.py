@@ -94,14 +94,14 @@ class Pool(Source):
             else:
                 target[0][... if everyone else ids] = column
         if everyone:
-            message = COMMAND.pack(0, self._ticket, region, horizon)
+            message = COMMAND.pack(0, self.ticket, region, horizon)
             for handle in handles:
                 handle.post(message)
             return
         chosen = mask.tobytes()
         for handle in handles:
             if 1 in (mine := chosen[handle.span]):
-                handle.post(COMMAND.pack(len(mine), self._ticket, region, horizon) + mine)
+                handle.post(COMMAND.pack(len(mine), self.ticket, region, horizon) + mine)
 
     def _post_pickled(self, ids: np.ndarray, columns: Columns, horizon: int) -> None:
         """For an action space with leaves that are not arrays."""
@@ -110,7 +110,7 @@ class Pool(Source):
             i: pickled([*map(self.actions.nest, zip(*(c[:, k] for c in chunks)))], "actions")
             for k, i in enumerate(ids.tolist())
         }
-        self._workers.post_jobs("pickled_chunk", jobs, self._ticket)
+        self._workers.post_jobs("pickled_chunk", jobs, self.ticket)
 
     def _add_region(self, key: tuple[Any, ...]) -> tuple[int, list[np.ndarray]]:
         """Shared action rows for chunks up to one length, and for one dtype of each leaf."""
@@ -132,7 +132,7 @@ class Pool(Source):
             if mask[unit]
         }
         self._supervisor.resetting(jobs, seeds)
-        self._workers.post_jobs("reset", jobs, self._ticket)
+        self._workers.post_jobs("reset", jobs, self.ticket)
 
     def call(self, verb: str, name: str, args: Any, kwargs: Any, ids: Sequence[int]) -> list[Any]:
         self.check_open(name)

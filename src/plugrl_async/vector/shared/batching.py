@@ -88,8 +88,8 @@ def split(infos: Mapping[str, Any], position: int) -> dict[str, Any]:
     return info
 
 
-def widen(infos: Mapping[str, Any], rows: slice, size: int) -> dict[str, Any]:
-    """A block's batched infos, at its rows of a larger batch."""
+def widen(infos: Mapping[str, Any], rows: slice | np.ndarray, size: int) -> dict[str, Any]:
+    """Batched infos, at these rows of a larger batch."""
     wide: dict[str, Any] = {}
     for key, column in infos.items():
         if isinstance(column, Mapping):

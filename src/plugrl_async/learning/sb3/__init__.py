@@ -1,0 +1,1 @@
+"""Stable-Baselines3 on the engine. `plugrl_async.sb3` checks that it is installed."""

@@ -1,0 +1,76 @@
+"""Keep values by row: arrays or tensors, alone or nested in dicts and tuples."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from plugrl_async._base.spaces import Misfit
+from plugrl_async.vector.shared.batching import object_column
+
+
+class Store:
+    """The first value fixes the nesting and the shapes. Rows go in and out as copies."""
+
+    def __init__(self, name: str, *lead: int) -> None:
+        self._name, self._lead = name, lead
+        self.columns: Any = None  # nested like the values, with the leading shape `lead`
+
+    def put(self, index: Any, rows: int, value: Any) -> None:
+        """`index` selects `rows` places of the leading shape."""
+        self.columns = self._put(self.columns, index, rows, value, self._name)
+
+    def take(self, index: Any) -> Any:
+        return take(self.columns, index)
+
+    def _put(self, column: Any, index: Any, rows: int, value: Any, name: str) -> Any:
+        if type(value) is not np.ndarray:
+            if isinstance(value, (Mapping, tuple)):
+                return self._put_parts(column, index, rows, value, name)
+            value = value.detach() if hasattr(value, "detach") else _array(value)
+        if value.shape[:1] != (rows,):
+            raise Misfit(f"{name} has shape {tuple(value.shape)}, but must have {rows} rows first")
+        plain, shape = type(value) is np.ndarray, (*self._lead, *value.shape[1:])
+        if column is None:
+            column = np.zeros(shape, value.dtype) if plain else value.new_zeros(shape)
+        elif isinstance(column, np.ndarray) != plain or getattr(column, "shape", None) != shape:
+            raise Misfit(f"{name} has another type or row shape than it had at first")
+        elif column.dtype != value.dtype:
+            if not plain:
+                raise Misfit(f"{name} is {value.dtype}, but was {column.dtype} at first")
+            column = column.astype(np.result_type(column, value), copy=False)
+        column[index] = value
+        return column
+
+    def _put_parts(self, column: Any, index: Any, rows: int, value: Any, name: str) -> Any:
+        parts = _parts(value)
+        old = dict.fromkeys(parts) if column is None else _parts(column)
+        if old.keys() != parts.keys():
+            raise Misfit(f"{name} has the parts {list(parts)}, but had {list(old)} at first")
+        new = {
+            key: self._put(old[key], index, rows, part, f"{name}[{key!r}]")
+            for key, part in parts.items()
+        }
+        return tuple(new.values()) if isinstance(value, tuple) else new
+
+
+def take(value: Any, index: Any) -> Any:
+    """Rows of every array in `value`. An array or mask as the index gives copies."""
+    if isinstance(value, dict):
+        return {key: take(part, index) for key, part in value.items()}
+    if isinstance(value, tuple):
+        return tuple(take(part, index) for part in value)
+    return None if value is None else value[index]
+
+
+def _parts(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, tuple):
+        return dict(enumerate(value))
+    return value if isinstance(value, Mapping) else {}
+
+
+def _array(value: Any) -> np.ndarray:
+    try:
+        return np.asarray(value)
+    except ValueError:  # rows of different lengths
+        return object_column(len(value), range(len(value)), value)

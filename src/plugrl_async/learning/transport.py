@@ -1,0 +1,79 @@
+"""The two ways for a `Stream` to move its envs: by `send` and `recv`, or by `step`."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import VectorEnv, VectorWrapper
+
+from plugrl_async._base.spaces import Tree
+from plugrl_async.errors import ConfigError
+from plugrl_async.learning import infos as info_rows
+from plugrl_async.vector.env import Batch
+from plugrl_async.wrappers import transitions
+
+
+class BySend:
+    """Any idle envs can be started, and the others held back."""
+
+    def __init__(self, envs: Any) -> None:
+        self._envs, self._source = envs, envs.unwrapped.source
+
+    def start(self, ids: np.ndarray, actions: Any) -> None:
+        self._envs.send(actions, ids)
+
+    def reset(self, mask: np.ndarray) -> None:
+        self._source.reset(mask, [None] * len(mask), None)
+
+    def results(self) -> Batch:
+        return self._envs.recv(by_id=True)
+
+
+class ByStep:
+    """For wrappers that know only `step`, which starts every idle env."""
+
+    def __init__(self, envs: VectorEnv, observations: Tree) -> None:
+        self._envs, self._tree = envs, observations
+        self._actions: Any = None
+        self._to_reset: np.ndarray | None = None
+
+    def start(self, ids: np.ndarray, actions: Any) -> None:
+        """`actions` has a row for every env."""
+        self._actions = actions
+
+    def reset(self, mask: np.ndarray) -> None:
+        self._to_reset = mask
+
+    def results(self) -> Batch:
+        if (mask := self._to_reset) is not None:
+            self._to_reset = None
+            return reset_rows(self._tree, *self._envs.reset(options={"reset_mask": mask}))
+        obs, rewards, terminated, truncated, infos = self._envs.step(self._actions)
+        return _rows(self._tree, infos["valid"], obs, rewards, terminated, truncated, infos)
+
+
+def reset_rows(tree: Tree, obs: Any, infos: Any) -> Batch:
+    if not isinstance(infos, dict) or "valid" not in infos:
+        raise ConfigError(
+            "These envs do not give infos['valid']. Make them with plugrl_async, and use no "
+            "wrapper that drops or reshapes infos."
+        )
+    nobody = np.zeros(len(infos["valid"]), bool)
+    return _rows(tree, infos["reset_only"], obs, nobody * 0.0, nobody, nobody, infos)
+
+
+def _rows(tree: Tree, mask: np.ndarray, obs: Any, *outcome: Any) -> Batch:
+    ids, (*arrays, infos) = mask.nonzero()[0], outcome
+    columns = [column[ids] for column in tree.columns(obs, "observations", mask.shape)]
+    rewards, terminated, truncated = (np.asarray(array)[ids] for array in arrays)
+    steps, infos = transitions(infos)[ids].astype(int), info_rows.select(infos, ids)
+    return Batch(ids, tree.nest_batch(columns), rewards, terminated, truncated, infos, steps)
+
+
+def only_steps(envs: Any) -> str | None:
+    """The name of the outermost layer whose `step` would be left out by `send` and `recv`."""
+    for kind in type(envs).__mro__:
+        if "recv" in vars(kind):
+            return only_steps(envs.env) if isinstance(envs, VectorWrapper) else None
+        if vars(kind).keys() & {"step", "step_async", "step_wait"}:
+            break
+    return type(envs).__name__
