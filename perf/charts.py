@@ -49,7 +49,7 @@ def skips(figure):
     for label, found in load("skips").items():
         if "rates" in found:
             env, skip = label.split(", skip ")
-            by_env.setdefault(env, {})[float(skip)] = found
+            by_env.setdefault(env, {})[skip] = found
     keys = {
         "rate": "env steps per second",
         "call_median_ms": "median call (ms)",
@@ -57,9 +57,11 @@ def skips(figure):
     }
     for axes, (key, label) in zip(figure.subplots(1, 3), keys.items()):
         for env, found in by_env.items():
-            axes.plot(list(found), [point[key] for point in found.values()], "o-", label=env)
+            *fixed, auto = (point[key] for point in found.values())
+            (line,) = axes.plot(list(found)[:-1], fixed, "o-", label=env)
+            axes.plot(["auto"], [auto], "D", color=line.get_color())
         axes.set(xlabel="skip", ylabel=label, yscale="linear" if key == "rate" else "log")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=5)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=6)
 
 
 def learning(figure):

@@ -16,6 +16,7 @@ from perf import workloads
 from perf.harness import time_calls
 from plugrl_async import AsyncVectorEnvWithSkipping, make_vec
 from plugrl_async._base.system import usable_cores
+from plugrl_async.rollout import Stream
 
 count = np.count_nonzero
 
@@ -44,6 +45,18 @@ def ours(env, num_envs, **options):
 
 def family(name, num_envs, **options):
     yield from drive(make_vec(name, num_envs, **options))
+
+
+def streamed_steps(env, num_envs, tuned=False, **options):
+    """`Stream`, with a log-probability and a value attached to each action."""
+    if tuned:
+        envs = make_vec("mujoco-v1", num_envs, env_kwargs={"name": env}, **options)
+    else:
+        envs = AsyncVectorEnvWithSkipping(factories(env, num_envs), **options)
+    stream, numbers = Stream(envs, seed=0), np.zeros(num_envs, np.float32)
+    for batch in actions(envs.single_action_space, num_envs):
+        rows = len(stream.ready())
+        yield len(stream.act(batch[:rows], log_probs=numbers[:rows], values=numbers[:rows]))
 
 
 def ours_halves(env, num_envs, skip=0.0, fixed=False):

@@ -194,17 +194,18 @@ def _serve(target, arguments):
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # simulators print
     module, name = target.split(":")
-    calls = getattr(import_module(f"perf.{module}"), name)(**json.loads(arguments))
+    warm_up = (arguments := json.loads(arguments)).pop("warm_up", _WARM_UP)
+    calls = getattr(import_module(f"perf.{module}"), name)(**arguments)
     timed_itself = next(calls) is None  # it then takes a duration and gives its own figures
     for line in sys.stdin:
         seconds = float(line)
-        figures = calls.send(seconds) if timed_itself else time_calls(calls, seconds)
+        figures = calls.send(seconds) if timed_itself else time_calls(calls, seconds, warm_up)
         print(json.dumps(figures), file=answers, flush=True)
 
 
-def time_calls(calls, seconds):
+def time_calls(calls, seconds, warm_up=_WARM_UP):
     meter, began, warm_calls = CpuMeter(), time.perf_counter(), 0
-    while warm_calls < 3 or time.perf_counter() - began < _WARM_UP:
+    while warm_calls < 3 or time.perf_counter() - began < warm_up:
         next(calls)
         warm_calls += 1
     steps, durations = 0, []
@@ -218,6 +219,7 @@ def time_calls(calls, seconds):
     durations.sort()
     return {
         "rate": int(steps) / (now - began),
+        "rows_per_call": int(steps) / len(durations),
         "call_median_ms": 1e3 * durations[len(durations) // 2],
         "call_p99_ms": 1e3 * durations[len(durations) * 99 // 100],
         **cpu,

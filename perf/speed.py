@@ -9,14 +9,13 @@ import time
 from functools import partial
 from pathlib import Path
 
-from perf import core, families
+from perf import core, families, skipping
 from perf.families import MAIN_JOB, envpool
 from perf.harness import ROOT, Command, compete, entry, ratio, save
 from perf.wire import cpu_share
 from plugrl_async._base.system import usable_cores
 
 PUFFER_PYTHON = ROOT / ".venv-puffer" / "bin" / "python"
-SKIPS = (0, 0.05, 0.1, 0.25, 0.5)
 ATARI_ROW = 4 * 84 * 84
 
 
@@ -167,14 +166,6 @@ def native():
     return results, [*ratios, *(ratio(results, "CartPole blocks", *names) for names in peers)]
 
 
-def skips():
-    results = {}
-    for env in ("stragglers", "cpu-stalls", "slow-resets", "log-normal", "one-slow"):
-        entries = {f"{env}, skip {s}": entry("ours", env=env, num_envs=64, skip=s) for s in SKIPS}
-        results |= compete(entries, 1.0, 5)
-    return results, []
-
-
 SUITES = (
     *core.SUITES,
     cartpole,
@@ -183,7 +174,7 @@ SUITES = (
     pipeline,
     scale,
     native,
-    skips,
+    *skipping.SUITES,
     *families.SUITES,
     atari,
 )

@@ -99,6 +99,19 @@ class Informative(gym.Wrapper):
         return obs, *outcome, self.describe(obs)
 
 
+class Waiting(gym.Wrapper):
+    """2% of its steps wait 50 ms."""
+
+    def __init__(self, env_id):
+        super().__init__(gym.make(env_id))
+        self.rng = np.random.default_rng()
+
+    def step(self, action):
+        if self.rng.random() < 0.02:
+            time.sleep(STALL)
+        return self.env.step(action)
+
+
 class Steady(Timed):
     def step(self, action):
         burn(0.001)

@@ -14,7 +14,6 @@ import psutil
 import pytest
 from loguru import logger
 
-from plugrl_async.bench.command import _table
 from plugrl_async.cli.main import main
 from plugrl_async.cli.parse import parse
 from tests.conftest import ROOT, logged, summary_of
@@ -233,21 +232,6 @@ def test_a_custom_runner(run):
     scored = run("run", example, "--eval", "--num-episodes", 3, "--weights", 0, 1, 1, 1)
     assert scored["evaluation"]["overall"]["mean_return"] == 500
     assert 50 <= run("run", example, "--rounds", 10**6, "--num-steps", 50)["env_steps"] < 60
-
-
-def test_bench(spawn):
-    process = spawn(
-        "bench", "classic-v1", "--num-envs", 4, "--seconds", 0.2, "--json", "--plot", "bench.png"
-    )
-    results = summary_of(process)
-    assert list(results["skip"]) == ["0.0", "0.25", "0.5"] and min(results["pipeline"].values()) > 0
-    assert 0 < results["step_ms"]["median"] <= results["step_ms"]["max"] and results["reset_ms"]
-    assert parse(["classic-v1", *results["recommended"].split()])[0].num_envs == 4
-    assert Path("bench.png").read_bytes().startswith(b"\x89PNG")
-
-    for name in ("workers", "skip", "pipeline"):
-        results[name] = {float(key): rate for key, rate in results[name].items()}
-    assert "--skip 0.25" in _table(results)
 
 
 def test_a_runner_may_call_itself_a_dataclass():

@@ -10,10 +10,11 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
-from plugrl_async import wrappers
+from plugrl_async import RemoteVectorEnv, wrappers
 from plugrl_async.errors import ConfigError, EnvError, InvalidAction, NotReady
 from plugrl_async.rollout import Stream
 from plugrl_async.vector.shared.batching import split
+from tests.relay import Relay
 from tests.toys import Changeable, Counter, Faulty, Sampled
 
 MODES = ["NextStep", "SameStep", "Disabled"]
@@ -269,3 +270,20 @@ def test_after_an_error_it_does_not_guess(engine):
         stream.act([99])
     with pytest.raises(NotReady, match="ended by EnvError"):
         stream.ready()
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_lost_host_invents_nothing_and_comes_back(env_host, stack, mode):
+    fns = [partial(Counter, 2), partial(Counter, 10**6)]
+    near, far = (env_host(fns, autoreset_mode=mode, backend="thread") for _ in range(2))
+    stack.callback((relay := Relay(int(far.rpartition(":")[2]))).close)
+    envs = RemoteVectorEnv([near, f"127.0.0.1:{relay.port}"], on_error="restart")
+    audit = Audit(Stream(stack.enter_context(envs), seed=0))
+    for _ in range(3):
+        before = audit.restarts
+        relay.cut()
+        while audit.restarts == before:
+            audit.call()
+        counts = [len(audit.rows[i]) for i in range(4)]
+        while any(len(audit.rows[i]) < counts[i] + 4 for i in range(4)):
+            audit.call()

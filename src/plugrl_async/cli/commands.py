@@ -76,7 +76,9 @@ class Bench(EngineOptions):
     num_envs: int = 32
     """Envs in each trial."""
     seconds: float = 2.0
-    """Length of each measurement."""
+    """The least time for each setting. Slow resets and rare stalls make it longer."""
+    max_seconds: float = 60.0
+    """The longest that they may make one round."""
     inference_ms: float = 5.0
     """The server's time per batch, in the pipeline trials."""
     json: bool = False
@@ -86,10 +88,11 @@ class Bench(EngineOptions):
 
     def start(self) -> None:
         from plugrl_async.bench.command import bench
+        from plugrl_async.bench.plan import Plan
 
-        check_above(0, self, "", "seconds")
+        check_above(0, self, "", "seconds", "max_seconds")
         self.check()
-        bench(self, self.seconds, self.inference_ms, self.json, self.plot)
+        bench(Plan(self, self.seconds, self.max_seconds, self.inference_ms), self.json, self.plot)
 
 
 @dataclasses.dataclass

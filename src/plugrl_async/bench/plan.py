@@ -1,0 +1,144 @@
+"""Which trials run, and which settings they recommend."""
+
+import statistics
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from loguru import logger
+
+from plugrl_async._base.system import usable_cores
+from plugrl_async.bench import trials
+from plugrl_async.bench.trials import Round
+from plugrl_async.runner import factories
+from plugrl_async.runner.options import EngineOptions
+from plugrl_async.server.embedded import EmbeddedServer
+from plugrl_async.server.options import ServerOptions
+from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
+from plugrl_async.vector.shared.rows import skip_count
+
+# Each in the order of preference: the first that comes close enough to the best is recommended.
+_SKIPS = (0.0, "auto", 0.05, 0.1, 0.25, 0.5, 1.0)
+_DEPTHS = (1, 2, 3)
+_GOOD_ENOUGH = 0.95
+_ROUNDS = 3
+_MAX_PROCESSES = 32  # Gymnasium starts one per env
+
+
+def spelled(value: Any) -> str:
+    return value if isinstance(value, str) else f"{value:g}"
+
+
+class Plan:
+    def __init__(
+        self, options: EngineOptions, seconds: float, max_seconds: float, inference_ms: float
+    ) -> None:
+        self._count, self._inference_ms = options.num_envs, inference_ms
+        self._seconds, self._max_seconds = seconds, max(seconds, max_seconds)
+        self._env_fns = [factories.factory(options, spot) for spot in factories.spots(options)]
+        fixed = {"autoreset_mode": "SameStep", "on_error": "raise"}
+        self._arguments: dict[str, Any] = factories.engine_arguments(options) | fixed
+        self._results: dict[str, Any] = {"num_envs": self._count, "cores": usable_cores()}
+        self._results |= {"spread": {}, "cut_short": []}
+
+    def run(self) -> dict[str, Any]:
+        with ExitStack() as self._stack:
+            plain = self._choose_workers()
+            envs, rounds = self._choose_skip(plain)
+            depth = self._choose_depth(envs, rounds)
+        peers = self._env_fns[:_MAX_PROCESSES]
+        logger.info(f"Building {len(peers)} envs in Gymnasium's AsyncVectorEnv")
+        found = trials.gymnasium_round(peers, partial(self._round, seconds=self._seconds))
+        self._results["cut_short"] += ["Gymnasium Async"] * found.cut_short
+        flags = f"--num-workers {envs.num_workers} --skip {spelled(envs.skip)} --pipeline {depth}"
+        return self._results | {
+            "gymnasium_async": {"num_envs": len(peers), "steps_per_second": found.rate},
+            "recommended": f"--num-envs {self._count} {flags}",
+        }
+
+    def _engine(self, workers: int, skip: float) -> AsyncVectorEnvWithSkipping:
+        logger.info(f"Building {self._count} envs in {workers} workers")
+        arguments: Any = self._arguments | {"num_workers": workers, "skip": skip}
+        return self._stack.enter_context(AsyncVectorEnvWithSkipping(self._env_fns, **arguments))
+
+    def _round(self, envs: Any, seconds: float) -> Round:
+        return trials.run_round(envs, seconds, self._max_seconds, lambda: self._slowness)
+
+    def _choose_workers(self) -> AsyncVectorEnvWithSkipping:
+        """Also times the env. Returns an engine that does not skip, as `--skip 0` makes it."""
+        cores, fixed = self._results["cores"], self._arguments["num_workers"]
+        counts = [fixed] if fixed else [cores // 2 or 1, cores, 2 * cores]
+        rounds: dict[int, list[Round]] = {}
+        for workers in sorted({min(self._count, n) for n in counts}):
+            envs, timings = self._engine(workers, 0.0), trials.Timings(self._count)
+            envs.source.taps.append(timings)
+            envs.reset(seed=0)
+            slowness = partial(timings.slowness, probing=not rounds)
+            rounds[workers] = [trials.run_round(envs, self._seconds, self._max_seconds, slowness)]
+            envs.source.taps.remove(timings)
+            logger.info(f"workers {workers}: {rounds[workers][0].rate:,.0f} steps/s")
+            if workers <= cores or len(rounds) == 1:  # more would time each other
+                self._results |= timings.results()
+                self._slowness = timings.slowness()
+            chosen = self._record("workers", rounds)
+            if workers != max(min(self._count, n) for n in counts) or chosen != workers:
+                envs.close()
+        if envs.closed:
+            (envs := self._engine(chosen, 0.0)).reset(seed=0)
+        return envs
+
+    def _choose_skip(
+        self, plain: AsyncVectorEnvWithSkipping
+    ) -> tuple[AsyncVectorEnvWithSkipping, list[Round]]:
+        """Returns the engine for the chosen skip, and its rounds."""
+        (skipping := self._engine(plain.num_workers, 0.5)).reset(seed=0)
+
+        def engine_at(skip: Any) -> AsyncVectorEnvWithSkipping:
+            envs = skipping if skip else plain
+            envs.skip = skip
+            return envs
+
+        def measure(skip: Any) -> Round:
+            return self._round(engine_at(skip), self._seconds / _ROUNDS)
+
+        skips = [skip for skip in _SKIPS if not skip or skip_count(skip, self._count)]  # type: ignore[arg-type]
+        skip = self._record("skip", rounds := _in_turn("skip", skips, measure))
+        return engine_at(skip), rounds[skip]
+
+    def _choose_depth(self, envs: AsyncVectorEnvWithSkipping, rounds: list[Round]) -> int:
+        """If resets or stalls made the engine's rounds longer, these take as many steps."""
+        seconds, steps = self._seconds / _ROUNDS, None
+        if statistics.median(found.seconds for found in rounds) > 2 * seconds:
+            seconds, steps = self._max_seconds, statistics.median_low(r.steps for r in rounds)
+        options = ServerOptions(inference_ms=self._inference_ms, max_message_mb=2**14)
+        with EmbeddedServer(options) as server:
+            measure = partial(trials.pipeline_round, envs, server.url, seconds=seconds, steps=steps)
+            return self._record("pipeline", _in_turn("pipeline", _DEPTHS[: self._count], measure))
+
+    def _record(self, name: str, rounds: Mapping[Any, list[Round]]) -> Any:
+        """Returns the setting to recommend."""
+        rates = self._results[name] = {}
+        spread = self._results["spread"][name] = {}
+        for value, found in rounds.items():
+            rates[value] = sum(r.steps for r in found) / sum(r.seconds for r in found)
+            if len(found) > 1:
+                spread[value] = [min(r.rate for r in found), max(r.rate for r in found)]
+            label = f"{name} {spelled(value)}"
+            if any(r.cut_short for r in found) and label not in self._results["cut_short"]:
+                self._results["cut_short"].append(label)
+        return next(v for v, rate in rates.items() if rate >= _GOOD_ENOUGH * max(rates.values()))
+
+
+def _in_turn(
+    name: str, values: Iterable[Any], measure: Callable[[Any], Round]
+) -> dict[Any, list[Round]]:
+    """Interleaved, so that a noisy moment hits all alike."""
+    rounds: dict[Any, list[Round]] = {value: [] for value in values}
+    for _ in range(_ROUNDS):
+        for value, found in rounds.items():
+            found.append(last := measure(value))
+            logger.info(
+                f"{name} {spelled(value)}: {last.rate:,.0f} steps/s over {last.seconds:.1f} s"
+            )
+    return rounds
