@@ -18,10 +18,28 @@ class Store:
 
     def put(self, index: Any, rows: int, value: Any) -> None:
         """`index` selects `rows` places of the leading shape."""
-        self.columns = self._put(self.columns, index, rows, value, self._name)
+        if not self._put_alike(self.columns, index, rows, value):
+            self.columns = self._put(self.columns, index, rows, value, self._name)
 
     def take(self, index: Any) -> Any:
         return take(self.columns, index)
+
+    def _put_alike(self, column: Any, index: Any, rows: int, value: Any) -> bool:
+        """The usual case, in few calls: arrays just like those before. False for any other."""
+        if (kind := type(value)) is not type(column):
+            return False
+        if kind is np.ndarray:
+            shape = (rows, *column.shape[len(self._lead) :])
+            if alike := value.shape == shape and value.dtype is column.dtype:
+                column[index] = value
+            return alike
+        if kind is dict and value.keys() == column.keys():
+            pairs: Any = zip(column.values(), map(value.get, column))
+        elif kind is tuple and len(value) == len(column):
+            pairs = zip(column, value)
+        else:
+            return False
+        return all(self._put_alike(old, index, rows, new) for old, new in pairs)
 
     def _put(self, column: Any, index: Any, rows: int, value: Any, name: str) -> Any:
         if type(value) is not np.ndarray:
@@ -56,10 +74,12 @@ class Store:
 
 def take(value: Any, index: Any) -> Any:
     """Rows of every array in `value`. An array or mask as the index gives copies."""
+    if type(value) is np.ndarray is type(index) and index.dtype.kind == "i":
+        return value.take(index, 0)  # the same as below, and several times as fast
     if isinstance(value, dict):
         return {key: take(part, index) for key, part in value.items()}
     if isinstance(value, tuple):
-        return tuple(take(part, index) for part in value)
+        return tuple([take(part, index) for part in value])
     return None if value is None else value[index]
 
 

@@ -19,6 +19,7 @@ from plugrl_async.learning.store import Store
 from plugrl_async.learning.transport import BySend, ByStep, only_steps, reset_rows
 from plugrl_async.vector.checks import action_columns
 from plugrl_async.vector.env import Batch, SkippingVectorEnv
+from plugrl_async.vector.source import Columns
 
 _NOBODY = np.zeros(0, np.intp)
 
@@ -57,7 +58,9 @@ class Stream:
         self._obs_tree = tree = Tree(envs.single_observation_space)
         self._action_tree = Tree(envs.single_action_space)
         self._only_steps = only_steps(envs)
-        self._transport = ByStep(envs, tree) if self._only_steps else BySend(envs)
+        self._transport = (
+            ByStep(envs, tree, self._action_tree) if self._only_steps else BySend(envs)
+        )
         self._observations = Store("observations", size)
         self._actions, self._extras = Store("actions", size), Store("extras", size)
         self._idle, self._due, self._first, self._acting = np.zeros((4, size), bool)
@@ -95,13 +98,13 @@ class Stream:
         except Misfit as error:
             raise InvalidAction(f"{error}. No env was stepped.") from None
         self._actions.put(ids, len(ids), tuple(columns))
-        return self._exchange(ids, actions)
+        return self._exchange(ids, columns)
 
     def wait(self) -> Steps:
         """Return the next transitions of the envs in flight, without starting any."""
         self._check_intact()
         self.check_can_hold_back()
-        return self._exchange(_NOBODY, None)
+        return self._exchange(_NOBODY, ())
 
     @property
     def in_flight(self) -> np.ndarray:
@@ -141,13 +144,13 @@ class Stream:
             raise ConfigError(f"among must be {self.num_envs} bools, not {among!r}.")
         return mask
 
-    def _exchange(self, ids: np.ndarray, actions: Any) -> Steps:
+    def _exchange(self, ids: np.ndarray, columns: Columns) -> Steps:
         """Start these envs, and take results until some env needs an action."""
         try:
-            self._start(ids, actions)
+            self._start(ids, columns)
             results = self._file(self._transport.results() if 0 in self._idle.tobytes() else None)
             while 1 not in self._idle.tobytes() or self._resets_come_first():
-                self._start(_NOBODY, None)
+                self._start(_NOBODY, ())
                 results.extend(self._file(self._transport.results()))
         except BaseException as error:
             if not isinstance(error, InvalidAction) or self._offered is None:  # else nothing began
@@ -173,7 +176,7 @@ class Stream:
         """`step` is refused while an env awaits a reset that it must be asked for."""
         return bool(self._only_steps and self._mode is AutoresetMode.DISABLED and self._due.any())
 
-    def _start(self, ids: np.ndarray, actions: Any) -> None:
+    def _start(self, ids: np.ndarray, columns: Columns) -> None:
         """Start these envs on their actions, and the resets that are due."""
         started, due = ids, self._due
         any_due, autoresets = 1 in due.tobytes(), self._mode is not AutoresetMode.DISABLED
@@ -182,9 +185,9 @@ class Stream:
         if self._only_steps:
             started = np.arange(self.num_envs)
         if started is not ids:
-            actions = self._action_tree.nest_batch(self._actions.take(started))
+            columns = self._actions.take(started)
         if len(started):
-            self._transport.start(started, actions)
+            self._transport.start(started, columns)
         if any_due:
             if not autoresets:
                 self._transport.reset(due.copy())

@@ -8,7 +8,8 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import ConfigError
 from plugrl_async.learning import infos as info_rows
-from plugrl_async.vector.env import Batch
+from plugrl_async.vector.env import Batch, SkippingVectorEnv
+from plugrl_async.vector.source import Columns
 from plugrl_async.wrappers import transitions
 
 
@@ -17,9 +18,13 @@ class BySend:
 
     def __init__(self, envs: Any) -> None:
         self._envs, self._source = envs, envs.unwrapped.source
+        self._wrapped = type(envs).send is not SkippingVectorEnv.send
 
-    def start(self, ids: np.ndarray, actions: Any) -> None:
-        self._envs.send(actions, ids)
+    def start(self, ids: np.ndarray, columns: Columns) -> None:
+        if self._wrapped:
+            self._envs.send(self._source.actions.nest_batch(columns), ids)
+        else:  # `send` would only check them again
+            self._source.check_open("act").submit(ids, columns)
 
     def reset(self, mask: np.ndarray) -> None:
         self._source.reset(mask, [None] * len(mask), None)
@@ -31,14 +36,14 @@ class BySend:
 class ByStep:
     """For wrappers that know only `step`, which starts every idle env."""
 
-    def __init__(self, envs: VectorEnv, observations: Tree) -> None:
-        self._envs, self._tree = envs, observations
+    def __init__(self, envs: VectorEnv, observations: Tree, actions: Tree) -> None:
+        self._envs, self._tree, self._action_tree = envs, observations, actions
         self._actions: Any = None
         self._to_reset: np.ndarray | None = None
 
-    def start(self, ids: np.ndarray, actions: Any) -> None:
-        """`actions` has a row for every env."""
-        self._actions = actions
+    def start(self, ids: np.ndarray, columns: Columns) -> None:
+        """`columns` have a row for every env."""
+        self._actions = self._action_tree.nest_batch(columns)
 
     def reset(self, mask: np.ndarray) -> None:
         self._to_reset = mask

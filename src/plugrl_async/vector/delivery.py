@@ -25,31 +25,31 @@ class Delivery:
         rows = table.rows
         self.table, self.rows = table, rows
         self.mask = mask = table.finished if among is None else table.finished & among
-        self.whole = 0 not in (chosen := mask.tobytes())
+        self.whole = 0 not in mask.tobytes()
         self.extras: Extras = table.extras
+        turned = rows.shown ^ table.ones
         if self.whole:
             flags = rows.flags.copy()
-            uninterrupted(self._release, None, rows.shown ^ table.ones, table.none, table.none, {})
+            uninterrupted(self._release, None, turned, table.none, table.none, {})
         else:
-            # Repeated by hand: NumPy's broadcasting costs a cold parent several microseconds.
-            each = np.ndarray(rows.flags.shape, bool, chosen * len(rows.flags))
+            each = mask.take(table.env_of_flag)  # broadcasting would cost a cold parent more
             flags, kept = rows.flags & each, {}
             if self.extras:
                 kept = {i: extra for i, extra in self.extras.items() if not mask[i]}
                 self.extras = {i: extra for i, extra in self.extras.items() if mask[i]}
             left = table.none if among is None else table.finished ^ mask
-            shown = rows.shown ^ mask.astype(rows.shown.dtype)
-            uninterrupted(self._release, each, shown, table.pending ^ mask, left, kept)
+            uninterrupted(self._release, each, turned, table.pending ^ mask, left, kept)
         self.flags, self.terminated, self.truncated = flags, flags[0], flags[1]
         self.reset_only, self.restarted = flags[2], flags[3]
 
-    def _release(self, each: Any, shown: Any, pending: Any, finished: Any, extras: Extras) -> None:
+    def _release(self, each: Any, turned: Any, pending: Any, finished: Any, extras: Extras) -> None:
         table, rows = self.table, self.rows
         if each is None:
             rows.flags.fill(False)
-        else:
-            rows.flags[each] = False  # and no others, which the workers may be writing
-        rows.shown[...] = shown
+            rows.shown[...] = turned
+        else:  # `putmask` leaves the others alone, which the workers may be writing
+            np.putmask(rows.flags, each, table.none)
+            np.putmask(rows.shown, self.mask, turned)
         table.pending, table.finished, table.extras = pending, finished, extras
 
     def ids(self) -> np.ndarray:
@@ -61,7 +61,7 @@ class Delivery:
         if self._rewards is None and self.whole:
             self._rewards = self.rows.reward.copy()
         elif self._rewards is None:
-            self._rewards = np.zeros(self.table.size)
+            self._rewards = self.table.zeros.copy()
             np.putmask(self._rewards, self.mask, self.rows.reward)
         return self._rewards
 
@@ -118,10 +118,9 @@ class Delivery:
         infos = self._batched(self.mask, ids, False) if table.schemas or self.extras else {}
         if table.same_step and 1 in (ended := self.terminated | self.truncated).tobytes():
             mask = ended if ids is None else ended[ids]
-            places = mask.nonzero()[0]
-            columns = table.gather(table.final_rows[places if ids is None else ids[places]])
-            finals = columns[0] if table.tree.bare else map(table.tree.nest, zip(*columns))
-            infos["final_obs"] = batching.object_column(len(mask), places.tolist(), finals)
+            infos["final_obs"] = finals = np.empty(len(mask), object)
+            for k in mask.nonzero()[0].tolist():
+                finals[k] = table.observation_at(self.rows.final_row(k if ids is None else ids[k]))
             infos["_final_obs"], infos["_final_info"] = mask, mask.copy()
             any_infos = table.schemas or self.extras
             infos["final_info"] = self._batched(ended, ids, True) if any_infos else {}

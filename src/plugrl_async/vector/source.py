@@ -75,12 +75,14 @@ class Source(Waiting):
         will follow, if it is known: a remote host batches its rows by it.
         """
         table = self.table
+        pending = table.all
         if ids is not None:
             mask = self.idle_mask(ids)
+            pending = table.pending | mask
         elif 1 not in table.pending.tobytes():
             ids, mask = table.everyone, table.all
         else:
-            mask = ~table.pending
+            mask = table.pending ^ table.all
             ids = mask.nonzero()[0]
             columns = [column.take(ids, 0) for column in columns]
         if not table.autoresets and (ended := mask & table.ended).any():
@@ -94,12 +96,12 @@ class Source(Waiting):
             self._check_actions(columns, horizon)
             for tap in self.taps:
                 tap.accepted(ids, columns, horizon)
-            self._post(mask, self._post_steps, ids, columns, horizon, leave)
+            self._post(pending, self._post_steps, mask, ids, columns, horizon, leave)
 
     def reset(self, mask: np.ndarray, seeds: Sequence[int | None], options: Any) -> None:
         """Reset envs that are settled, and drop their results. `seeds` is by env id."""
         self.take(mask)
-        self._post(mask, self._post_resets, seeds, options)
+        self._post(self.table.pending | mask, self._post_resets, mask, seeds, options)
 
     def take(self, among: np.ndarray | None = None, counts_lag: bool = False) -> Delivery:
         """Deliver what `ready` found finished. With `counts_lag`, the rest count as skipped."""
@@ -154,14 +156,12 @@ class Source(Waiting):
     def congested(self) -> bool:
         return any(tap.congested() for tap in self.taps)
 
-    def _post(self, mask: np.ndarray, post: Callable[..., None], *arguments: Any) -> None:
-        table = self.table
-        pending = mask if mask is table.all else table.pending | mask
+    def _post(self, pending: np.ndarray, post: Callable[..., None], *arguments: Any) -> None:
         self.ticket += 1
 
         def start() -> None:
-            post(mask, *arguments)
-            table.pending = pending
+            post(*arguments)
+            self.table.pending = pending
 
         uninterrupted(start)
         self.look_again()

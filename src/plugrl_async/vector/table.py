@@ -35,6 +35,7 @@ class Table:
         self.everyone = np.arange(self.size)
         # Made once: an operation with a Python number costs a cold parent several microseconds.
         self.ones, self.final_rows = np.ones_like(rows.shown), rows.final_row(self.everyone)
+        self.zeros, self.env_of_flag = np.zeros(self.size), np.indices(rows.flags.shape)[1]
         self.all, self.none = np.ones(self.size, bool), np.zeros(self.size, bool)
         self.pending = self.finished = self.none
         self.offline: np.ndarray | None = None  # envs whose host is away
@@ -73,7 +74,12 @@ class Table:
 
     def leaves_at(self, row: int) -> list[Any]:
         """Private copies of one observation's leaves."""
-        return [column[0] for column in self.gather(np.array([row]))]
+        return [deepcopy(c[row]) if c.dtype.hasobject else c[row].copy() for c in self.rows.obs]
+
+    def observation_at(self, row: int) -> Any:
+        if self.tree.plain:
+            return self.rows.obs[0][row].copy()
+        return self.tree.nest(self.leaves_at(row))
 
     def repeat_last(self, env_id: int, as_final: bool) -> None:
         """Give a restart marker the last real observation."""

@@ -84,7 +84,7 @@ class AsyncVecEnv(VecEnv):
             info = delivery.info(i)
             if done:
                 self.reset_infos[i], info = info, dict(delivery.last_info(i))
-                info["terminal_observation"] = table.tree.nest(table.leaves_at(table.final_rows[i]))
+                info["terminal_observation"] = table.observation_at(table.final_rows[i])
                 if delivery.restarted[i]:
                     info["restarted"] = True
             infos.append({**info, "TimeLimit.truncated": timed_out[i]})
