@@ -3,7 +3,7 @@
     python examples/ppo.py --env-id CartPole-v1 --skip 0.1
 
 The only part that knows about skipping is `RolloutCollector`: it hands over real transitions, each
-with the action, value and log-probability of the call that its env accepted.
+with the action, value and log-probability that its env acted on.
 """
 
 import time
