@@ -53,15 +53,19 @@ class LatestInfos:
 
     def __init__(self, size: int) -> None:
         self._batches = np.empty(size, object)
+        self._newest = _Batch(np.zeros(0, np.intp), {})  # not in `_batches` until it must be
 
     def put(self, ids: np.ndarray, infos: dict[str, Any]) -> None:
-        self._batches[ids] = _Batch(ids, infos)
+        if ids.tobytes() != self._newest.env_ids.tobytes():
+            self._batches[self._newest.env_ids] = self._newest
+        self._newest = _Batch(ids, infos)
 
     def take(self, ids: np.ndarray) -> dict[str, Any]:
+        if ids.tobytes() == self._newest.env_ids.tobytes():
+            return dict(self._newest.infos)
+        self._batches[self._newest.env_ids] = self._newest
         batches = self._batches[ids].tolist()
         if batches and batches.count(batch := batches[0]) == len(ids):
-            if len(batch.env_ids) == len(ids):
-                return dict(batch.infos)
             return select(batch.infos, batch.env_ids.searchsorted(ids))
         places: dict[_Batch, list[int]] = {}
         for k, batch in enumerate(batches):

@@ -9,7 +9,7 @@ from plugrl_async._base.spaces import Tree
 from plugrl_async.learning import infos as info_rows
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Steps:
     """Real transitions, at most one of each env."""
 

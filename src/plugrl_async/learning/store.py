@@ -15,31 +15,34 @@ class Store:
     def __init__(self, name: str, *lead: int) -> None:
         self._name, self._lead = name, lead
         self.columns: Any = None  # nested like the values, with the leading shape `lead`
+        self._flat: Any = None  # its parts, if they are all arrays: the usual case, which is tuned
 
     def put(self, index: Any, rows: int, value: Any) -> None:
         """`index` selects `rows` places of the leading shape."""
-        if not self._put_alike(self.columns, index, rows, value):
-            self.columns = self._put(self.columns, index, rows, value, self._name)
+        columns, skipped = self.columns, len(self._lead)
+        alike = self._flat is not None and type(value) is type(columns)
+        if alike and (
+            len(value) == len(columns) if type(value) is tuple else [*value] == [*columns]
+        ):
+            for column, new in zip(self._flat, value if type(value) is tuple else value.values()):
+                if type(new) is not np.ndarray or new.dtype is not column.dtype:
+                    break
+                if new.shape != (rows, *column.shape[skipped:]):
+                    break
+                column[index] = new
+            else:
+                return
+        self._flat, self.columns = None, self._put(columns, index, rows, value, self._name)
+        if isinstance(self.columns, (dict, tuple)):
+            parts = [*_parts(self.columns).values()]
+            self._flat = parts if all(type(part) is np.ndarray for part in parts) else None
 
     def take(self, index: Any) -> Any:
-        return take(self.columns, index)
-
-    def _put_alike(self, column: Any, index: Any, rows: int, value: Any) -> bool:
-        """The usual case, in few calls: arrays just like those before. False for any other."""
-        if (kind := type(value)) is not type(column):
-            return False
-        if kind is np.ndarray:
-            shape = (rows, *column.shape[len(self._lead) :])
-            if alike := value.shape == shape and value.dtype is column.dtype:
-                column[index] = value
-            return alike
-        if kind is dict and value.keys() == column.keys():
-            pairs: Any = zip(column.values(), map(value.get, column))
-        elif kind is tuple and len(value) == len(column):
-            pairs = zip(column, value)
-        else:
-            return False
-        return all(self._put_alike(old, index, rows, new) for old, new in pairs)
+        """`index` is an array of places on the first axis, or a tuple with one for each."""
+        if self._flat is None or type(index) is tuple:
+            return take(self.columns, index)
+        parts = [column.take(index, 0) for column in self._flat]
+        return tuple(parts) if type(self.columns) is tuple else dict(zip(self.columns, parts))
 
     def _put(self, column: Any, index: Any, rows: int, value: Any, name: str) -> Any:
         if type(value) is not np.ndarray:
@@ -74,12 +77,10 @@ class Store:
 
 def take(value: Any, index: Any) -> Any:
     """Rows of every array in `value`. An array or mask as the index gives copies."""
-    if type(value) is np.ndarray is type(index) and index.dtype.kind == "i":
-        return value.take(index, 0)  # the same as below, and several times as fast
     if isinstance(value, dict):
         return {key: take(part, index) for key, part in value.items()}
     if isinstance(value, tuple):
-        return tuple([take(part, index) for part in value])
+        return tuple(take(part, index) for part in value)
     return None if value is None else value[index]
 
 

@@ -24,7 +24,7 @@ from plugrl_async.vector.source import Columns
 _NOBODY = np.zeros(0, np.intp)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Ready:
     """The envs that need an action, in the order of their ids."""
 
@@ -64,7 +64,7 @@ class Stream:
         self._observations = Store("observations", size)
         self._actions, self._extras = Store("actions", size), Store("extras", size)
         self._idle, self._due, self._first, self._acting = np.zeros((4, size), bool)
-        self._infos = info_rows.LatestInfos(size)
+        self._infos, self._everyone = info_rows.LatestInfos(size), np.arange(size).tobytes()
         self._offered: np.ndarray | None = None  # the envs that `ready` last showed
         self._ended_by: str | None = None
         self._file(reset_rows(tree, *envs.reset(seed=seed, options=options)))
@@ -79,7 +79,7 @@ class Stream:
         idle = self._idle if among is None else self._idle & self._checked_mask(among)
         self._offered = ids = idle.nonzero()[0]
         observations = self._obs_tree.nest_batch(self._observations.take(ids))
-        return Ready(ids, observations, self._infos.take(ids), self._first[ids])
+        return Ready(ids, observations, self._infos.take(ids), self._first.take(ids))
 
     def act(self, actions: Any, **extras: Any) -> Steps:
         """Start the envs that `ready` showed, and return the transitions that have completed.
@@ -94,10 +94,10 @@ class Stream:
             return self.wait()
         columns = action_columns(self._action_tree, actions, (len(ids),))
         try:
-            self._extras.put(ids, len(ids), extras)
+            self._extras.put(at := self._index(ids), len(ids), extras)
         except Misfit as error:
             raise InvalidAction(f"{error}. No env was stepped.") from None
-        self._actions.put(ids, len(ids), tuple(columns))
+        self._actions.put(at, len(ids), tuple(columns))
         return self._exchange(ids, columns)
 
     def wait(self) -> Steps:
@@ -128,6 +128,10 @@ class Stream:
     def intact(self) -> bool:
         """Not public. Whether nothing but this stream has moved the envs, and it can go on."""
         return self._ended_by is None and self._ticket == self._engine_ticket()
+
+    def _index(self, ids: np.ndarray) -> Any:
+        """`...` for all envs in order, which is much cheaper to assign to."""
+        return ... if ids.tobytes() == self._everyone else ids
 
     def _engine_ticket(self) -> int:
         return 0 if self._source is None else self._source.ticket
@@ -187,12 +191,13 @@ class Stream:
         if started is not ids:
             columns = self._actions.take(started)
         if len(started):
-            self._transport.start(started, columns)
+            self._transport.start(None if self._index(started) is ... else started, columns)
         if any_due:
             if not autoresets:
                 self._transport.reset(due.copy())
             due.fill(False)
-        self._idle[ids], self._acting[ids], self._offered = False, True, None
+        at = self._index(ids)
+        self._idle[at], self._acting[at], self._offered = False, True, None
 
     def _file(self, batch: Batch | None) -> Results:
         """Note what each env needs next, and return the transitions."""
@@ -202,19 +207,19 @@ class Stream:
         ids, infos, tree = batch.env_ids, batch.infos, self._obs_tree
         shown = tree.columns(batch.observations, "observations", (len(ids),))
         before = [*(self._observations.take(ids) or shown)]
-        self._observations.put(ids, len(ids), tuple(shown))
+        self._observations.put(at := self._index(ids), len(ids), tuple(shown))
         self._infos.put(ids, own := info_rows.own(infos))
         outcome = [batch.rewards, batch.terminated, batch.truncated]
         results = Results(ids, before, shown, outcome, dict(own))
         ended, reset, restarted = outcome[1] | outcome[2], infos["reset_only"], infos["restarted"]
-        self._acting[ids], self._first[ids] = False, (boundary := ended | reset)
+        self._acting[at], self._first[at] = False, (boundary := ended | reset)
         if any_boundary := 1 in boundary.tobytes():
             due = self._owes_reset(ids, ended, restarted)
             self._due[ids], self._idle[ids] = due, ~due
             if self._mode is AutoresetMode.SAME_STEP:
                 results.use_finals(tree, infos, ended & ~restarted)
         else:
-            self._idle[ids] = True
+            self._idle[at] = True
         if "episode_id" in infos:  # it is the step's, also where the next episode has begun
             results.infos |= {key: infos[key] for key in ("episode_id", "_episode_id")}
         if any_boundary:

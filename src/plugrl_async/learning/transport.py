@@ -20,7 +20,8 @@ class BySend:
         self._envs, self._source = envs, envs.unwrapped.source
         self._wrapped = type(envs).send is not SkippingVectorEnv.send
 
-    def start(self, ids: np.ndarray, columns: Columns) -> None:
+    def start(self, ids: np.ndarray | None, columns: Columns) -> None:
+        """With `ids` None, every env."""
         if self._wrapped:
             self._envs.send(self._source.actions.nest_batch(columns), ids)
         else:  # `send` would only check them again
@@ -41,7 +42,7 @@ class ByStep:
         self._actions: Any = None
         self._to_reset: np.ndarray | None = None
 
-    def start(self, ids: np.ndarray, columns: Columns) -> None:
+    def start(self, ids: np.ndarray | None, columns: Columns) -> None:
         """`columns` have a row for every env."""
         self._actions = self._action_tree.nest_batch(columns)
 

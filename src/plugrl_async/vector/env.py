@@ -267,10 +267,12 @@ class SkippingVectorEnv(VectorEnv):
         self._state = _INTERRUPTED
         delivery = self.source.take(quorum.among, quorum.leave is not None and self.counts_lag)
         ids = delivery.mask.nonzero()[0] if by_id else delivery.ids()
-        flags = delivery.flags.take(ids, 1)
-        infos = self._infos(delivery, ids, flags, flags[4])
-        obs = table.tree.nest_batch(table.gather(rows.shown[ids]))
-        batch = Batch(ids, obs, rows.reward[ids], flags[0], flags[1], infos, rows.steps[ids])
+        as_is = by_id and delivery.whole
+        flags = delivery.flags if as_is else delivery.flags.take(ids, 1)
+        infos = self._infos(delivery, None if as_is else ids, flags, flags[4])
+        obs = table.tree.nest_batch(table.gather(rows.shown.take(ids)))
+        rewards, steps = rows.reward.take(ids), rows.steps.take(ids)
+        batch = Batch(ids, obs, rewards, flags[0], flags[1], infos, steps)
         self._state = None
         return batch
 
