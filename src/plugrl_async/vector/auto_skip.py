@@ -20,6 +20,7 @@ _MEMORY = 4096  # rows
 _HEAVIEST = 250  # the most usual steps that a slow one counts as, so that one alone does nothing
 _NOISE = 0.06  # the share of time that a busy machine takes from any env
 _MOST = 0.4
+_USUAL_WAIT = 1.3  # times the recent ones
 _STALLED = 2  # calls in a row that have skipped an env
 
 
@@ -31,6 +32,7 @@ class AutoSkip(Tap):
         self._lost = 0.0  # the time in slow steps for each row of late, in usual steps
         self._wait = 0.0  # how long a wait has taken of late
         self._asked_at = self._learn_at = 0.0
+        self._calm, self._unseen = False, 0  # the last look saw nothing slow; the rows since
 
     def quorum(self, among: np.ndarray | None, at_least: int, max_lag: int | None) -> Quorum:
         """It leaves the stalled envs, and the share of the rest that slow steps will hold up."""
@@ -43,13 +45,19 @@ class AutoSkip(Tap):
         return Quorum(among, leave, at_least, max_lag, patience if self._usual else _FIRST_PATIENCE)
 
     def delivered(self, delivery: Delivery) -> None:
-        now, seconds = monotonic(), delivery.rows.seconds
+        now, calm = monotonic(), self._calm and delivery.whole
         if self._asked_at:
-            self._wait, self._asked_at = 0.9 * self._wait + 0.1 * (now - self._asked_at), 0.0
+            waited, self._asked_at = now - self._asked_at, 0.0
+            self._wait = 0.9 * self._wait + 0.1 * waited
+            if calm and waited < _USUAL_WAIT * self._wait and now < self._learn_at:
+                self._unseen += self._table.size  # to look would cost cheap envs a few percent
+                return
+        seconds = delivery.rows.seconds
         if now >= self._learn_at and len(times := seconds[delivery.steps() > 0]):
             self._usual = max(1e-6, float(np.sort(times)[(len(times) - 1) // 2]))
             self._slow[()], self._learn_at = max(_MIN_SLOW, _SLOW * self._usual), now + 0.1
-        self._lost *= math.exp(-count(delivery.mask) / _MEMORY)
+        self._lost *= math.exp(-(self._unseen + count(delivery.mask)) / _MEMORY)
+        self._unseen, self._calm = 0, delivery.whole
         if 1 in (slow := seconds > self._slow).tobytes():
             weights = np.minimum(seconds[slow & delivery.mask] / self._usual, _HEAVIEST)
-            self._lost += float(weights.sum()) / _MEMORY
+            self._lost, self._calm = self._lost + float(weights.sum()) / _MEMORY, False

@@ -158,9 +158,10 @@ class JobRunner:
         """Look at the running job now and then.
 
         Beside envs that hold the GIL, a look comes late, because it waits for that. This costs
-        nothing, and ends the moment an env blocks. Looks that come on time must be rarer.
+        nothing, and ends the moment an env blocks. Looks that come on time must be rarer, and
+        rarer still while there are no stragglers.
         """
-        due = 0.0
+        due = handed_at = 0.0
         while not self._closed and self._busy.wait():
             with self._lock:
                 i, now, left = self._turn.env_id, monotonic(), self._patience
@@ -176,7 +177,10 @@ class JobRunner:
                         left += began - now
                     else:
                         self._hand_over()
+                        handed_at = now
             shortest = 0.0 if now > due + _ALERT_PATIENCE else _SHORT_PAUSE
+            if now > handed_at + _ALERT_FOR:
+                shortest = _LONG_PAUSE
             due = now + min(max(left, shortest), _LONG_PAUSE)
             sleep(due - now)
 
