@@ -1,5 +1,6 @@
 """`skip="auto"` leaves stragglers behind, and waits for the rest."""
 
+import time
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 from plugrl_async import collect
 from plugrl_async.cli.parse import parse
 from plugrl_async.errors import ConfigError
+from plugrl_async.vector.source import Tap
 from tests.plain_server import PlainServer
 from tests.toys import Counter
 
@@ -55,6 +57,21 @@ def test_it_plans_to_leave_only_as_many_as_have_been_slow(engine):
     assert 0 < plan(20) <= 8
     clock.slow = 0
     assert plan(800) == 0
+
+
+def test_a_wave_of_slow_resets_does_not_make_it_wait_for_the_next(engine):
+    class Wave(Tap):
+        def delivered(self, delivery):
+            delivery.rows.seconds[:] = 1000
+
+    envs = engine([LONG] * 4, skip="auto", backend="thread")
+    envs.reset()
+    for taps in ([], [Wave()]):
+        envs.source.taps[:0] = taps
+        envs.send([0] * 4)
+        envs.recv(4)
+        time.sleep(0.15)  # until the usual step is due to be learned again
+    assert envs.quorum(None, 4, 1, None).patience < 100
 
 
 def test_max_lag_still_holds(engine, gate):

@@ -9,6 +9,7 @@ import pytest
 
 from plugrl_async.bench import trials
 from plugrl_async.bench.command import _table
+from plugrl_async.bench.plan import Plan
 from plugrl_async.cli.parse import parse
 from tests.conftest import summary_of
 from tests.toys import Counter
@@ -27,6 +28,14 @@ def test_the_command(spawn):
     assert Path("b.png").read_bytes().startswith(b"\x89PNG")
     table = _table(results | {"cut_short": ["skip auto"]})
     assert "--skip 0.25" in table and " to " in table and "skip auto. Raise --max-seconds" in table
+
+
+@pytest.mark.parametrize(("rate_on_all_cores", "chosen"), [(98, 2), (90, 1)])
+def test_among_equal_worker_counts_it_recommends_one_per_core(rate_on_all_cores, chosen):
+    plan = Plan(parse(["classic-v1", "--num-envs", "4"])[0], 1, 1, 0)
+    rates = {1: 100, 2: rate_on_all_cores, 4: 100}
+    rounds = {workers: [trials.Round(rate, 1)] for workers, rate in rates.items()}
+    assert plan._record("workers", rounds, preferred=2) == chosen
 
 
 @pytest.mark.parametrize(

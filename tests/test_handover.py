@@ -68,6 +68,24 @@ def test_evenly_slow_envs_are_not_handed_over(engine):
         assert infos["on_main"][infos["valid"]].all()
 
 
+def test_a_wave_of_slow_resets_does_not_pass_for_normal(engine, gate):
+    gate.open()
+    envs = engine(
+        [partial(Counter, 99, gate), *[partial(Counter, 99)] * 3], skip=0.5, num_workers=1
+    )
+    envs.reset()
+    for _ in range(2):
+        envs.send([0] * 4)
+        envs.recv(4)
+    envs.source.table.rows.seconds[:] = 1000  # as after a last step and its reset, in each env
+    time.sleep(0.15)  # until the usual step is due to be learned again
+    gate.close()
+    envs.send([0], [0])
+    envs.send([0], [1])
+    assert envs.recv(1, timeout=30).env_ids.tolist() == [1]
+    gate.open()
+
+
 def test_the_threads_of_a_worker_are_capped(engine, gate):
     gate.open()
     envs = engine([partial(Threaded, 99, gate)] * 80, skip=0.5, num_workers=1)

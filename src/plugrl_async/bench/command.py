@@ -48,6 +48,10 @@ def _table(results: Mapping[str, Any]) -> str:
             spread = " to ".join(f"{r:,.0f}" for r in results["spread"][name].get(value, ()))
             rates.append([f"{flag} {spelled(value)}", f"{rate:,.0f}", spread, f"{rate / base:.2f}"])
     parts = [*map(align, (times, slowest, rates))]
+    parts.append(
+        f"Over the wire, the server took {results['inference_ms']:g} ms a batch. Set "
+        "--inference-ms to what yours takes."
+    )
     if results["cut_short"]:
         parts.append(
             "These rounds ended before they had held whole episodes and enough stalls, so they may "

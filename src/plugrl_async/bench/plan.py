@@ -40,7 +40,7 @@ class Plan:
         fixed = {"autoreset_mode": "SameStep", "on_error": "raise"}
         self._arguments: dict[str, Any] = factories.engine_arguments(options) | fixed
         self._results: dict[str, Any] = {"num_envs": self._count, "cores": usable_cores()}
-        self._results |= {"spread": {}, "cut_short": []}
+        self._results |= {"inference_ms": inference_ms, "spread": {}, "cut_short": []}
 
     def run(self) -> dict[str, Any]:
         with ExitStack() as self._stack:
@@ -81,7 +81,8 @@ class Plan:
             if workers <= cores or len(rounds) == 1:  # more would time each other
                 self._results |= timings.results()
                 self._slowness = timings.slowness()
-            chosen = self._record("workers", rounds)
+            # Where waits set the pace at skip 0, all counts tie. Skipping will then need the cores.
+            chosen = self._record("workers", rounds, preferred=min(self._count, cores))
             if workers != max(min(self._count, n) for n in counts) or chosen != workers:
                 envs.close()
         if envs.closed:
@@ -116,8 +117,8 @@ class Plan:
             measure = partial(trials.pipeline_round, envs, server.url, seconds=seconds, steps=steps)
             return self._record("pipeline", _in_turn("pipeline", _DEPTHS[: self._count], measure))
 
-    def _record(self, name: str, rounds: Mapping[Any, list[Round]]) -> Any:
-        """Returns the setting to recommend."""
+    def _record(self, name: str, rounds: Mapping[Any, list[Round]], preferred: Any = None) -> Any:
+        """Returns the setting to recommend: of those near the best, `preferred` or the first."""
         rates = self._results[name] = {}
         spread = self._results["spread"][name] = {}
         for value, found in rounds.items():
@@ -127,7 +128,8 @@ class Plan:
             label = f"{name} {spelled(value)}"
             if any(r.cut_short for r in found) and label not in self._results["cut_short"]:
                 self._results["cut_short"].append(label)
-        return next(v for v, rate in rates.items() if rate >= _GOOD_ENOUGH * max(rates.values()))
+        good = [v for v, rate in rates.items() if rate >= _GOOD_ENOUGH * max(rates.values())]
+        return preferred if preferred in good else good[0]
 
 
 def _in_turn(

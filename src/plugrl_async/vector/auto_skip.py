@@ -9,7 +9,7 @@ from time import monotonic
 import numpy as np
 
 from plugrl_async.vector.delivery import Delivery
-from plugrl_async.vector.shared.rows import count
+from plugrl_async.vector.shared.rows import count, usual_step
 from plugrl_async.vector.source import Tap
 from plugrl_async.vector.table import Table
 from plugrl_async.vector.waiting import Quorum
@@ -54,7 +54,7 @@ class AutoSkip(Tap):
                 return
         seconds = delivery.rows.seconds
         if now >= self._learn_at and len(times := seconds[delivery.steps() > 0]):
-            self._usual = max(1e-6, float(np.sort(times)[(len(times) - 1) // 2]))
+            self._usual = max(1e-6, usual_step(times.tolist(), self._usual))
             self._slow[()], self._learn_at = max(_MIN_SLOW, _SLOW * self._usual), now + 0.1
         self._lost *= math.exp(-(self._unseen + count(delivery.mask)) / _MEMORY)
         self._unseen, self._calm = 0, delivery.whole

@@ -43,6 +43,13 @@ def skip_count(skip: float | str, size: int) -> int:
     return size if isinstance(skip, str) else math.floor(skip * size + 1e-9)
 
 
+def usual_step(seconds: list[float], before: float) -> float:
+    """The median, which stragglers do not move. Slow resets that come together would, and would
+    then pass for normal, so it at most doubles from one look to the next.
+    """
+    return min(sorted(seconds)[(len(seconds) - 1) // 2], 2 * before or math.inf)
+
+
 def _fence() -> None:
     """No read or write moves past a release that is followed by an acquire."""
     lock = threading.Lock()

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from plugrl_async.vector.shared.rows import CALLING, Rows
+from plugrl_async.vector.shared.rows import CALLING, Rows, usual_step
 
 Job = tuple[int, Callable[[Any], bool], Any]
 """An env's id, a method of its slot that returns whether there is a result, and the argument."""
@@ -141,10 +141,10 @@ class JobRunner:
             self._ring()
 
     def _learn(self, now: float) -> float:
-        """The usual step is the median of each env's latest, which stragglers do not move."""
+        """The usual step, from each env's latest."""
         steps, seconds = self._rows.steps[self._span].tolist(), self._rows.seconds[self._span]
-        if times := sorted([t / n for t, n in zip(seconds.tolist(), steps) if t and n]):
-            self._usual, self._learn_at = times[(len(times) - 1) // 2], now + _LEARN_EVERY
+        if times := [t / n for t, n in zip(seconds.tolist(), steps) if t and n]:
+            self._usual, self._learn_at = usual_step(times, self._usual), now + _LEARN_EVERY
             self._patience = max(_MIN_PATIENCE, _OVERRUN * self._usual)
             if now < self._alert_until:
                 self._patience = max(_ALERT_PATIENCE, _ALERT_OVERRUN * self._usual)
