@@ -68,9 +68,10 @@ class Plan:
     def _choose_workers(self) -> AsyncVectorEnvWithSkipping:
         """Also times the env. Returns an engine that does not skip, as `--skip 0` makes it."""
         cores, fixed = self._results["cores"], self._arguments["num_workers"]
-        counts = [fixed] if fixed else [cores // 2 or 1, cores, 2 * cores]
+        wanted = [fixed] if fixed else [cores // 2 or 1, cores, 2 * cores]
+        counts = sorted({min(self._count, n) for n in wanted})
         rounds: dict[int, list[Round]] = {}
-        for workers in sorted({min(self._count, n) for n in counts}):
+        for workers in counts:
             envs, timings = self._engine(workers, 0.0), trials.Timings(self._count)
             envs.source.taps.append(timings)
             envs.reset(seed=0)
@@ -83,7 +84,7 @@ class Plan:
                 self._slowness = timings.slowness()
             # Where waits set the pace at skip 0, all counts tie. Skipping will then need the cores.
             chosen = self._record("workers", rounds, preferred=min(self._count, cores))
-            if workers != max(min(self._count, n) for n in counts) or chosen != workers:
+            if workers != counts[-1] or chosen != workers:
                 envs.close()
         if envs.closed:
             (envs := self._engine(chosen, 0.0)).reset(seed=0)

@@ -69,11 +69,11 @@ def make_plan(
         size = int(members.sum())
         may_skip = 0 if metadata.lockstep else min(skip_count(skip, size), size - options.min_batch)
         groups.append(Group(members, slots, may_skip))
-    if not (metadata.lockstep or skip == "auto" or groups[0].may_skip) and skip_count(
-        skip, num_envs
-    ):
+    auto = skip == "auto"
+    wants_a_share = not (auto or metadata.lockstep) and skip_count(skip, num_envs)
+    if wants_a_share and not groups[0].may_skip:
         logger.warning(
-            f"--skip {skip} rounds down to no env in a group of {len(groups[0].slots)}. Raise "
+            f"--skip {skip:g} rounds down to no env in a group of {len(groups[0].slots)}. Raise "
             "--skip or --num-envs, or lower --pipeline or --min-batch."
         )
     features = metadata.features
@@ -84,5 +84,5 @@ def make_plan(
         messages.STEP_INFO in features,
         frames.FEATURE in features,
         metadata.lockstep,
-        skip == "auto",
+        auto,
     )

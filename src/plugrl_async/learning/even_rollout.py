@@ -82,10 +82,8 @@ class EvenCollector:
         """`num_steps` transitions of every env, all from actions that `policy` chose just now."""
         if num_steps < 1:
             raise ConfigError(f"num_steps must be 1 or more, not {num_steps}.")
-        stream, table = (
-            self._stream,
-            _Table(num_steps, self._obs_tree, self._action_tree, self._size),
-        )
+        stream = self._stream
+        table = _Table(num_steps, self._obs_tree, self._action_tree, self._size)
         with own_pace(self._engine):
             while stream.in_flight.any():  # of a rollout that an error ended
                 stream.wait()
@@ -152,13 +150,10 @@ class _Table:
         self._rows.put(at, count, row | steps.extras)
         self._terminated[at], self._truncated[at] = steps.terminated, steps.truncated
         self._values[at] = self.latest_values[ids]
-        if len(
-            ends := ((steps.truncated | (at[0] == length - 1)) & ~steps.terminated).nonzero()[0]
-        ):
-            after = take(
-                tuple(self._obs_tree.columns(steps.next_observations, "obs", (count,))), ends
-            )
-            source = {"observations": after}
+        cut_short = (steps.truncated | (at[0] == length - 1)) & ~steps.terminated
+        if len(ends := cut_short.nonzero()[0]):
+            after = self._obs_tree.columns(steps.next_observations, "obs", (count,))
+            source = {"observations": take(tuple(after), ends)}
             if state.columns is not None:
                 source["state"] = state.take(ids[ends])
             self._ends.append(((at[0] * size + ids)[ends], source))

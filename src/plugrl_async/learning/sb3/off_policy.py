@@ -31,7 +31,7 @@ class Arrivals(VecEnvWrapper):
     ) -> tuple[np.ndarray, np.ndarray]:
         """`sample` is the algorithm's own `_sample_action`."""
         driver, size = self._driver, self._driver.size
-        driver.base.engine.skip = driver.base.skip
+        driver.base.resume_skipping()
         noises = noise.noises if isinstance(noise, VectorizedActionNoise) else [noise]
         while self._added - self._taken < size:
             driver.check_intact()

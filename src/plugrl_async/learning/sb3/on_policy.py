@@ -27,8 +27,8 @@ class Collection:
 
     def run(self, callback: Any, length: int) -> bool:
         """False if a callback ended the training."""
-        model, driver, engine = self._model, self._driver, self._driver.base.engine
-        engine.skip = driver.base.skip
+        model, driver = self._model, self._driver
+        driver.base.resume_skipping()
         while driver.stream.in_flight.any():  # of a rollout that a callback ended
             driver.act(None)
         if self._masked and not self._env.has_attr("action_masks"):
@@ -39,7 +39,7 @@ class Collection:
             model.policy.reset_noise(driver.size)
         callback.on_rollout_start()
         table, filled, rows = Store("rollout", length, driver.size), np.zeros(driver.size, int), 0
-        with own_pace(engine):
+        with own_pace(driver.base.engine):
             while rows < length:
                 driver.check_intact()
                 ready = driver.stream.ready(filled < length)

@@ -67,6 +67,10 @@ class AsyncVecEnv(VecEnv):
             )
         self.engine.skip = 0
 
+    def resume_skipping(self) -> None:
+        """Not public. For `with_skipping`, since `step` turns the engine's skipping off."""
+        self.engine.skip = self.skip
+
     def step_wait(self) -> Any:
         obs = self.engine.step_wait()[0]
         return obs, *self._outcome(self._latest.delivery.table.everyone)
