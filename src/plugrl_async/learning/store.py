@@ -19,20 +19,9 @@ class Store:
 
     def put(self, index: Any, rows: int, value: Any) -> None:
         """`index` selects `rows` places of the leading shape."""
-        columns, skipped = self.columns, len(self._lead)
-        alike = self._flat is not None and type(value) is type(columns)
-        if alike and (
-            len(value) == len(columns) if type(value) is tuple else [*value] == [*columns]
-        ):
-            for column, new in zip(self._flat, value if type(value) is tuple else value.values()):
-                if type(new) is not np.ndarray or new.dtype is not column.dtype:
-                    break
-                if new.shape != (rows, *column.shape[skipped:]):
-                    break
-                column[index] = new
-            else:
-                return
-        self._flat, self.columns = None, self._put(columns, index, rows, value, self._name)
+        if self._put_flat(index, rows, value):
+            return
+        self._flat, self.columns = None, self._put(self.columns, index, rows, value, self._name)
         if isinstance(self.columns, (dict, tuple)):
             parts = [*_parts(self.columns).values()]
             self._flat = parts if all(type(part) is np.ndarray for part in parts) else None
@@ -43,6 +32,22 @@ class Store:
             return take(self.columns, index)
         parts = [column.take(index, 0) for column in self._flat]
         return tuple(parts) if type(self.columns) is tuple else dict(zip(self.columns, parts))
+
+    def _put_flat(self, index: Any, rows: int, value: Any) -> bool:
+        """False unless `value` is just like the flat columns, so that `_put` must look closer."""
+        columns, is_tuple = self.columns, type(value) is tuple
+        if self._flat is None or type(value) is not type(columns):
+            return False
+        same_parts = len(value) == len(columns) if is_tuple else [*value] == [*columns]
+        if not same_parts:
+            return False
+        for column, new in zip(self._flat, value if is_tuple else value.values()):
+            if type(new) is not np.ndarray or new.dtype is not column.dtype:
+                return False
+            if new.shape != (rows, *column.shape[len(self._lead) :]):
+                return False
+            column[index] = new
+        return True
 
     def _put(self, column: Any, index: Any, rows: int, value: Any, name: str) -> Any:
         if type(value) is not np.ndarray:
