@@ -226,7 +226,7 @@ def test_misuse_is_named_and_changes_nothing(make):
     envs.reset(seed=0)
     for actions, error in (
         ([0], WrongCount),
-        ([[0], [0]], InvalidAction),
+        ([[0, 0], [0, 0]], InvalidAction),
         ([0.5, 0], InvalidAction),
         (0, InvalidAction),
     ):

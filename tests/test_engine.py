@@ -51,9 +51,7 @@ def test_observations_are_converted_exactly(engine, value):
         assert (obs.tolist(), obs.dtype, rewards.tolist()) == ([[1, 2]], np.int32, [2.5])
 
 
-@pytest.mark.parametrize(
-    "value", [{"x": 1}, {"x": [1]}, {"x": [0.5, 1]}, {"x": [2**40, 1]}, {}, {"x": None}]
-)
+@pytest.mark.parametrize("value", [{"x": 1}, {"x": [1]}, {"x": [0.5, 1]}, {}, {"x": None}])
 def test_a_misfit_observation_names_env_and_key(engine, value):
     space = spaces.Dict(x=Scripted.observation_space)
     envs = engine(

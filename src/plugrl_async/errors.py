@@ -1,5 +1,7 @@
 """Every error that the package raises on purpose."""
 
+import multiprocessing
+
 __all__ = [
     "CallTimeout",
     "ConfigError",
@@ -36,19 +38,19 @@ class NotReady(PlugRLAsyncError, RuntimeError):
     """The call came at the wrong time, such as a step before a reset. Nothing changed."""
 
 
-class CallTimeout(PlugRLAsyncError, TimeoutError):
+class CallTimeout(PlugRLAsyncError, TimeoutError, multiprocessing.TimeoutError):
     """A call ran out of time. The work that it started goes on."""
 
 
 class EnvError(PlugRLAsyncError, RuntimeError):
-    """An env failed. `env_ids` names it."""
+    """An env failed. `env_ids` names it, and if it raised, `__cause__` is its exception."""
 
     def __init__(self, message: str, env_ids: tuple[int, ...] = ()) -> None:
         super().__init__(message)
         self.env_ids = env_ids
 
 
-class WorkerDied(EnvError):
+class WorkerDied(EnvError, EOFError):
     """A worker process or remote host went away."""
 
 

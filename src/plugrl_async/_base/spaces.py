@@ -3,7 +3,8 @@
 A leaf is an array of fixed shape, or an opaque object (Text, Sequence, Graph, OneOf, custom).
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,16 +41,32 @@ class Leaf:
             raise Misfit(f"{self.name(root)} is missing") from None
         return value
 
+    def as_array(self, value: Any, root: str) -> np.ndarray:
+        try:
+            return _to_numpy(value)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise Misfit(f"{self.name(root)} is not an array: {error}") from None
+
+    def observed(self, value: Any, root: str, lead: tuple[int, ...] = ()) -> np.ndarray:
+        """As `convert`, but it also makes the inexact casts that Gymnasium makes."""
+        array = self.as_array(value, root)
+        try:
+            return self.convert(array, root, lead)
+        except Misfit as error:
+            fits = array.shape == lead + self.shape
+            if not (fits and np.can_cast(array.dtype, self.dtype, "same_kind")):
+                raise
+            if self.dtype.kind != "f":
+                warnings.warn(f"{error}, so they wrap around.", RuntimeWarning, stacklevel=1)
+            return array.astype(self.dtype)
+
     def convert(self, value: Any, root: str, lead: tuple[int, ...] = ()) -> np.ndarray:
         """Return `value` as an array of shape `lead + shape`. Never broadcasts.
 
         Floats keep their width: storing them rounds them, as Gymnasium does. Any other change
         of dtype must keep every value.
         """
-        try:
-            array = np.asarray(value)
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise Misfit(f"{self.name(root)} is not an array: {error}") from None
+        array = self.as_array(value, root)
         if array.shape != lead + self.shape:
             raise Misfit(
                 f"{self.name(root)} has shape {array.shape}, but its space needs "
@@ -90,7 +107,13 @@ class Tree:
             return self.nest([tuple(c) if c.dtype == OBJECT else c for c in columns])
         return self.nest(columns)
 
-    def columns(self, batch: Any, root: str, lead: tuple[int, ...]) -> list[np.ndarray]:
+    def columns(
+        self,
+        batch: Any,
+        root: str,
+        lead: tuple[int, ...],
+        convert: Callable[..., Any] = Leaf.convert,
+    ) -> list[np.ndarray]:
         """Check a nested batch, and return one array per leaf with the leading shape `lead`."""
         if type(batch) is np.ndarray and (plain := self.plain):  # noqa: SIM102
             if batch.dtype == plain[0] and batch.shape == lead + plain[1]:
@@ -98,9 +121,27 @@ class Tree:
         return [
             _objects(leaf.pick(batch, root), lead, leaf.name(root))
             if self.opaque and leaf.opaque
-            else leaf.convert(leaf.pick(batch, root), root, lead)
+            else convert(leaf, leaf.pick(batch, root), root, lead)
             for leaf in self.leaves
         ]
+
+
+def _to_numpy(value: Any) -> np.ndarray:
+    """Also for arrays that are on another device, need gradients, or have a dtype NumPy lacks."""
+    try:
+        array = np.asarray(value)
+    except (TypeError, RuntimeError):
+        if isinstance(value, (list, tuple)):
+            return np.asarray([*map(_to_numpy, value)])
+        if hasattr(value, "detach"):  # torch
+            value = value.detach().cpu()
+            return np.asarray(value.float() if "bfloat" in str(value.dtype) else value)
+        if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get"):  # CuPy
+            return value.get()
+        raise
+    if array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32):  # JAX's bfloat16
+        return array.astype(np.float32)
+    return array
 
 
 def _walk(space: Any, path: tuple[str | int, ...]) -> Iterator[Leaf]:

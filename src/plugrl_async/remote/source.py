@@ -30,7 +30,7 @@ from plugrl_async.remote import wire
 from plugrl_async.remote.links import Links
 from plugrl_async.remote.results import ResultReader
 from plugrl_async.vector.shared.rows import Rows
-from plugrl_async.vector.source import Columns, Fault, Source, fresh_seed
+from plugrl_async.vector.source import Columns, Fault, PerEnv, Source, fresh_seed
 from plugrl_async.vector.table import Table
 from plugrl_async.vector.waiting import TICK, Quorum
 
@@ -167,8 +167,9 @@ class RemoteSource(Source):
         """An env that is waiting for its host gets this reset in place of the one it was owed."""
         ids = np.flatnonzero(mask)
         self._open[ids] = False
+        each = PerEnv.of(options, self.table.size)
         for i in ids.tolist():
-            self._resets[i] = (seeds[i], options)
+            self._resets[i] = (seeds[i], each[i])
             self._seeds[i] = self._seeds[i] if seeds[i] is None else seeds[i]
         self._send_resets(ids, self.ticket)
 

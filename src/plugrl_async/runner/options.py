@@ -48,8 +48,8 @@ class EngineOptions(_Options):
     """No env is skipped in more than this many batches in a row."""
     handover: Literal["auto", "on", "off"] = "auto"
     """Let a spare thread pass a straggler. auto: when skipping, unless the env renders."""
-    backend: Literal["process", "thread"] = "process"
-    """thread suits native envs that release the GIL."""
+    backend: Literal["process", "thread", "inline"] = "process"
+    """thread suits native envs that release the GIL. inline runs them one by one, for debugging."""
     on_error: Literal["restart", "raise"] = "restart"
     """What an env's exception, crash or hang leads to."""
     max_restarts: int = 5

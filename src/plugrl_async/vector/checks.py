@@ -1,12 +1,15 @@
 """Check what callers pass to a vector env, before anything changes."""
 
 import operator
+from collections.abc import Iterator, ValuesView
 from functools import lru_cache
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
+from gymnasium.spaces import Box
 
-from plugrl_async._base.spaces import Misfit, Tree
+from plugrl_async._base.spaces import Leaf, Misfit, Tree
 from plugrl_async.errors import ConfigError, InvalidAction, WrongCount
 
 Skip = float | Literal["auto"]
@@ -27,9 +30,24 @@ def check_choice(name: str, value: Any, *choices: Any) -> None:
         raise ConfigError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
+def check_positive(**values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and not value > 0:
+            raise ConfigError(f"{name} must be above 0, not {value}.")
+
+
+def check_counts(**values: Any) -> None:
+    for name, value in values.items():
+        if value is not None and not (isinstance(value, Real) and not value % 1):
+            raise ConfigError(f"{name} must be a whole number, not {value!r}.")
+    check_positive(**values)
+
+
 def action_columns(tree: Tree, actions: Any, lead: tuple[int, ...]) -> list[np.ndarray]:
+    if type(actions) is not np.ndarray and isinstance(actions, (Iterator, ValuesView)):
+        actions = list(actions)
     try:
-        return tree.columns(actions, "actions", lead)
+        return tree.columns(actions, "actions", lead, _action_column)
     except Misfit as error:
         kind = InvalidAction
         try:
@@ -39,6 +57,20 @@ def action_columns(tree: Tree, actions: Any, lead: tuple[int, ...]) -> list[np.n
         except (Misfit, TypeError):
             pass
         raise kind(f"{error}. No env was stepped.") from None
+
+
+def _action_column(leaf: Leaf, value: Any, root: str, lead: tuple[int, ...]) -> np.ndarray:
+    """Gymnasium hands actions on unchecked, so programs have come to rely on these two misfits."""
+    array, shape = leaf.as_array(value, root), lead + leaf.shape
+    but_for_ones = array.squeeze().shape == tuple(size for size in shape if size != 1)
+    if but_for_ones and array.shape[: len(lead)] == lead:
+        array = array.reshape(shape)
+    try:
+        return leaf.convert(array, root, lead)
+    except Misfit:
+        if array.shape == shape and array.dtype.kind in "iuf" and isinstance(leaf.space, Box):
+            return array  # numbers that the space's dtype cannot hold
+        raise
 
 
 def env_id_array(env_ids: Any, size: int) -> np.ndarray:

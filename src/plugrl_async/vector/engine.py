@@ -1,28 +1,40 @@
 """The local engine's constructor, and `make_vec`."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property
+from inspect import signature
+from queue import SimpleQueue
 from typing import Any, Literal
 
 import gymnasium
-from gymnasium.vector import AutoresetMode
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces
 
 from plugrl_async._base.system import tuned, usable_cores
-from plugrl_async.envs import Spot, configure_family, family_names
-from plugrl_async.envs.building import Wrappers, build_env, wrap
-from plugrl_async.errors import ConfigError
-from plugrl_async.vector.checks import Skip, check_choice, check_skipping
-from plugrl_async.vector.env import SkippingVectorEnv
+from plugrl_async.envs import family_names
+from plugrl_async.envs.building import Wrappers
+from plugrl_async.errors import CallTimeout, ConfigError
+from plugrl_async.vector.checks import (
+    Skip,
+    check_choice,
+    check_counts,
+    check_positive,
+    check_skipping,
+)
+from plugrl_async.vector.env import CALLING, SkippingVectorEnv, nothing_pending
 from plugrl_async.vector.parent.pool import Pool
 from plugrl_async.vector.shared.settings import Settings
+from plugrl_async.vector.stand_ins import EnvPipe, EnvProcess
+from plugrl_async.vector.vec_plans import plan_family, plan_gymnasium
 
 
-class AsyncVectorEnvWithSkipping(SkippingVectorEnv):
+class AsyncVectorEnvWithSkipping(SkippingVectorEnv, AsyncVectorEnv):  # type: ignore[misc, override]
     """A Gymnasium `VectorEnv` whose `step` need not wait for the slowest envs.
 
     `infos["valid"][i]` false means "not yet": row `i` is a dummy, and the next action for it is
     ignored. docs/engine.md describes every argument. The positional ones are `AsyncVectorEnv`'s.
+    It uses none of that class's code, and inherits from it for programs that test the type.
     """
 
     source: Pool
@@ -44,7 +56,7 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv):
         max_lag: int | None = None,
         dummy: Literal["last", "zeros"] = "last",
         handover: bool | None = None,
-        backend: Literal["process", "thread"] = "process",
+        backend: Literal["process", "thread", "inline"] = "process",
         on_error: Literal["raise", "restart"] = "raise",
         step_timeout: float | None = None,
         reset_timeout: float | None = None,
@@ -67,7 +79,7 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv):
                 )
         if worker is not None:
             raise ConfigError("A custom worker cannot be used. Put its logic in an env wrapper.")
-        check_choice("backend", backend, "process", "thread")
+        check_choice("backend", backend, "process", "thread", "inline")
         check_choice("on_error", on_error, "raise", "restart")
         check_choice("context", context, None, "spawn", "fork", "forkserver")
         if not isinstance(observation_mode, tuple):
@@ -83,21 +95,25 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv):
             "recycle_episodes": recycle_episodes,
             "recycle_memory_mb": recycle_memory_mb,
         }
-        _check_positive(num_workers=num_workers, max_concurrency=max_concurrency)
-        _check_positive(**timeouts, **recycling)
-        if any(recycling.values()) and backend == "thread":
+        check_counts(num_workers=num_workers, max_concurrency=max_concurrency)
+        check_positive(**timeouts, **recycling)
+        if any(recycling.values()) and backend != "process":
             raise ConfigError("Recycling replaces a process, so it needs backend='process'.")
 
-        cores, own_process = usable_cores(), backend == "process"
-        self.num_workers = min(
-            num_workers or cores, max_concurrency or len(factories), len(factories)
-        )
+        self.shared_memory, self.context, self.daemon = shared_memory, context, daemon
+        self.worker, self.max_concurrency = worker, max_concurrency
+        self.observation_mode: Any = observation_mode
+        self.error_queue: Any = SimpleQueue()  # stays empty, as errors are raised
+        cores, own_process, inline = usable_cores(), backend == "process", backend == "inline"
+        most = 1 if inline else max_concurrency or len(factories)
+        self.num_workers = min(num_workers or cores, most, len(factories))
         settings = Settings(
             mode=AutoresetMode(autoreset_mode),
             skips=skip != 0,
             share=0.0 if isinstance(skip, str) else skip,
-            handover=False if max_concurrency else handover,
+            handover=False if max_concurrency or inline else handover,
             own_process=own_process,
+            inline=inline,
             core_each=own_process and tuned() and self.num_workers <= cores,
             same_spaces=observation_mode == "same",
             timeouts=timeouts,
@@ -111,6 +127,46 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv):
         elif not settings.same_spaces:
             self.observation_space = batch_differing_spaces(pool.observation_spaces)
 
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        self._check_call(name)
+        self._check_none_pending("call_async")
+        self._call = self.source.post_call("call", name, args, kwargs, range(self.num_envs))
+        self._before_call, self._state = self._state, CALLING
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        """After a `CallTimeout` the call is still pending: call this again."""
+        source = self.source.check_open("call_wait")
+        if self._state is not CALLING:
+            raise nothing_pending("call")
+        if not source.ready(self._call, timeout):
+            raise CallTimeout(f"The call took more than {timeout} s. call_wait() goes on waiting.")
+        self._state = self._before_call
+        return tuple(source.answers())
+
+    @property
+    def observations(self) -> Any:  # type: ignore[override]
+        """What each env last showed."""
+        table = self.source.check_open("observations").table
+        return table.tree.nest_batch(table.gather(table.rows.shown))
+
+    @property
+    def processes(self) -> list[Any]:  # type: ignore[override]
+        return [EnvProcess(f"env {i}", helper) for i, helper in enumerate(self.source.helpers())]
+
+    @cached_property
+    def parent_pipes(self) -> list[Any]:  # type: ignore[override]
+        call: Any = self.source.call  # not through `self`, which closes when it is dropped
+
+        def pipe(i: int) -> EnvPipe:
+            return EnvPipe(
+                {
+                    "_call": lambda data: (call("call", *data, [i])[0], True),
+                    "_setattr": lambda data: (call("set", data[0], data[1:], {}, [i])[0], True),
+                }
+            )
+
+        return [*map(pipe, range(self.num_envs))]
+
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
         return self.get_attr("np_random_seed")
@@ -121,42 +177,31 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv):
 
 
 def make_vec(
-    id: str,
+    id: str | EnvSpec,
     num_envs: int = 1,
+    vectorization_mode: Any = None,
+    vector_kwargs: dict[str, Any] | None = None,
+    wrappers: Wrappers | None = None,
     *,
-    wrappers: Wrappers = (),
     env_kwargs: dict[str, Any] | None = None,
     **options: Any,
 ) -> AsyncVectorEnvWithSkipping:
-    """`num_envs` copies of `gym.make(id, **env_kwargs)`, each inside `wrappers`.
+    """As `gymnasium.make_vec`. `id` may also name a family, such as "atari-v1".
 
-    `id` may instead name a family, such as "atari-v1". `env_kwargs` are then its `--env.*` options.
-    `options`, such as `skip`, go to `AsyncVectorEnvWithSkipping`.
+    Those `options` that `AsyncVectorEnvWithSkipping` has, such as `skip`, go to it. The others go
+    to the env, as `env_kwargs` always do. For a family they are its `--env.*` options.
     """
-    _check_positive(num_envs=num_envs)
-    kwargs, wrappers = env_kwargs or {}, tuple(wrappers)
-    if not isinstance(id, str) or id in gymnasium.registry or id not in family_names():
-        factory = partial(_make, id, wrappers, kwargs)
-        envs = AsyncVectorEnvWithSkipping([factory] * num_envs, **options)
-        envs.spec = gymnasium.registry.get(id)
-        return envs
-    family = configure_family(id, kwargs)
-    family.check_env_count(num_envs)
-    factories = [
-        partial(build_env, family, Spot(i, num_envs, i), family.max_episode_steps, None, wrappers)
-        for i in range(num_envs)
-    ]
-    suited = family.engine_options(num_envs)
-    if wrappers:
-        suited.pop("handover", None)  # a wrapper may wait where the env never does
-    return AsyncVectorEnvWithSkipping(factories, **suited | options)
+    kwargs = {name: options.pop(name) for name in options.keys() - _ENGINE_OPTIONS}
+    kwargs |= env_kwargs or {}
+    given = {"num_envs": num_envs, "vectorization_mode": vectorization_mode}
+    given |= {"vector_kwargs": vector_kwargs, "wrappers": wrappers}
+    if isinstance(id, str) and id not in gymnasium.registry and id in family_names():
+        plan = plan_family(id, given, kwargs)
+    else:
+        plan = plan_gymnasium(id, given, kwargs)
+    envs = AsyncVectorEnvWithSkipping(plan.factories, **plan.options | options)
+    envs.spec = plan.spec
+    return envs
 
 
-def _make(id: str, wrappers: Wrappers, kwargs: dict[str, Any]) -> Any:
-    return wrap(gymnasium.make(id, **kwargs), wrappers)
-
-
-def _check_positive(**values: float | None) -> None:
-    for name, value in values.items():
-        if value is not None and not value > 0:
-            raise ConfigError(f"{name} must be above 0, not {value}.")
+_ENGINE_OPTIONS = signature(AsyncVectorEnvWithSkipping).parameters.keys()

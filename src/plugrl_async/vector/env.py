@@ -11,13 +11,22 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError, ResetNeeded
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space, create_empty_array
 
 from plugrl_async._base.spaces import Misfit
-from plugrl_async.errors import CallTimeout, ConfigError, InvalidAction, NotReady, WrongCount
+from plugrl_async.errors import (
+    CallTimeout,
+    ConfigError,
+    EnvError,
+    InvalidAction,
+    NotReady,
+    WrongCount,
+)
 from plugrl_async.vector import checks
 from plugrl_async.vector.auto_skip import AutoSkip
+from plugrl_async.vector.catching import also, also_its_cause
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.episodes import EpisodeLog, EpisodeRecord
 from plugrl_async.vector.shared.rows import count, skip_count
@@ -28,9 +37,11 @@ StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
 # The states in which envs cannot be stepped, each as the end of the error that says so.
 _NEW = "before reset(). Call reset() first."
+CALLING = "while a call is pending. Call call_wait()."
 _STEPPING = "while a step is pending. Call step_wait() or reset()."
 _RESETTING = "while a reset is pending. Call reset_wait()."
 _INTERRUPTED = "after a call that was interrupted, whose rows are lost. Call reset()."
+_PENDING = {_STEPPING: "step", _RESETTING: "reset", CALLING: "call"}  # by Gymnasium's names
 
 
 @dataclass(frozen=True)
@@ -155,7 +166,7 @@ class SkippingVectorEnv(VectorEnv):
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         source = self.source.check_open("reset_wait")
         if self._state is not _RESETTING:
-            raise NotReady("reset_wait() came without reset_async().")
+            raise nothing_pending("reset")
         # Even with every host away, a call has a valid row.
         source.settle(self._resetting, timeout, at_least=int(source.table.pending.all()))
         self._state = _INTERRUPTED
@@ -187,7 +198,7 @@ class SkippingVectorEnv(VectorEnv):
         """After a `CallTimeout` the step is still pending: call this again."""
         source = self.source.check_open("step_wait")
         if self._state is not _STEPPING:
-            raise NotReady("step_wait() came without step_async().")
+            raise nothing_pending("step")
         if not source.ready(self.quorum(None, self._leave, 1, self.max_lag), timeout):
             raise CallTimeout(
                 f"The step was not complete after {timeout} s. It is still pending: call "
@@ -245,7 +256,10 @@ class SkippingVectorEnv(VectorEnv):
     ) -> Batch:
         """`recv` for an asyncio loop. Cancelling it loses nothing."""
         quorum = self._recv_quorum(min_ready, timeout, env_ids)
-        await self.source.ready_async(quorum, timeout)
+        try:
+            await self.source.ready_async(quorum, timeout)
+        except EnvError as error:
+            raise also_its_cause(error) from error.__cause__
         return self._batch(quorum, False)
 
     def _recv_quorum(self, min_ready: int | None, timeout: float | None, env_ids: Any) -> Quorum:
@@ -349,9 +363,14 @@ class SkippingVectorEnv(VectorEnv):
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, or read an attribute. Waits for steps in flight first."""
+        self._check_call(name)
+        return tuple(self.source.call("call", name, args, kwargs, range(self.num_envs)))
+
+    def _check_call(self, name: str) -> None:
         if name in ("reset", "step", "close"):
             raise ConfigError(f"Use the vector env's own {name}(), which keeps the rows in order.")
-        return tuple(self.source.call("call", name, args, kwargs, range(self.num_envs)))
+        if self._state is CALLING:
+            self._steppable("call")
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return self.call(name)
@@ -361,6 +380,7 @@ class SkippingVectorEnv(VectorEnv):
             values = [values] * self.num_envs
         if len(values) != self.num_envs:
             raise WrongCount(f"Got {len(values)} values for {self.num_envs} envs.")
+        self._check_call("set_attr")
         self.source.call("set", name, values, {}, range(self.num_envs))
 
     def render(self) -> tuple[Any, ...]:
@@ -370,10 +390,15 @@ class SkippingVectorEnv(VectorEnv):
         """End everything. With `record_episodes`, returns the episodes that were still open."""
         if self.closed:
             return []
-        self.closed = True
-        self._finalizer.detach()
-        self.source.close(0.0 if kwargs.get("terminate") else kwargs.get("timeout"))
+        try:
+            self.close_extras(**kwargs)
+        finally:
+            self.closed = True
         return self._log.close(time.time()) if self._log is not None else []
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False, **_: Any) -> None:
+        self._finalizer.detach()
+        self.source.close(0.0 if terminate else timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -387,20 +412,33 @@ class SkippingVectorEnv(VectorEnv):
     def _steppable(self, what: str) -> Source:
         source = self.source.check_open(what)
         if self._state is not None:
-            raise NotReady(f"{what}() came {self._state}")
+            error = NotReady(f"{what}() came {self._state}")
+            if self._state in _PENDING:
+                raise also(error, AlreadyPendingCallError, {"name": _PENDING[self._state]})
+            raise also(error, ResetNeeded)
         return source
+
+    def _check_none_pending(self, what: str) -> None:
+        if self._state in _PENDING:
+            self._steppable(what)
 
     def _reset_mask(self, mask: Any) -> np.ndarray:
         mask = np.array(mask)
         if mask.dtype != bool or mask.shape != (self.num_envs,) or not mask.any():
-            raise ConfigError(
+            error = ConfigError(
                 f"reset_mask must be {self.num_envs} bools with at least one true, not {mask!r}."
             )
+            raise error if mask.dtype == bool else also(error, TypeError)
         if not mask.all() and (self._state is _INTERRUPTED or not self._was_reset):
             raise NotReady("The first reset(), and one after an interrupt, must cover every env.")
         if self._state is _STEPPING:
-            raise NotReady("A partial reset came while a step is pending. Call step_wait().")
+            self._steppable("reset")
         return self.source.mask_of(np.flatnonzero(mask))
+
+
+def nothing_pending(name: str) -> NotReady:
+    error = NotReady(f"{name}_wait() came without {name}_async().")
+    return also(error, NoAsyncCallError, {"name": name})
 
 
 def _close_if_ours(source: Source, pid: int) -> None:

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
 
 from plugrl_async._base.bell import Bell
 from plugrl_async._base.interrupts import uninterrupted
 from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import CallTimeout, EnvError, InvalidAction, NotReady, WrongCount
+from plugrl_async.vector.catching import also
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.waiting import Quorum, Waiting
 
@@ -26,6 +28,14 @@ class Fault:
     kind: str  # exception, death, hang, recycle or offline
     env_ids: tuple[int, ...]
     message: str
+
+
+class PerEnv(list[Any]):
+    """Reset options that differ from env to env."""
+
+    @classmethod
+    def of(cls, options: Any, size: int) -> "PerEnv":
+        return options if isinstance(options, cls) else cls([options] * size)
 
 
 class Unreadable(EnvError):
@@ -142,7 +152,8 @@ class Source(Waiting):
 
     def check_open(self, what: str) -> Self:
         if self.closed:
-            raise NotReady(f"{what}() came after close(). Make a new vector env.")
+            error = NotReady(f"{what}() came after close(). Make a new vector env.")
+            raise also(error, ClosedEnvironmentError)
         if self.failure is not None:
             raise self.failure
         return self

@@ -11,7 +11,8 @@ from time import monotonic
 import numpy as np
 
 from plugrl_async._base.bell import Bell
-from plugrl_async.errors import NotReady
+from plugrl_async.errors import EnvError, NotReady
+from plugrl_async.vector.catching import also_its_cause
 from plugrl_async.vector.shared.rows import count
 from plugrl_async.vector.table import Table
 
@@ -103,7 +104,10 @@ class Waiting(ABC):
         while True:
             if short > 0 and self._expect(quorum.among, short):
                 self._bell.wait(max(0.0, min(self._tick(), left, quorum.patience)))
-            self.absorb()
+            try:
+                self.absorb()
+            except EnvError as error:
+                raise also_its_cause(error) from error.__cause__
             if (short := quorum.missing(self.table)) <= 0 or (left := deadline - monotonic()) <= 0:
                 return short <= 0
 

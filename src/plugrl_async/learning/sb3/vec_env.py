@@ -11,8 +11,7 @@ from plugrl_async.errors import NotReady
 from plugrl_async.learning.stream import Stream
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
-from plugrl_async.vector.parent.pool import PerEnv
-from plugrl_async.vector.source import Tap
+from plugrl_async.vector.source import PerEnv, Tap
 
 Rows = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]
 """SB3's observations, rewards, dones and infos, for some envs."""

@@ -1,14 +1,15 @@
 """Use an attribute of many envs, and gather their answers."""
 
 import pickle
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import cloudpickle
 
 from plugrl_async.errors import ConfigError, EnvError
+from plugrl_async.vector.catching import env_error
 from plugrl_async.vector.parent.workers import Workers
+from plugrl_async.vector.shared.raised import Raised
 from plugrl_async.vector.waiting import Quorum
 
 
@@ -17,7 +18,8 @@ class Call:
 
     def __init__(self, workers: Workers, unit_of: Callable[[int], int]) -> None:
         self._workers, self._unit_of, self._ticket = workers, unit_of, 0
-        self._replies: dict[int, tuple[bool, bytes] | None] = {}
+        self._replies: dict[int, Any] = {}
+        self._name = ""
 
     def post(self, verb: str, name: str, args: Any, kwargs: Any, ids: Sequence[int]) -> Quorum:
         self._name, self._ticket = name, self._ticket + 1
@@ -30,31 +32,27 @@ class Call:
         self._workers.post_jobs("call", jobs)
         return Quorum(leave=None, also=lambda: all(self._replies.values()))
 
-    def reply(self, unit: int, ticket: int, worked: bool, value: bytes) -> None:
+    def reply(self, unit: int, ticket: int, answer: Any) -> None:
+        """The answer is a pickle with a value for each row, or what was `Raised`."""
+        if isinstance(answer, Raised):
+            answer = env_error(f"Env {unit} failed on {self._name!r}", (unit,), answer)
         if ticket == self._ticket and self._replies.get(unit, True) is None:
-            self._replies[unit] = worked, value
+            self._replies[unit] = answer
 
     def cut(self, unit: int) -> None:
-        why = "It was restarted during the call. Call again."
-        self.reply(unit, self._ticket, False, pickle.dumps(why))
+        self.reply(unit, self._ticket, Raised("It was restarted during the call. Call again."))
 
     def answers(self) -> list[Any]:
-        values = {}
-        for unit, reply in sorted(self._replies.items()):
-            assert reply is not None
+        replies, self._replies, values = self._replies, {}, {}
+        for unit, reply in sorted(replies.items()):
+            if isinstance(reply, EnvError):
+                raise reply
             try:
-                worked, value = reply[0], pickle.loads(reply[1])
-            except Exception:
-                worked, value = False, f"Its answer cannot be unpickled. {traceback.format_exc(0)}"
-            if not worked:
-                kind = _MissingAttribute if "\nAttributeError" in value else EnvError
-                raise kind(f"Env {unit} failed on {self._name!r}:\n{value}", (unit,))
-            values[unit] = value
+                values[unit] = pickle.loads(reply)
+            except Exception as error:
+                why = f"Its answer cannot be unpickled: {error!r}"
+                raise EnvError(f"Env {unit} failed on {self._name!r}:\n{why}", (unit,)) from None
         return [values[unit][i - unit] for i, unit in self._units]
-
-
-class _MissingAttribute(EnvError, AttributeError):
-    pass
 
 
 def pickled(value: Any, what: str) -> bytes:

@@ -17,11 +17,12 @@ _READ = 1 << 16
 
 
 class Handle:
-    def __init__(self, seat: int, commands: socket.socket, mail: socket.socket) -> None:
+    def __init__(self, seat: int, *sockets: socket.socket) -> None:
         self.seat = seat  # which of the engine's workers this is; a successor has the same
-        self.commands, self.mail = commands, mail
-        commands.setblocking(False)
-        mail.setblocking(False)
+        if sockets:
+            self.commands, self.mail = sockets
+            self.commands.setblocking(False)
+            self.mail.setblocking(False)
         self.span = slice(0)  # the env ids of its seat
         self.helper: Helper | None = None
         self.thread: threading.Thread | None = None
@@ -80,11 +81,13 @@ class Handle:
             return  # a large message is joined once, when all of it is here
         data, at = b"".join(chunks), 0
         while len(data) - at >= MAIL.size and (end := _end(data, at)) <= len(data):
-            message = pickle.loads(data[at + MAIL.size : end])
-            self.ready |= message[0] == "ready"
-            on_mail(self, *message)
+            self._receive(pickle.loads(data[at + MAIL.size : end]), on_mail)
             at = end
         self._unread = [data[at:]]
+
+    def _receive(self, message: tuple[Any, ...], on_mail: Callable[..., None]) -> None:
+        self.ready |= message[0] == "ready"
+        on_mail(self, *message)
 
     def exit_code(self, wait: float = 0.0) -> int | None:
         return None if self.helper is None else self.helper.exit_code(wait)

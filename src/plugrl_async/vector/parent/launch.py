@@ -4,7 +4,6 @@ import copy
 import os
 import socket
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from typing import Any
@@ -20,9 +19,11 @@ from plugrl_async._base.system import free_descriptors, tuned
 from plugrl_async._base.template import Template
 from plugrl_async.errors import ConfigError
 from plugrl_async.vector.parent.handle import Handle
+from plugrl_async.vector.parent.inline import InlineHandle
 from plugrl_async.vector.shared.settings import Settings
 from plugrl_async.vector.workers import main
 from plugrl_async.vector.workers.commands import Worker
+from plugrl_async.vector.workers.handover import start_thread
 from plugrl_async.vector.workers.inbox import Inbox
 from plugrl_async.vector.workers.outbox import Outbox
 
@@ -53,14 +54,15 @@ class Launcher:
         self._template = Template(f"{main.__name__}:preload") if crowded else None
 
     def start(self, seat: int) -> Handle:
-        (commands, their_commands), (mail, their_mail) = socket_pair(), socket_pair()
         factories = {unit: self._factories[unit] for unit in self.seats[seat]}
+        if self._settings.inline:
+            return InlineHandle(self.bell.ringer, self.arena, self._settings, factories)
+        (commands, their_commands), (mail, their_mail) = socket_pair(), socket_pair()
         handle = Handle(seat, commands, mail)
         ends = [their_commands, their_mail, self.bell.ringer.dup()]
         if not self._settings.own_process:
             own = *ends, Arena(os.dup(self.arena.fd)), self._settings, factories
-            handle.thread = threading.Thread(target=_run_thread, args=own, daemon=True)
-            handle.thread.start()
+            handle.thread = start_thread(_run_thread, *own)
             return handle
         path = self.arena.path
         if path is None:

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from plugrl_async._base.interrupts import uninterrupted
+from plugrl_async._base.processes import Helper
 from plugrl_async._base.spaces import Tree
-from plugrl_async.errors import ConfigError
+from plugrl_async.errors import ConfigError, EnvError
+from plugrl_async.vector.catching import also_its_cause
 from plugrl_async.vector.parent import startup
 from plugrl_async.vector.parent.calls import Call, pickled
 from plugrl_async.vector.parent.handle import Handle
@@ -24,13 +26,9 @@ from plugrl_async.vector.shared.infos import Layout
 from plugrl_async.vector.shared.messages import COMMAND
 from plugrl_async.vector.shared.rows import Rows, count
 from plugrl_async.vector.shared.settings import Description, Settings
-from plugrl_async.vector.source import Columns, Source
+from plugrl_async.vector.source import Columns, PerEnv, Source
 from plugrl_async.vector.table import Table
 from plugrl_async.vector.waiting import TICK, Quorum
-
-
-class PerEnv(list[Any]):
-    """Reset options that differ from env to env."""
 
 
 class Pool(Source):
@@ -47,6 +45,7 @@ class Pool(Source):
         self.mode = settings.mode
         self._regions: dict[Any, tuple[int, list[np.ndarray]]] = {}
         self._check_at = 0.0
+        self._helpers: list[Helper | None] = []
         self._workers = Workers(self._launcher)
         try:
             found = startup.build_envs(self._workers, self._bell, settings, progress)
@@ -125,7 +124,7 @@ class Pool(Source):
         pickled(options, "options")
 
     def _post_resets(self, mask: np.ndarray, seeds: Sequence[int | None], options: Any) -> None:
-        each = options if isinstance(options, PerEnv) else [options] * self.table.size
+        each = PerEnv.of(options, self.table.size)
         jobs = {
             unit: pickled((seeds[unit : ids.stop], each[unit]), "options")
             for unit, ids in self._workers.env_ids.items()
@@ -135,10 +134,28 @@ class Pool(Source):
         self._workers.post_jobs("reset", jobs, self.ticket)
 
     def call(self, verb: str, name: str, args: Any, kwargs: Any, ids: Sequence[int]) -> list[Any]:
+        self.ready(self.post_call(verb, name, args, kwargs, ids))
+        return self.answers()
+
+    def post_call(self, verb: str, name: str, args: Any, kwargs: Any, ids: Sequence[int]) -> Quorum:
+        """The first half of `call`. Once the quorum is ready, `answers` is the second."""
         self.check_open(name)
         self.settle(self.table.mask_of(list(ids)))
-        self.ready(self._call.post(verb, name, args, kwargs, ids))
-        return self._call.answers()
+        return self._call.post(verb, name, args, kwargs, ids)
+
+    def answers(self) -> list[Any]:
+        try:
+            return self._call.answers()
+        except EnvError as error:
+            raise also_its_cause(error) from error.__cause__
+
+    def helpers(self) -> list[Helper | None]:
+        """The process that hosts each env, unless that is ours. They outlast `close`."""
+        if not self.closed:
+            workers = self._workers
+            units = workers.env_ids.items()
+            self._helpers = [workers.owners[unit].helper for unit, ids in units for _ in ids]
+        return self._helpers
 
     async def call_async(self, name: str, ids: Sequence[int]) -> list[Any]:
         await self.ready_async(Quorum(self.table.mask_of(list(ids))))
@@ -192,8 +209,8 @@ class Pool(Source):
                 self._call.reply(*reply)
             case ("renders",):
                 self._workers.rendering.add(handle.seat)
-            case "fault", unit, text:
-                supervisor.tasks[unit] = supervisor.blame(unit, text)
+            case "fault", unit, what, raised:
+                supervisor.tasks[unit] = supervisor.blame(unit, what, raised)
             case "left", unit:
                 supervisor.tasks[unit] = supervisor.move(unit)
 
@@ -216,6 +233,10 @@ class Pool(Source):
                 columns = arena.map(region := arena.reserve(fields))
                 self._workers.tell_all("schema", len(schemas) + 1, layout, region)
                 schemas[layout] = len(schemas) + 1, columns
+
+    def close(self, timeout: float | None = None) -> None:
+        self.helpers()
+        super().close(timeout)
 
     def _close(self, timeout: float | None) -> None:
         table = self.__dict__.get("table")

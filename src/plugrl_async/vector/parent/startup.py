@@ -11,6 +11,7 @@ from plugrl_async._base.bell import Bell
 from plugrl_async._base.processes import explain_exit
 from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import ConfigError, EnvError, EnvHung, WorkerDied
+from plugrl_async.vector.catching import also, also_its_cause, env_error
 from plugrl_async.vector.parent.handle import Handle
 from plugrl_async.vector.parent.supervisor import dump_stacks
 from plugrl_async.vector.parent.workers import Workers
@@ -26,7 +27,8 @@ def build_envs(
 
     def on_mail(handle: Handle, name: str, unit: int, value: Any) -> None:
         if name == "unbuilt":
-            raise EnvError(f"Env {unit} raised while it was being built:\n{value}", (unit,))
+            what = f"Env {unit} raised while it was being built"
+            raise also_its_cause(env_error(what, (unit,), value))
         try:
             found[unit] = description = pickle.loads(value)
         except Exception as error:
@@ -79,7 +81,7 @@ def check_agreement(found: Sequence[Description], settings: Settings) -> None:
         if id(other.spaces) not in checked:
             checked.add(id(other.spaces))
             if misfit := other.misfit(first.spaces, settings.same_spaces):
-                raise ConfigError(f"Env {unit} {misfit}")
+                raise also(ConfigError(f"Env {unit} {misfit}"), RuntimeError)
     if first.block is not None:
         if mode is AutoresetMode.DISABLED:
             raise ConfigError("A batched env must reset its own episodes. Turn its autoreset on.")

@@ -20,10 +20,12 @@ from loguru import logger
 
 from plugrl_async._base.processes import explain_exit
 from plugrl_async.errors import EnvError, EnvHung, WorkerDied
+from plugrl_async.vector.catching import env_error
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.parent.handle import Handle
 from plugrl_async.vector.parent.workers import Workers, name_envs
 from plugrl_async.vector.shared.messages import DUMP_SIGNAL
+from plugrl_async.vector.shared.raised import Raised
 from plugrl_async.vector.shared.rows import DOING, STEPPING
 from plugrl_async.vector.shared.settings import Settings
 from plugrl_async.vector.source import Fault, Tap, Unreadable, fresh_seed
@@ -138,10 +140,10 @@ class Supervisor(Tap):
     def _recycle(self, handle: Handle, why: str) -> None:
         self.tasks.setdefault(("recycle", handle), self._drain(handle, why))
 
-    def blame(self, unit: int, what: str) -> Task:
+    def blame(self, unit: int, what: str, raised: Raised) -> Task:
         ids, owner = self._workers.ids_of([unit]), self._workers.owners[unit]
         if owner not in self.tasks:  # else it is ending, and our dump signal may be the cause
-            self._judge("exception", EnvError(f"{name_envs(ids)} {what}".strip(), ids), [unit])
+            self._judge("exception", env_error(f"{name_envs(ids)} {what}", ids, raised), [unit])
             self._revive(unit, owner)
         yield from ()
 
@@ -150,12 +152,12 @@ class Supervisor(Tap):
         while not self._table.finished[unit]:
             yield
         ids = self._workers.env_ids[unit]
-        what = f"returned a value that the parent cannot unpickle. Return plain data.\n{text}"
+        what = "returned a value that the parent cannot unpickle. Return plain data"
         if self._limits.restarts is None:
-            raise Unreadable(f"{name_envs(ids)} {what}".strip(), tuple(ids))
+            raise Unreadable(f"{name_envs(ids)} {what}:\n{text}".strip(), tuple(ids))
         self._rows.flags[:, ids] = False
         self._table.finished = self._table.finished & ~self._table.mask_of(ids)
-        yield from self.blame(unit, what)
+        yield from self.blame(unit, what, Raised(text))
 
     def move(self, unit: int) -> Task:
         old = self._workers.owners[unit]
@@ -231,7 +233,7 @@ class Supervisor(Tap):
                     f"Env {unit} failed {failures} times in a row, so restarting does not help. "
                     f"Mend the cause, or raise max_restarts. The last time: {error}",
                     error.env_ids,
-                )
+                ) from error.__cause__
         logger.warning(f"{error}\nRestarting.")
 
     def _holds_ending(self, unit: int) -> bool:

@@ -14,6 +14,7 @@ class Settings:
     share: float  # of envs that every call skips; 0 for "auto"
     handover: bool | None
     own_process: bool
+    inline: bool  # the only worker runs in the parent's thread
     core_each: bool  # every worker is a process with a core to itself
     same_spaces: bool  # False lets the bounds of the observation spaces differ
     timeouts: dict[str, float | None]  # by the name of the argument

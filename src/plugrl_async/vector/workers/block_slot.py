@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from plugrl_async._base.spaces import Leaf
 from plugrl_async.vector.shared import batching
 from plugrl_async.vector.workers.inspection import is_sb3_style
 from plugrl_async.vector.workers.slot import Slot
@@ -102,13 +103,13 @@ class BlockSlot(Slot):
     def _write_final(self, k: int, obs: Any, info: dict[str, Any]) -> None:
         rows = self.context.rows
         for leaf, column in zip(self.context.tree.leaves, rows.obs, strict=True):
-            value = leaf.convert(leaf.pick(obs, "final observation"), "final observation")
+            value = leaf.observed(leaf.pick(obs, "final observation"), "final observation")
             column[rows.final_row(self.first + k)] = value
         self.context.infos.write(rows.size + self.first + k, info)
 
     def _write(self, obs: Any, info: Any) -> None:
         row = self._shown[self.first] ^ 1
-        columns = self.context.tree.columns(obs, "observations", (self.count,))
+        columns = self.context.tree.columns(obs, "observations", (self.count,), Leaf.observed)
         for column, values in zip(self.context.rows.obs, columns, strict=True):
             column[row : row + 2 * self.count : 2] = values
         if info:

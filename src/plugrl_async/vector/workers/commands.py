@@ -5,6 +5,7 @@ import pickle
 import sys
 import threading
 import traceback
+from bdb import BdbQuit
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from itertools import compress
@@ -17,6 +18,7 @@ from plugrl_async._base.memory import Arena, Region
 from plugrl_async._base.spaces import Tree
 from plugrl_async.vector.shared.infos import Layout
 from plugrl_async.vector.shared.messages import dumps
+from plugrl_async.vector.shared.raised import Raised
 from plugrl_async.vector.shared.rows import CLOSED, CLOSING, DOING, Rows
 from plugrl_async.vector.shared.settings import Settings
 from plugrl_async.vector.workers.block_slot import BlockSlot
@@ -58,6 +60,13 @@ class Worker:
             self._jobs.serve()
         self._close_envs()
 
+    def catch_up(self) -> None:
+        """Instead of `run`, for the inline backend: do what the commands so far have asked."""
+        if self._close_by:
+            self._close_envs()
+        elif self._slots:
+            self._jobs.run_queued()
+
     def read_command(self) -> None:
         try:
             ticket, region, horizon, payload = self._inbox.read()
@@ -69,6 +78,8 @@ class Worker:
             else:
                 name, *arguments = pickle.loads(payload)
                 getattr(self, f"_on_{name}")(*arguments)
+        except BdbQuit:
+            raise
         except Exception as error:
             if not isinstance(error, ConnectionError):
                 traceback.print_exc()
@@ -87,8 +98,9 @@ class Worker:
                 else:
                     previous = found.spaces
                 self._outbox.urgent("built", unit, dumps(found))
-            except BaseException:
-                self._outbox.urgent("unbuilt", unit, traceback.format_exc())
+            except BaseException as error:
+                self._outbox.urgent("unbuilt", unit, Raised.of(error, self._settings.own_process))
+                self._pass_on_interrupt(error)
                 return
 
     def _on_rows(
@@ -184,9 +196,18 @@ class Worker:
     def _on_switch_on(self, name: str) -> None:
         setattr(self._context, name, True)
 
-    def report_fault(self, env_id: int) -> None:
-        doing = DOING[self._rows.phase[env_id]][0]
-        self._slots[env_id].give_up("fault", f"raised in {doing}:\n{traceback.format_exc()}")
+    def report_fault(self, env_id: int, error: BaseException) -> None:
+        doing, raised = (
+            DOING[self._rows.phase[env_id]][0],
+            Raised.of(error, self._settings.own_process),
+        )
+        self._slots[env_id].give_up("fault", f"raised in {doing}", raised)
+        self._pass_on_interrupt(error)
+
+    def _pass_on_interrupt(self, error: BaseException) -> None:
+        """Ctrl-C, or leaving the debugger, must stop the program even where envs are restarted."""
+        if self._settings.inline and isinstance(error, (KeyboardInterrupt, BdbQuit)):
+            raise error
 
     def _on_close(self, grace: float) -> None:
         self._close_by = monotonic() + grace

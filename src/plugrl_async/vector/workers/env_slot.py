@@ -49,7 +49,7 @@ class EnvSlot(Slot):
         obs, reward, terminated, truncated, info = self.env.step(action)
         try:
             self._reward[i] = reward
-        except TypeError:
+        except Exception:
             self._reward[i] = _number(reward)
         self._steps[i] = 1
         if terminated or truncated:
@@ -157,7 +157,7 @@ class EnvSlot(Slot):
         if self._vectors:
             try:
                 self._vectors[row][:] = obs  # which checks the dtype and shape as it copies
-            except (TypeError, ValueError):
+            except Exception:
                 self._write_leaves(row, obs)
         elif obs is not self._nested[row]:  # else the env wrote straight into its row
             self._write_leaves(row, obs)
@@ -175,7 +175,7 @@ class EnvSlot(Slot):
                 view[()] = value
                 self.context.outbox.part(self.first, ("object", k, row), value)
             else:
-                view[...] = leaf.convert(value, "observation")
+                view[...] = leaf.observed(value, "observation")
 
     def _do(self, verb: str, name: str, args: Any, kwargs: Any) -> list[Any]:
         env = self.env
@@ -197,6 +197,9 @@ class EnvSlot(Slot):
 def _number(reward: Any) -> float:
     if type(reward) is float:
         return reward
-    if np.size(reward) != 1 or np.asarray(reward).dtype.kind not in "biuf":
-        raise TypeError(f"The reward must be one number, not {reward!r}.")
-    return float(np.asarray(reward).reshape(()))
+    cell = np.empty(())  # which takes what Gymnasium's array of rewards takes
+    try:
+        cell[...] = reward.item() if hasattr(reward, "item") else reward
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"The reward must be one number, not {reward!r}.") from None
+    return float(cell)

@@ -8,6 +8,7 @@ env, because the parent posts no job for an env until its last one is done.
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextvars import copy_context
 from queue import SimpleQueue
 from time import monotonic, sleep
 from typing import Any, Protocol
@@ -32,8 +33,15 @@ _INSTANT = 1e-7
 
 class Owner(Protocol):
     def read_command(self) -> None: ...
-    def report_fault(self, env_id: int) -> None: ...
+    def report_fault(self, env_id: int, error: BaseException) -> None: ...
     def inspect(self) -> None: ...
+
+
+def start_thread(work: Callable[..., None], *arguments: Any) -> threading.Thread:
+    """It has this thread's context variables, which hold such settings as `np.seterr`."""
+    thread = threading.Thread(target=copy_context().run, args=(work, *arguments), daemon=True)
+    thread.start()
+    return thread
 
 
 class _Thread:
@@ -60,7 +68,7 @@ class JobRunner:
         self._patience = _FIRST_PATIENCE
         self._busy = threading.Event()  # while it is clear, the watcher sleeps for good
         if handover:
-            threading.Thread(target=self._watch, daemon=True).start()
+            start_thread(self._watch)
 
     def serve(self, me: _Thread | None = None) -> None:
         """Until `close`. The main thread gives no argument."""
@@ -82,6 +90,10 @@ class JobRunner:
             else:
                 me.wake.get()
         me.working = False
+
+    def run_queued(self) -> None:
+        """Instead of `serve`, where there is only one thread."""
+        self._work(self._main, self.queue)
 
     def close(self, deadline: float) -> tuple[set[int], bool]:
         """Wait for the jobs that run. Returns the envs that are left, and if main has one."""
@@ -112,8 +124,8 @@ class JobRunner:
             since[i] = began = now
             try:
                 finished = method(argument)
-            except BaseException:  # sys.exit() in an env is a fault too
-                self._owner.report_fault(i)
+            except BaseException as error:  # sys.exit() in an env is a fault too
+                self._owner.report_fault(i, error)
                 finished = False
             now = monotonic()
             if finished:
@@ -188,7 +200,7 @@ class JobRunner:
         spare = next((thread for thread in self._threads if not thread.working), None)
         if spare is None and len(self._threads) < MAX_THREADS:
             self._threads.append(spare := _Thread())
-            threading.Thread(target=self.serve, args=(spare,), daemon=True).start()
+            start_thread(self.serve, spare)
         if spare is not None:
             self._patience *= 1 if self._usual else 2  # perhaps every step takes this long
             self._give_turn(spare)

@@ -17,6 +17,7 @@ from gymnasium.vector import AutoresetMode
 
 from plugrl_async._base.spaces import Tree
 from plugrl_async.vector.shared import messages
+from plugrl_async.vector.shared.raised import Raised
 from plugrl_async.vector.shared.rows import BUILDING, CALLING, RESETTING, STEPPING, Rows
 from plugrl_async.vector.shared.settings import Settings
 from plugrl_async.vector.workers.inspection import describe
@@ -84,11 +85,11 @@ class Slot:
         self._build()
         self.enter(CALLING)
         try:
-            worked, value = True, messages.dumps(self._do(*pickle.loads(request[1])))
-        except Exception:
-            worked, value = False, messages.dumps(traceback.format_exc())
+            answer: bytes | Raised = messages.dumps(self._do(*pickle.loads(request[1])))
+        except Exception as error:
+            answer = Raised.of(error, self.context.settings.own_process)
         self.context.inspect(self.env)
-        self.give_up("reply", request[0], worked, value)
+        self.give_up("reply", request[0], answer)
         return False
 
     def enter(self, phase: int) -> None:
