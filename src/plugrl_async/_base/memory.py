@@ -84,10 +84,14 @@ class Arena:
         self._size += size
         return region
 
-    def map(self, region: Region) -> list[np.ndarray]:
-        """The region's arrays. The mapping lasts as long as any of them does."""
+    def map(self, region: Region, private: bool = False) -> list[np.ndarray]:
+        """The region's arrays. The mapping lasts as long as any of them does.
+
+        What is written to a `private` one goes to a copy of that page.
+        """
+        access = mmap.ACCESS_COPY if private else mmap.ACCESS_DEFAULT
         starts = _starts(region.fields)
-        memory = mmap.mmap(self.fd, max(1, starts[-1]), offset=region.offset)
+        memory = mmap.mmap(self.fd, max(1, starts[-1]), access=access, offset=region.offset)
         return [
             np.frombuffer(memory, dtype, math.prod(shape), start).reshape(shape)
             for (shape, dtype), start in zip(region.fields, starts, strict=False)

@@ -14,10 +14,12 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from importlib import import_module
 from typing import Any
 
+from plugrl_async._base.forks import without_thread_pools
+from plugrl_async._base.surroundings import Surroundings, hidden_from_children, interpreter_flags
 from plugrl_async._base.system import tuned
 
 _BOOT = """import pickle, sys
@@ -59,12 +61,14 @@ class Helper:
         *,
         context: str | None = None,
         litter: str | None = None,
+        surroundings: Surroundings | None = None,
     ) -> None:
         """Takes `sockets` over. `litter` is a file to delete if the parent is killed.
 
         The default start is a fresh interpreter. Unlike fork it is safe beside threads, CUDA and
         GL; unlike spawn it neither runs `__main__` again nor leaves a resource tracker behind.
         """
+        surroundings = surroundings or Surroundings.now()
         self._lifeline, theirs = socket_pair()
         ends = [theirs, *sockets]
         self._popen: subprocess.Popen[bytes] | None = None
@@ -73,7 +77,9 @@ class Helper:
             if context is None and os.name == "posix":
                 fds = [end.fileno() for end in ends]
                 self._popen = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _BOOT],
+                    [sys.executable, *interpreter_flags(), "-P", "-c", _BOOT],
+                    cwd=surroundings.existing_folder(),
+                    env=surroundings.variables,
                     stdin=subprocess.PIPE,
                     stdout=2,  # stdout is for the parent's own results
                     pass_fds=fds,
@@ -87,9 +93,11 @@ class Helper:
                 import multiprocess
 
                 self._process = multiprocess.get_context(context or "spawn").Process(
-                    target=boot, args=(target, ends, arguments, litter)
+                    target=_boot_in, args=(surroundings, target, ends, arguments, litter)
                 )
-                self._process.start()
+                forking = without_thread_pools() if context == "fork" else nullcontext()
+                with hidden_from_children(), forking:
+                    self._process.start()
                 # At exit the library would wait for it, before we have told it to stop.
                 multiprocess.process._children.discard(self._process)
         finally:
@@ -147,6 +155,11 @@ def explain_exit(code: int | None) -> str:
     with suppress(ValueError):
         return f"was killed by {signal.Signals(-code).name}"
     return f"was killed by signal {-code}"
+
+
+def _boot_in(surroundings: Surroundings, *arguments: Any) -> None:
+    surroundings.enter()
+    boot(*arguments)
 
 
 def boot(target: str, ends: Sequence[Any], arguments: Sequence[Any], litter: str | None) -> None:

@@ -55,6 +55,18 @@ def free_descriptors() -> float:
     return math.inf if soft == resource.RLIM_INFINITY else soft - len(os.listdir("/dev/fd"))
 
 
+def allow_descriptors(more: int) -> None:
+    """Raise this process's limit on open files, as far as it may."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        most = math.inf if hard == resource.RLIM_INFINITY else hard
+        if soft != resource.RLIM_INFINITY:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (int(min(soft + more, most)), hard))
+
+
 def tree_memory(pid: int | None = None) -> int:
     """Bytes used by a process and its descendants: PSS on Linux, RSS elsewhere."""
     import psutil

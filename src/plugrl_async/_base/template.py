@@ -17,16 +17,18 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from plugrl_async._base.processes import Helper, boot, socket_pair
+from plugrl_async._base.surroundings import Surroundings
 
 _NUMBER = struct.Struct("=i")  # a pid, or an exit code
 
 
 class Template:
-    def __init__(self, preload: str) -> None:
+    def __init__(self, preload: str, surroundings: Surroundings) -> None:
         """`preload` is a `module:function` that imports what every fork needs."""
         self._requests, theirs = socket_pair()
         self._requests.settimeout(120)  # the first answer waits for the imports
-        self._helper = Helper(f"{__name__}:_serve", [theirs], [preload])
+        self._helper = Helper(f"{__name__}:_serve", [theirs], [preload], surroundings=surroundings)
+        self._surroundings = surroundings
 
     def start(self, target: str, sockets: Sequence[socket.socket], arguments: Any) -> Helper:
         """As `Helper`, which it falls back on if the template has been killed."""
@@ -39,7 +41,7 @@ class Template:
         except (OSError, struct.error):
             lifeline.close()
             self._requests.close()
-            return Helper(target, sockets, arguments)
+            return Helper(target, sockets, arguments, surroundings=self._surroundings)
         self._requests.settimeout(5)
         for end in sockets:
             end.close()

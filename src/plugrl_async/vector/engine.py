@@ -24,6 +24,7 @@ from plugrl_async.vector.checks import (
 )
 from plugrl_async.vector.env import CALLING, SkippingVectorEnv, nothing_pending
 from plugrl_async.vector.parent.pool import Pool
+from plugrl_async.vector.shared.generators import program_seed
 from plugrl_async.vector.shared.settings import Settings
 from plugrl_async.vector.stand_ins import EnvPipe, EnvProcess
 from plugrl_async.vector.vec_plans import plan_family, plan_gymnasium
@@ -113,6 +114,8 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv, AsyncVectorEnv):  # type: ig
             share=0.0 if isinstance(skip, str) else skip,
             handover=False if max_concurrency or inline else handover,
             own_process=own_process,
+            forked=own_process and context == "fork",
+            build_seed=program_seed() if own_process else None,
             inline=inline,
             core_each=own_process and tuned() and self.num_workers <= cores,
             same_spaces=observation_mode == "same",

@@ -4,6 +4,7 @@ import pickle
 import socket
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -87,7 +88,13 @@ class Handle:
 
     def _receive(self, message: tuple[Any, ...], on_mail: Callable[..., None]) -> None:
         self.ready |= message[0] == "ready"
-        on_mail(self, *message)
+        if message[0] != "log":
+            on_mail(self, *message)
+            return
+        try:
+            message[1](*message[2:])
+        except Exception:  # of the program's own handler; raising it would hold all mail up
+            traceback.print_exc()
 
     def exit_code(self, wait: float = 0.0) -> int | None:
         return None if self.helper is None else self.helper.exit_code(wait)

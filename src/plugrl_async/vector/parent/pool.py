@@ -51,6 +51,9 @@ class Pool(Source):
             found = startup.build_envs(self._workers, self._bell, settings, progress)
             startup.check_agreement(found, settings)
             self._lay_out(found, settings)
+            self._may_warn = len(found) > (num_workers if settings.own_process else 1)
+            for unit in found:
+                self._note_simulator(unit.one_world)
         except BaseException:
             self.close(0.5)
             raise
@@ -72,6 +75,11 @@ class Pool(Source):
         if settings.restarts is not None or settings.recycle_episodes or settings.recycle_memory_mb:
             self.table.tracks_ends |= not self.table.same_step
             self.taps.append(self._supervisor)
+
+    def _note_simulator(self, one_world: str | None) -> None:
+        if one_world and self._may_warn:
+            self._may_warn = False
+            startup.warn_of_one_world(one_world, len(self._workers.env_ids))
 
     def trace(self) -> None:
         """From now on, results carry the earlier steps of their chunks."""
@@ -209,6 +217,8 @@ class Pool(Source):
                 self._call.reply(*reply)
             case ("renders",):
                 self._workers.rendering.add(handle.seat)
+            case "one_world", simulator:
+                self._note_simulator(simulator)
             case "fault", unit, what, raised:
                 supervisor.tasks[unit] = supervisor.blame(unit, what, raised)
             case "left", unit:

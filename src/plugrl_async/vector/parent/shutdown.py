@@ -24,8 +24,9 @@ def close_workers(workers: Workers, rows: Rows | None, timeout: float | None) ->
         return monotonic() < (closes.max() + CLOSE_GRACE if len(closes) else began + STEP_GRACE + 1)
 
     def lives(handle: Handle) -> bool:
-        handle.read(lambda *_: None)  # unread mail must not keep it from closing
-        return handle.lives()
+        alive = handle.lives()
+        handle.read(lambda *_: None)  # for its last log lines, and to make room for more
+        return alive
 
     alive = [handle for handle in handles if lives(handle)]
     try:

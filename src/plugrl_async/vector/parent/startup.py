@@ -2,6 +2,7 @@
 
 import pickle
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,8 +16,11 @@ from plugrl_async.vector.catching import also, also_its_cause, env_error
 from plugrl_async.vector.parent.handle import Handle
 from plugrl_async.vector.parent.supervisor import dump_stacks
 from plugrl_async.vector.parent.workers import Workers
+from plugrl_async.vector.shared.raised import FORK_HINT
 from plugrl_async.vector.shared.settings import Description, Settings
 from plugrl_async.vector.waiting import TICK
+
+_IF_IT_WORKS_HERE = f"Does the factory work in your own process? {FORK_HINT}"
 
 
 def build_envs(
@@ -28,7 +32,8 @@ def build_envs(
     def on_mail(handle: Handle, name: str, unit: int, value: Any) -> None:
         if name == "unbuilt":
             what = f"Env {unit} raised while it was being built"
-            raise also_its_cause(env_error(what, (unit,), value))
+            fresh = settings.own_process and not settings.forked
+            raise also_its_cause(env_error(what, (unit,), value, _IF_IT_WORKS_HERE * fresh))
         try:
             found[unit] = description = pickle.loads(value)
         except Exception as error:
@@ -65,6 +70,17 @@ def build_envs(
         if progress is not None:
             progress(len(found), total)
     return [found[unit] for unit in range(total)]
+
+
+def warn_of_one_world(simulator: str, units: int) -> None:
+    warnings.warn(
+        f"These envs use {simulator}, which can keep one world for a whole process, and they share "
+        "processes. THEY MAY OVERWRITE EACH OTHER without any error. Give each a process: pass "
+        f"num_workers={units} (--num-workers {units}), with the default backend. "
+        "plugrl_async.check_env(factory) tells whether they need it.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 
 
 def check_agreement(found: Sequence[Description], settings: Settings) -> None:

@@ -9,6 +9,10 @@ from typing import Any
 from plugrl_async.vector.shared.messages import dumps
 
 DEBUG_HINT = "A worker has no terminal. With backend='inline', envs run in the calling thread."
+FORK_HINT = (
+    'With context="fork", workers inherit all that your process has set up, such as its locks, '
+    "queues, patches and the globals of its modules."
+)
 _unclaimed: dict[int, BaseException] = {}  # from workers inside the parent's own process
 
 

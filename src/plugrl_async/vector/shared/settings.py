@@ -14,6 +14,8 @@ class Settings:
     share: float  # of envs that every call skips; 0 for "auto"
     handover: bool | None
     own_process: bool
+    forked: bool  # from the parent, with all that it has set up
+    build_seed: int | None  # of the global generators, as each env is first built
     inline: bool  # the only worker runs in the parent's thread
     core_each: bool  # every worker is a process with a core to itself
     same_spaces: bool  # False lets the bounds of the observation spaces differ
@@ -29,6 +31,7 @@ class Description:
     block: tuple[int, AutoresetMode] | None  # a batched env's size and autoreset mode
     metadata: dict[str, Any]
     render_mode: str | None
+    one_world: str | None  # the name of a simulator that keeps one world per process
 
     def misfit(self, spaces: tuple[Any, Any], same: bool) -> str | None:
         """Why this env cannot use rows that were laid out for env 0's `spaces`."""

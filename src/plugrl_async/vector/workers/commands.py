@@ -8,14 +8,17 @@ import traceback
 from bdb import BdbQuit
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import compress
 from time import monotonic, sleep
 from typing import Any
 
 import numpy as np
 
+from plugrl_async._base.forks import end_fork
 from plugrl_async._base.memory import Arena, Region
 from plugrl_async._base.spaces import Tree
+from plugrl_async.vector.shared.generators import seed_globals
 from plugrl_async.vector.shared.infos import Layout
 from plugrl_async.vector.shared.messages import dumps
 from plugrl_async.vector.shared.raised import Raised
@@ -23,9 +26,10 @@ from plugrl_async.vector.shared.rows import CLOSED, CLOSING, DOING, Rows
 from plugrl_async.vector.shared.settings import Settings
 from plugrl_async.vector.workers.block_slot import BlockSlot
 from plugrl_async.vector.workers.env_slot import EnvSlot
+from plugrl_async.vector.workers.gl import GLContexts
 from plugrl_async.vector.workers.handover import Job, JobRunner
 from plugrl_async.vector.workers.inbox import Inbox
-from plugrl_async.vector.workers.inspection import describe, renders
+from plugrl_async.vector.workers.inspection import describe, innermost, one_world_simulator
 from plugrl_async.vector.workers.joint import JointSteps
 from plugrl_async.vector.workers.outbox import InfoWriter, Outbox
 from plugrl_async.vector.workers.slot import Context, close_env
@@ -49,6 +53,10 @@ class Worker:
         self._built: dict[int, Any] = {}  # by unit, until they have slots
         self._slots: dict[int, Any] = {}  # an EnvSlot or BlockSlot, by its first env id
         self._actions: dict[int, list[np.ndarray]] = {}  # this worker's rows of each region
+        self._gl = GLContexts()
+        self._units: dict[int, int] = {}  # by first env id
+        self._unstepped: set[int] = set()  # an env may make its GL context in its first step
+        self._told_of_simulator = False
         self._ticket = 0
         self._close_by = 0.0  # once closing: until when running jobs may take
         self._closing = threading.Lock()
@@ -88,11 +96,18 @@ class Worker:
             self._on_close(0.0)
 
     def _on_build(self) -> None:
-        previous = None
+        previous, cores = None, dict[int, int]()
         for unit, factory in self._factories.items():
             try:
-                env = self._built[unit] = factory()
-                found = describe(env)
+                if self._settings.build_seed is not None:
+                    seed_globals(self._settings.build_seed, unit, 0)
+                env = self._built[unit] = self._gl.run(unit, factory)
+                found, first = describe(env), cores.setdefault(id(innermost(env)), unit)
+                if first != unit and self._settings.own_process:
+                    raise ValueError(
+                        f"It is the same object as env {first}, with which it shares a worker. "
+                        "Have each factory make a new env, or raise num_workers to one per env."
+                    )
                 if previous is not None and found.spaces == previous:
                     found.spaces = (None, None)  # large Boxes are costly to send
                 else:
@@ -116,11 +131,12 @@ class Worker:
         handover = wanted and len(units) > 1 and not renders
         self._jobs = JobRunner(self, rows, self._span, outbox.ring, handover)
         infos = InfoWriter(rows, outbox)
-        self._context = Context(settings, spaces, tree, rows, outbox, infos, self.inspect)
+        self._context = Context(settings, spaces, tree, rows, outbox, infos, self.inspect, self._gl)
         for unit, ids in units.items():
             kind = BlockSlot if blocks else EnvSlot
             slot = kind(self._context, ids.start, len(ids), self._factories[unit])
-            self._slots[ids.start] = slot
+            self._slots[ids.start], self._units[ids.start] = slot, unit
+            self._unstepped.add(ids.start)
             self._context.untried.add(ids.start)
             if unit in self._built:
                 slot.install(self._built.pop(unit))
@@ -129,11 +145,16 @@ class Worker:
         outbox.urgent("ready")
 
     def inspect(self, *envs: Any) -> None:
-        """Turn hand-over off if one of these envs renders, or without any, one of ours."""
-        envs = envs or tuple(slot.env for slot in self._slots.values())
-        if self._jobs.handover and self._settings.handover is None and renders(envs):
+        """Note what these envs need, or without any, all of ours."""
+        envs, gl = envs or tuple(slot.env for slot in self._slots.values()), self._gl
+        gl.has_render_mode |= any(getattr(env, "render_mode", None) is not None for env in envs)
+        by_choice = self._jobs.handover and self._settings.handover is None
+        if by_choice and (gl.has_render_mode or gl.seen or gl.current()):
             self._jobs.handover = False
             self._outbox.send("renders")
+        if not self._told_of_simulator and (simulator := one_world_simulator()):
+            self._told_of_simulator = True
+            self._outbox.send("one_world", simulator)
 
     def _on_step(self, columns: list[np.ndarray], horizon: int, chosen: bytearray) -> None:
         start, slots, context, joint = self._span.start, self._slots, self._context, None
@@ -146,38 +167,46 @@ class Worker:
         elif context.joint_stepper and not (self._jobs.handover or traced):
             joint, ids = self._joint.split(ids, columns[0][: horizon or 1])
         if ids:
-            self._enqueue_steps(ids, columns, horizon)
+            self._enqueue(self._step_jobs(ids, columns, horizon), self._may_draw(chosen))
         if joint:
-            self._enqueue(joint)
+            self._unstepped.clear()  # such envs do not draw
+            self._enqueue(joint, False)
 
-    def _enqueue_steps(self, ids: Any, columns: list[np.ndarray], horizon: int) -> None:
+    def _may_draw(self, chosen: bytearray) -> bool:
+        if not self._unstepped:
+            return self._gl.in_use()
+        start = self._span.start
+        self._unstepped = {i for i in self._unstepped if chosen and not chosen[i - start]}
+        return True
+
+    def _step_jobs(self, ids: Any, columns: list[np.ndarray], horizon: int) -> Iterable[Job]:
         """Every env gets a private copy of its action, which it may keep or change."""
         tree, start, slots = self._action_tree, self._span.start, self._slots
         if tree.plain and not (horizon or self._blocks):
             actions, steps = columns[0][0].copy(), self._steps
             if ids is slots:
-                self._enqueue(zip(ids, steps, actions))
-            else:
-                self._enqueue([(i, steps[i - start], actions[i - start]) for i in ids])
-            return
+                return zip(ids, steps, actions)
+            return [(i, steps[i - start], actions[i - start]) for i in ids]
         jobs: list[Job] = []
         for i in ids:
             rows = slice(i - start, i - start + slots[i].count) if self._blocks else i - start
             own = [column[: horizon or 1, rows].copy() for column in columns]
             chunk = own[0] if tree.bare else [tree.nest(leaves) for leaves in zip(*own)]
             jobs.append((i, slots[i].chunk, chunk) if horizon else (i, slots[i].step, chunk[0]))
-        self._enqueue(jobs)
+        return jobs
 
     def _on_jobs(self, method: str, arguments: dict[int, Any]) -> None:
         ids = self._in_turn(arguments) if method == "pickled_chunk" else arguments
-        self._enqueue([(i, getattr(self._slots[i], method), arguments[i]) for i in ids])
+        self._enqueue([(i, getattr(self._slots[i], method), arguments[i]) for i in ids], True)
 
     def _in_turn(self, ids: Iterable[int]) -> list[int]:
         """In the order they finished, or the same envs would always be last and be skipped."""
         return sorted(ids, key=self._rows.finished_at.data.__getitem__)
 
-    def _enqueue(self, jobs: Iterable[Job]) -> None:
+    def _enqueue(self, jobs: Iterable[Job], may_draw: bool) -> None:
         runner, untried = self._jobs, self._context.untried
+        if may_draw and len(self._slots) > 1:
+            jobs = [(i, partial(self._gl.run, self._units[i], job), x) for i, job, x in jobs]
         if untried and runner.handover:
             for job in jobs:
                 (runner.main_only if job[0] in untried else runner.queue).append(job)
@@ -192,6 +221,7 @@ class Worker:
 
     def _on_adopt(self, first: int, seed: int, ended: np.ndarray) -> None:
         self._slots[first].adopt(seed, ended)
+        self._unstepped.add(first)
 
     def _on_switch_on(self, name: str) -> None:
         setattr(self._context, name, True)
@@ -218,12 +248,15 @@ class Worker:
         busy = self._jobs.close(self._close_by)[0] if self._slots else ()
         with self._closing:
             while self._built:
-                close_env(self._built.popitem()[1])
+                unit, env = self._built.popitem()
+                self._gl.run(unit, close_env, env)
             for slot in self._slots.values():
                 if slot.hosted and slot.first not in busy:
                     slot.enter(CLOSING)
-                    slot.close()
+                    self._gl.run(self._units[slot.first], slot.close)
                     slot.enter(CLOSED)
+        if self._settings.forked:
+            end_fork()
         if self._settings.own_process:
             for stream in (sys.stdout, sys.stderr):
                 with suppress(Exception):

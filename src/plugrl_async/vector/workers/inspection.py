@@ -1,20 +1,24 @@
 """Look at a freshly built env, inside its worker."""
 
-import ctypes
-import os
-from collections.abc import Iterable
+import sys
 from typing import Any
 
+from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
 from plugrl_async.vector.shared.settings import Description
 
-_GL_PROBES = (
-    ("libEGL.so.1", "eglGetCurrentContext"),
-    ("libOSMesa.so.8", "OSMesaGetCurrentContext"),
-    ("libOSMesa.so.6", "OSMesaGetCurrentContext"),
-    ("libGLX.so.0", "glXGetCurrentContext"),
-)
+_MOST_WRAPPERS = 100
+_ONE_WORLD = {  # by module
+    "libsumo": "SUMO",
+    "traci": "SUMO",
+    "retro": "Retro",
+    "stable_retro": "Retro",
+    "pyrep": "CoppeliaSim",
+    "metadrive": "MetaDrive",
+    "isaacgym": "Isaac Gym",
+    "isaacsim": "Isaac Sim",
+}
 
 
 def is_sb3_style(env: Any) -> bool:
@@ -29,6 +33,7 @@ def _block_mode(env: Any) -> AutoresetMode:
 
 
 def describe(env: Any) -> Description:
+    _refuse_other_apis(env)
     needed = ("reset", "step", "observation_space", "action_space")
     if missing := [name for name in needed if not hasattr(env, name)]:
         raise TypeError(
@@ -44,6 +49,7 @@ def describe(env: Any) -> Description:
         block=(size, _block_mode(env)) if size else None,
         metadata=dict(getattr(env, "metadata", None) or {}),
         render_mode=getattr(env, "render_mode", None),
+        one_world=one_world_simulator(),
     )
 
 
@@ -52,16 +58,40 @@ def _space(env: Any, name: str) -> Any:
     return space.to_gymnasium_space() if hasattr(space, "to_gymnasium_space") else space
 
 
-def renders(envs: Iterable[Any]) -> bool:
-    """Whether an env has a render mode, or a GL context is current on this thread."""
-    if any(getattr(env, "render_mode", None) is not None for env in envs):
-        return True
-    for library, function in _GL_PROBES if hasattr(os, "RTLD_NOLOAD") else ():
-        try:
-            current = getattr(ctypes.CDLL(library, os.RTLD_NOLOAD), function)
-        except (OSError, AttributeError):
-            continue
-        current.restype = ctypes.c_void_p
-        if current():
-            return True
-    return False
+def one_world_simulator() -> str | None:
+    """A simulator in this process whose envs may share one world without knowing."""
+    bullet = sys.modules.get("pybullet")
+    # Envs that use its BulletClient have a world each.
+    if bullet and "pybullet_utils.bullet_client" not in sys.modules and bullet.isConnected():
+        return "PyBullet"
+    return next((name for module, name in _ONE_WORLD.items() if module in sys.modules), None)
+
+
+def innermost(env: Any) -> Any:
+    """Without `unwrapped`, which not every env has."""
+    for _ in range(_MOST_WRAPPERS):
+        if not hasattr(inner := getattr(env, "__dict__", {}).get("env"), "step"):
+            break
+        env = inner
+    return env
+
+
+def _refuse_other_apis(env: Any) -> None:
+    name = type(env).__name__
+    if any(kind.__module__.startswith("pettingzoo.") for kind in type(env).__mro__):
+        raise TypeError(
+            f"The factory returned a {name}, a PettingZoo env with several agents. Wrap it as one "
+            "Gymnasium env whose spaces are Dicts by agent, or use SuperSuit's vector envs."
+        )
+    if has_old_gym_spaces(env):
+        raise TypeError(
+            f"The factory returned a {name} of the old `gym` package. Install shimmy, and return "
+            "shimmy.GymV26CompatibilityV0(env=env), or GymV21CompatibilityV0 if its step() has "
+            "four results."
+        )
+
+
+def has_old_gym_spaces(env: Any) -> bool:
+    old = getattr(sys.modules.get("gym"), "Space", ())
+    spaces = [getattr(env, name, None) for name in ("observation_space", "action_space")]
+    return any(isinstance(space, old) and not isinstance(space, Space) for space in spaces)

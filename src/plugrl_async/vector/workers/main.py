@@ -5,14 +5,11 @@ import os
 import pickle
 import socket
 import sys
-import traceback
-import warnings
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from importlib import import_module
 from typing import Any
 
+from plugrl_async._base.forks import begin_fork
 from plugrl_async.vector.shared.messages import DUMP_SIGNAL
 from plugrl_async.vector.workers.inbox import Inbox
 
@@ -29,7 +26,11 @@ _THREAD_LIMITS = (
 def main(
     commands: socket.socket, mail: Any, ringer: Any, arena_path: str | None, inherited: Any
 ) -> None:
+    if inherited:
+        begin_fork()
     _limit_threads()
+    if not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = _refuse_breakpoint
     with suppress(OSError, AttributeError):
         # A worker that wakes must not take the core from a parent that has others to wake.
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
@@ -43,6 +44,7 @@ def main(
 
     from plugrl_async._base.memory import Arena
     from plugrl_async.vector.workers.commands import Worker
+    from plugrl_async.vector.workers.fresh_start import load_factories
     from plugrl_async.vector.workers.outbox import Outbox
 
     np.random.seed()  # a forked worker has its parent's state
@@ -51,17 +53,17 @@ def main(
         os.set_inheritable(arena.fd, False)
     else:
         arena = Arena.open(arena_path)
-    inbox = Inbox(commands)
-    settings, factories, specs = pickle.loads(inbox.read()[-1])
-    _register(specs)
-    loaders = {unit: partial(_make, payload) for unit, payload in factories.items()}
-    Worker(inbox, Outbox(mail, ringer), arena, settings, inherited or loaders).run()
+    inbox, outbox = Inbox(commands), Outbox(mail, ringer)
+    settings, sent = pickle.loads(inbox.read()[-1])
+    factories = inherited or load_factories(arena, outbox, *sent)
+    Worker(inbox, outbox, arena, settings, factories).run()
 
 
 def preload() -> None:
     """For a template, from which workers are forked."""
     _limit_threads()
     import_module("plugrl_async.vector.workers.commands")
+    import_module("plugrl_async.vector.workers.fresh_start")
 
 
 def _limit_threads() -> None:
@@ -77,23 +79,7 @@ def _limit_threads() -> None:
         sys.modules["cv2"].setNumThreads(1)
 
 
-def _register(specs: dict[str, bytes]) -> None:
-    """Give this process the env ids that the parent registered at run time."""
-    import gymnasium
+def _refuse_breakpoint(*_: Any, **__: Any) -> None:
+    from plugrl_async.vector.shared.raised import DEBUG_HINT
 
-    warnings.filterwarnings("ignore", message=".*Overriding environment")
-    for name, payload in specs.items():
-        if name not in gymnasium.registry:
-            with suppress(Exception):  # it matters only if a factory asks for it, and fails then
-                gymnasium.registry[name] = pickle.loads(payload)
-
-
-def _make(payload: bytes) -> Any:
-    try:
-        factory: Callable[[], Any] = pickle.loads(payload)
-    except Exception:
-        raise RuntimeError(
-            "The factory could not be loaded in the worker. Define it in a module that can be "
-            f"imported there, or use backend='thread'.\n{traceback.format_exc(limit=0)}"
-        ) from None
-    return factory()
+    raise RuntimeError(f"The env reached a breakpoint(). {DEBUG_HINT}")

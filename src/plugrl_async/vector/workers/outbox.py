@@ -3,6 +3,7 @@
 Invariant: the mail of a result is sent before its env is marked done.
 """
 
+import os
 import pickle
 import socket
 import threading
@@ -26,7 +27,8 @@ class Outbox:
         mail.setblocking(False)
         ringer.setblocking(False)
         self._mail, self.ring = mail, partial(ring, ringer)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._sending, self._pid = False, os.getpid()
         self.flag: Any = [0]  # `Rows.mail`, once there are rows
 
     def send(self, *message: Any) -> None:
@@ -34,16 +36,27 @@ class Outbox:
         payload = pickle.dumps(message, 5)
         data = memoryview(messages.MAIL.pack(len(payload)) + payload)
         with self._lock, suppress(OSError):  # the reader of commands finds out that it has gone
+            self._sending = True
             while True:
                 with suppress(BlockingIOError):
                     data = data[self._mail.send(data) :]
                 self.flag[0] = 1
                 if not data:
+                    self._sending = False
                     return
                 self.ring()
                 self._mail.setblocking(True)
                 data = data[self._mail.send(data[:1]) :]  # which waits for room
                 self._mail.setblocking(False)
+
+    def log(self, *message: Any) -> bool:
+        """False in a process that an env forked, or in a finalizer that interrupts a `send`."""
+        if os.getpid() != self._pid:
+            return False
+        with self._lock:
+            if free := not self._sending:
+                self.send("log", *message)
+            return free
 
     def urgent(self, *message: Any) -> None:
         self.send(*message)

@@ -3,8 +3,8 @@
 A job method writes a result into the rows and returns True, or returns False if it has none.
 """
 
+import gc
 import pickle
-import random
 import threading
 import traceback
 from collections.abc import Callable
@@ -17,9 +17,11 @@ from gymnasium.vector import AutoresetMode
 
 from plugrl_async._base.spaces import Tree
 from plugrl_async.vector.shared import messages
+from plugrl_async.vector.shared.generators import seed_globals
 from plugrl_async.vector.shared.raised import Raised
 from plugrl_async.vector.shared.rows import BUILDING, CALLING, RESETTING, STEPPING, Rows
 from plugrl_async.vector.shared.settings import Settings
+from plugrl_async.vector.workers.gl import GLContexts
 from plugrl_async.vector.workers.inspection import describe
 from plugrl_async.vector.workers.outbox import InfoWriter, Outbox
 
@@ -34,7 +36,8 @@ class Context:
     rows: Rows
     outbox: Outbox
     infos: InfoWriter
-    inspect: Callable[[Any], None]  # turns hand-over off if the env renders
+    inspect: Callable[[Any], None]  # notes what the env has turned out to need
+    gl: GLContexts
     main_thread: int = field(default_factory=threading.get_ident)
     untried: set[int] = field(default_factory=set)  # envs not yet known to be safe to hand over
     joint_stepper: Any = None  # of the envs that can be stepped together
@@ -80,6 +83,9 @@ class Slot:
     def close(self) -> None:
         env, self.env = self.env, None
         close_env(env)
+        if env is not None and self.context.gl.seen and self._stale:
+            del env
+            gc.collect()  # later, its renderer would free textures in a neighbour's context
 
     def call(self, request: tuple[int, bytes]) -> bool:
         self._build()
@@ -119,11 +125,7 @@ class Slot:
         self.enter(RESETTING)
         seed, self._seed = self._seed if seed is None else seed, None
         if seed is not None and self.context.settings.own_process:
-            # For envs that draw from the global generators. Scrambled, so that these streams
-            # differ from any that the env derives from the same seed.
-            state = np.random.SeedSequence([seed, 1]).generate_state(2)
-            np.random.seed(state[0])
-            random.seed(int(state[1]))
+            seed_globals(seed)
         return seed
 
     def _end_reset(self, had_arguments: bool) -> None:

@@ -1,0 +1,170 @@
+"""Pickle factories, with their large data set apart. `shared/factories.py` loads them."""
+
+import io
+import mmap
+import pickle
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from enum import Enum
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from plugrl_async._base.memory import Arena, Region
+from plugrl_async.errors import ConfigError
+from plugrl_async.vector.shared import attaching
+from plugrl_async.vector.shared.factories import Part, Pickled, Span
+from plugrl_async.vector.shared.raised import FORK_HINT
+
+_LARGE_ARRAY, _LARGE_ARRAY_IN_PART = 1 << 14, 1 << 7  # bytes
+# From this length on, a value is a part.
+_LONG: dict[type, int] = dict.fromkeys((list, tuple, dict, set, frozenset), 200)
+_LONG |= dict.fromkeys((str, bytes), 1 << 12)
+_ALIGNMENT = 64
+_CONSTANT = (
+    *(str, bytes, tuple, frozenset, complex, range, Enum, np.dtype, np.generic),
+    *(type, FunctionType, BuiltinFunctionType, ModuleType),
+)
+
+
+class Packer:
+    def __init__(self, factories: Sequence[Callable[[], Any]]) -> None:
+        # Whatever has its id or address in a key is kept, so that nothing else can get it.
+        self._spans: dict[tuple[int, int], tuple[Span, np.ndarray]] = {}
+        self._parts: dict[int, tuple[Part, set[int], Any]] = {}
+        self._contiguous: dict[int, tuple[np.ndarray, Any]] = {}
+        self._size = 0
+        by_id: dict[int, Pickled] = {}
+        for k, factory in enumerate(factories):
+            try:
+                by_id[id(factory)] = by_id.get(id(factory)) or self._pickle(factory)
+            except Exception as error:
+                raise ConfigError(
+                    f"env_fns[{k}] ({factory!r:.200}) cannot be sent to a worker: {error}. Create "
+                    f"such objects inside the factory. {FORK_HINT}"
+                ) from None
+        self.pickled = [by_id[id(factory)] for factory in factories]
+
+    def store(self, arena: Arena) -> Region | None:
+        """Write the large data where the workers can map it."""
+        if not self._size:
+            return None
+        region = arena.reserve([((self._size,), "u1")])
+        (memory,) = arena.map(region)
+        for (start, stop), data in self._spans.values():
+            memory[start:stop] = data
+        return region
+
+    def _pickle(self, factory: Any) -> Pickled:
+        pickler = _PartPickler(self, _LARGE_ARRAY)
+        data = pickler.pickle(factory)
+        changeable = [pickler.changeable(), *(self._parts[key][1] for key in pickler.parts)]
+        if pickler.parts and _overlap(changeable):  # one object would arrive as two
+            whole = _Pickler(self, _LARGE_ARRAY_IN_PART)
+            return Pickled(whole.pickle(factory), whole.arrays)
+        return Pickled(data, pickler.arrays, [self._parts[key][0] for key in pickler.parts])
+
+    def add_part(self, value: Any) -> None:
+        if id(value) not in self._parts:
+            pickler = _Pickler(self, _LARGE_ARRAY_IN_PART)
+            data, changeable = pickler.pickle(value), pickler.changeable()
+            part = Part(self.span_of(data), pickler.arrays, changeable <= {id(value)})
+            self._parts[id(value)] = part, changeable - {id(value)}, pickler
+
+    def span_of(self, buffer: Any) -> Span:
+        data = np.frombuffer(buffer, np.uint8)
+        if (key := (data.ctypes.data, len(data))) not in self._spans:
+            self._spans[key] = (self._size, self._size + len(data)), data
+            self._size += len(data) + -len(data) % _ALIGNMENT
+        return self._spans[key][0]
+
+    def contiguous(self, array: np.ndarray) -> np.ndarray:
+        if id(array) not in self._contiguous:
+            self._contiguous[id(array)] = np.array(array), array
+        return self._contiguous[id(array)][0]
+
+
+def _overlap(sets: list[set[int]]) -> bool:
+    *others, largest = sorted(sets, key=len)
+    rest = set[int]().union(*others)
+    return len(rest) < sum(map(len, others)) or not rest.isdisjoint(largest)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, packer: Packer, large: int) -> None:
+        self.packer, self._large, self._file = packer, large, io.BytesIO()
+        self.arrays: list[Span] = []
+        arrays = self.arrays
+
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            if not (small := buffer.raw().nbytes < large):
+                arrays.append(packer.span_of(buffer.raw()))
+            return small
+
+        super().__init__(self._file, 5, stays_inside)
+
+    def pickle(self, value: Any) -> bytes:
+        self.dump(value)
+        return self._file.getvalue()
+
+    def changeable(self) -> set[int]:
+        """The ids of the pickled objects that an env could change."""
+        memo: Any = self.memo
+        return {key for key, (_, x) in memo.copy().items() if not isinstance(x, _CONSTANT)}
+
+    def reducer_override(self, value: Any) -> Any:
+        if reduced := attaching.reduce_shared(value):
+            return reduced
+        torch: Any = sys.modules.get("torch")
+        if type(value) is np.ndarray:
+            if _is_in_shared_memory(value):
+                _warn_of_copy("an array")
+            if not value.flags.forc and value.nbytes >= self._large:
+                return self.packer.contiguous(value).__reduce_ex__(5)
+        elif torch and type(value) is torch.Tensor and (array := _as_array(value)) is not None:
+            if value.is_shared():
+                _warn_of_copy("a tensor")
+            if array.nbytes >= self._large:
+                return torch.from_numpy, (array,)
+        return super().reducer_override(value)
+
+
+class _PartPickler(_Pickler):
+    def __init__(self, packer: Packer, large: int) -> None:
+        self.parts: dict[int, int] = {}  # from a value's id to its persistent id
+        super().__init__(packer, large)
+
+    def persistent_id(self, value: Any) -> int | None:
+        if type(value) not in _LONG or len(value) < _LONG[type(value)]:
+            return None
+        self.packer.add_part(value)
+        return self.parts.setdefault(id(value), len(self.parts))
+
+
+def _as_array(tensor: Any) -> np.ndarray | None:
+    """None for a tensor that is more than its numbers, or shares them with another."""
+    try:
+        array = tensor.numpy()
+    except (TypeError, RuntimeError):
+        return None
+    whole = array.nbytes == tensor.untyped_storage().nbytes() and array.flags.forc
+    return array if whole and not vars(tensor) else None
+
+
+def _is_in_shared_memory(array: np.ndarray) -> bool:
+    base: Any = array
+    while isinstance(base, (np.ndarray, memoryview)):
+        base = base.base if isinstance(base, np.ndarray) else base.obj
+    return array.flags.writeable and (isinstance(base, mmap.mmap) or hasattr(base, "_wrapper"))
+
+
+def _warn_of_copy(what: str) -> None:
+    warnings.warn(
+        f"A factory holds {what} in shared memory. Its env gets a copy, so neither side will see "
+        f"what the other writes. {FORK_HINT}",
+        RuntimeWarning,
+        stacklevel=1,
+    )
