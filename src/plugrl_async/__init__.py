@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from plugrl_async.checking.report import EnvReport as EnvReport
+    from plugrl_async.checking.trials import check_env as check_env
     from plugrl_async.client.collect import collect as collect
     from plugrl_async.remote.cluster import make_ray_vec as make_ray_vec
     from plugrl_async.remote.host import serve_envs as serve_envs
@@ -26,6 +28,8 @@ _HOMES = {
     "AsyncVectorEnvWithSkipping": "vector.engine",
     "Batch": "vector.env",
     "make_vec": "vector.engine",
+    "check_env": "checking.trials",
+    "EnvReport": "checking.report",
     "Runner": "runner.base",
     "collect": "client.collect",
     "RemoteVectorEnv": "remote.vector_env",

@@ -88,8 +88,34 @@ def run_loop(main: Coroutine[Any, Any, T]) -> T:
     factory: Any = asyncio.SelectorEventLoop
     if sys.platform != "win32":
         from uvloop import new_event_loop as factory
+    with suppress(RuntimeError):
+        asyncio.get_running_loop()
+        factory = None
+    if factory is None:
+        return _run_in_thread(main)
     with asyncio.Runner(loop_factory=factory) as runner:
         return runner.run(main)
+
+
+def _run_in_thread(main: Coroutine[Any, Any, T]) -> T:
+    """For a thread that runs a loop already, as a notebook's does. Ctrl-C cancels `main`."""
+    import asyncio
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+    interrupted: Future[None] = Future()
+
+    async def until_interrupted() -> T:
+        task = asyncio.ensure_future(main)
+        asyncio.wrap_future(interrupted).add_done_callback(task.cancel)
+        return await task
+
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(run_loop, until_interrupted())
+        try:
+            return running.result()
+        finally:
+            if not running.done():
+                interrupted.cancel()
 
 
 def process_age() -> float:

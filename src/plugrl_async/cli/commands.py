@@ -95,6 +95,40 @@ class Bench(EngineOptions):
         bench(Plan(self, self.seconds, self.max_seconds, self.inference_ms), self.json, self.plot)
 
 
+class Check(EngineOptions):
+    """Tell whether an env repeats itself, can share a worker and can change threads."""
+
+    num_envs: int = 32
+    """Envs of the run that the advice is for. The check itself runs two."""
+    steps: int = 200
+    """Random steps in each of the four trials."""
+    json: bool = False
+    """Print the findings on stdout as one line of JSON."""
+
+    def start(self) -> None:
+        import json
+
+        from plugrl_async.checking.trials import check_pair
+        from plugrl_async.runner import factories
+
+        check_above(0, self, "", "steps")
+        self.check()
+        spots = factories.spots(self)
+        pair = [factories.factory(self, spot) for spot in (spots * 2)[:2]]
+        options = {k: v for k, v in vars(self).items() if k.endswith("_timeout")}
+        options |= {"context": self.runner.start_method, "autoreset_mode": "SameStep"}
+        report = check_pair(pair, self.steps, self.runner.seed or 0, options)
+        flags = " ".join(
+            f"--{name.replace('_', '-')} {value or 'off'}"
+            for name, value in report.options(self.num_envs).items()
+        )
+        if self.json:
+            print(json.dumps(dataclasses.asdict(report) | {"flags": flags}))
+        else:
+            advice = flags or "the default settings"
+            print(f"{report.answers()}\nWith --num-envs {self.num_envs}, use {advice}.")
+
+
 @dataclasses.dataclass
 class Report:
     """Draw a run as one self-contained HTML page."""

@@ -13,6 +13,7 @@ Step many envs without waiting for the slowest, and stream them to a PlugRL serv
   plugrl-async FAMILY [options]             collect; with no server named, an embedded one runs
   plugrl-async eval FAMILY [options]        score a policy on seeded episodes
   plugrl-async bench FAMILY [options]       measure an env here, and recommend flags
+  plugrl-async check FAMILY [options]       find out whether an env can share a worker
   plugrl-async run FILE [FAMILY] [options]  start your own Runner
   plugrl-async serve-policy [options]       serve a policy
   plugrl-async serve-envs FAMILY [options]  serve envs to a RemoteVectorEnv

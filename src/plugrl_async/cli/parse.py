@@ -17,7 +17,12 @@ from plugrl_async.errors import ConfigError
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.jobs import Collect, Custom, Evaluate
 
-_WITH_FAMILY = {"eval": Evaluate, "bench": commands.Bench, "serve-envs": commands.ServeEnvs}
+_WITH_FAMILY = {
+    "eval": Evaluate,
+    "bench": commands.Bench,
+    "check": commands.Check,
+    "serve-envs": commands.ServeEnvs,
+}
 _WITHOUT_FAMILY = {"serve-policy": commands.ServePolicy, "report": commands.Report}
 
 

@@ -50,10 +50,14 @@ class _ArraysOnly(pickle.Unpickler):
 _ARRAY_PARTS = ("_reconstruct", "ndarray", "dtype", "encode")
 
 
-def load_suite(suite: str) -> list[Task]:
+def _package() -> Path:
     spec = importlib.util.find_spec("libero")
     assert spec is not None and spec.submodule_search_locations
-    root = Path(next(iter(spec.submodule_search_locations))) / "libero"
+    return Path(next(iter(spec.submodule_search_locations))) / "libero"
+
+
+def load_suite(suite: str) -> list[Task]:
+    root = _package()
     names = runpy.run_path(str(root / "benchmark" / "libero_suite_task_map.py"))["libero_task_map"]
     return [
         Task(
@@ -91,6 +95,9 @@ class Libero(Family):
                 "--env.resize-size must be above 0, and --env.num-steps-wait not below."
             )
         require("libero", "libero")
+        from plugrl_async.envs.libero_assets import fetch_assets
+
+        fetch_assets(_package(), verify=True)
 
     def assignment(self, spot: Spot) -> tuple[Task, int, int]:
         """The env's task, its place among the envs that share the task, and their number."""
@@ -113,6 +120,7 @@ class Libero(Family):
 
     def make(self, spot: Spot) -> Any:
         render_headless()
+        from plugrl_async.envs.libero_assets import fetch_assets
         from plugrl_async.envs.robosuite_envs import LiberoEnv, open_libero
 
         task, place, sharing = self.assignment(spot)
@@ -125,4 +133,5 @@ class Libero(Family):
                 )
             block = len(states) // sharing
             states = states[place * block : (place + 1) * block]
+        fetch_assets(_package(), verify=False)  # on a node that has not run `check`
         return LiberoEnv(self, open_libero(task.bddl_file, self.seed), task.instruction, states)

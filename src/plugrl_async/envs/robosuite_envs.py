@@ -146,8 +146,8 @@ def open_libero(bddl_file: Path, seed: int) -> Any:
         )
     except FileNotFoundError as error:
         raise ConfigError(
-            f"LIBERO's scene assets are missing ({error}). The libero package downloads them from "
-            "huggingface.co at first use, so run once with network access."
+            f"One of LIBERO's scene assets is missing ({error}). Run once with network access, "
+            "which completes them. If the libero package has an assets folder, remove that first."
         ) from None
     sim.seed(seed)
     return sim

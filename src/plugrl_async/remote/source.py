@@ -60,6 +60,7 @@ class RemoteSource(Source):
         """Without `rejoin_timeout`, losing a host is an error."""
         super().__init__(links.bell)
         self._links, self._rejoin_timeout = links, rejoin_timeout
+        self.may_go_offline = rejoin_timeout is not None
         self._replies: dict[int, Any] = {}
         self._numbers = itertools.count()
         try:

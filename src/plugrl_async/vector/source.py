@@ -67,6 +67,7 @@ class Source(Waiting):
     mode: AutoresetMode
     metadata: dict[str, Any]
     render_mode: str | None = None
+    may_go_offline = False  # whether even a call that skips nothing can have dummies
 
     def __init__(self, bell: Bell) -> None:
         super().__init__(bell)

@@ -36,6 +36,11 @@ class Layers:
                 f"with_skipping collects from an AsyncVecEnv, not a {type(env).__name__}. Pass "
                 "vec_env_cls=AsyncVecEnv to make_vec_env."
             )
+        if not env.engine.source.table.same_step:
+            raise ConfigError(
+                "with_skipping needs envs that reset themselves in the step that ends an episode. "
+                "Make the engine, or start its hosts, with the autoreset mode SameStep."
+            )
         self.base = env
 
     def check_actions(self, actions: np.ndarray) -> None:

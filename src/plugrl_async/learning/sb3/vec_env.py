@@ -1,17 +1,24 @@
 """The engine as a Stable-Baselines3 `VecEnv`. Its `step` always waits for every env."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
+import gymnasium
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
 
-from plugrl_async.errors import NotReady
+from plugrl_async._base.spaces import Misfit
+from plugrl_async.errors import ConfigError, InvalidAction, NotReady
+from plugrl_async.learning.old_gym import make_converted
 from plugrl_async.learning.stream import Stream
+from plugrl_async.vector.catching import also
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
+from plugrl_async.vector.env import SkippingVectorEnv
 from plugrl_async.vector.source import PerEnv, Tap
+from plugrl_async.vector.stand_ins import EnvPipe
 
 Rows = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]
 """SB3's observations, rewards, dones and infos, for some envs."""
@@ -24,25 +31,49 @@ class _Latest(Tap):
         self.delivery = delivery
 
 
-class AsyncVecEnv(VecEnv):
+def _engine(envs: Any, start_method: str | None, options: dict[str, Any]) -> SkippingVectorEnv:
+    if isinstance(envs, gymnasium.vector.VectorEnv):
+        if not isinstance(envs, SkippingVectorEnv) or options or start_method:
+            raise ConfigError(
+                "AsyncVecEnv takes env factories with options, or an unwrapped "
+                "AsyncVectorEnvWithSkipping or RemoteVectorEnv without any."
+            )
+        if envs.source.may_go_offline:
+            raise ConfigError(
+                "SB3 would learn from the dummies of a lost host. Pass on_error='raise'."
+            )
+        return envs
+    factories = [partial(make_converted, fn) if callable(fn) else fn for fn in envs]
+    options.setdefault("context", start_method)
+    return AsyncVectorEnvWithSkipping(factories, autoreset_mode="SameStep", **options)
+
+
+class AsyncVecEnv(SubprocVecEnv):
+    """It inherits from `SubprocVecEnv` only for programs that test the type."""
+
     def __init__(
-        self, env_fns: Sequence[Callable[[], Any]], start_method: str | None = None, **options: Any
+        self,
+        env_fns: Sequence[Callable[[], Any]] | SkippingVectorEnv,
+        start_method: str | None = None,
+        **options: Any,
     ) -> None:
         """`options` are `AsyncVectorEnvWithSkipping`'s. Only `with_skipping` uses `skip`."""
-        options.setdefault("context", start_method)
-        self.engine = envs = AsyncVectorEnvWithSkipping(
-            env_fns, autoreset_mode="SameStep", **options
-        )
+        self.engine = envs = _engine(env_fns, start_method, options)
+        self._is_local = isinstance(envs, AsyncVectorEnvWithSkipping)
+        self.waiting = self.closed = False
         self.skip, self.skip_is_used = envs.skip, False
         self.stream: Stream | None = None  # since the last reset. Like `engine`, it is not public
         self._latest = _Latest()
         envs.source.taps.append(self._latest)
-        super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
+        VecEnv.__init__(
+            self, envs.num_envs, envs.single_observation_space, envs.single_action_space
+        )
         self.metadata = {k: v for k, v in envs.metadata.items() if k != "autoreset_mode"}
 
     def reset(self) -> Any:
         options: Any = PerEnv(option or None for option in self._options)
         self.stream = Stream(self.engine, self._seeds, options)
+        self.waiting = False
         self.reset_infos = [self._latest.delivery.info(i) for i in range(self.num_envs)]
         self._reset_seeds()
         self._reset_options()
@@ -51,7 +82,20 @@ class AsyncVecEnv(VecEnv):
     def step_async(self, actions: np.ndarray) -> None:
         if self.skip:
             self._keep_in_step()
-        self.engine.step_async(actions)
+        self.engine.step_async(self._by_leaf(actions))
+        self.waiting = True
+
+    def _by_leaf(self, actions: Any) -> Any:
+        """SB3 has a whole action for each env. Gymnasium has a column for each part."""
+        tree = self.engine.source.actions
+        if tree.bare or isinstance(actions, Mapping) or len(actions) != self.num_envs:
+            return actions
+        try:
+            return tree.nest([[leaf.pick(x, "action") for x in actions] for leaf in tree.leaves])
+        except Misfit as error:
+            raise InvalidAction(
+                f"{error}. Give each env a whole one. No env was stepped."
+            ) from None
 
     def _keep_in_step(self) -> None:
         if self.stream is not None and self.stream.in_flight.any():
@@ -71,8 +115,14 @@ class AsyncVecEnv(VecEnv):
         self.engine.skip = self.skip
 
     def step_wait(self) -> Any:
-        obs = self.engine.step_wait()[0]
-        return obs, *self._outcome(self._latest.delivery.table.everyone)
+        obs, table = self.engine.step_wait()[0], self.engine.source.table
+        self.waiting = False
+        rewards, dones, infos = self._outcome(table.everyone)
+        if not table.same_step and dones.any():
+            obs = self.engine.reset(options={"reset_mask": dones})[0]
+            for i in np.flatnonzero(dones).tolist():
+                self.reset_infos[i] = self._latest.delivery.info(i)
+        return obs, rewards, dones, infos
 
     def latest_rows(self, ids: np.ndarray) -> Rows:
         """Not public. These envs' rows of the latest results, before any of them acts again."""
@@ -87,14 +137,21 @@ class AsyncVecEnv(VecEnv):
             info = delivery.info(i)
             if done:
                 self.reset_infos[i], info = info, dict(delivery.last_info(i))
-                info["terminal_observation"] = table.observation_at(table.final_rows[i])
+                row = table.final_rows[i] if table.same_step else table.rows.shown[i]
+                info["terminal_observation"] = table.observation_at(row)
                 if delivery.restarted[i]:
                     info["restarted"] = True
             infos.append({**info, "TimeLimit.truncated": timed_out[i]})
         return delivery.rewards()[ids].astype(np.float32), dones, infos
 
     def _call(self, verb: str, name: str, args: Any, kwargs: Any, indices: Any) -> list[Any]:
-        ids = [i % self.num_envs if i < 0 else i for i in self._get_indices(indices)]
+        try:
+            ids = [range(self.num_envs)[i] for i in self._get_indices(indices)]
+        except IndexError:
+            error = ConfigError(f"There are {self.num_envs} envs, so {indices} is out of range.")
+            raise also(error, IndexError) from None
+        if not self._is_local and verb in ("has", "wrapped"):  # a host shows no attributes
+            return [False] * len(ids)
         args = args * len(ids) if verb == "set" else args
         return self.engine.source.call(verb, name, args, kwargs, ids)
 
@@ -121,12 +178,33 @@ class AsyncVecEnv(VecEnv):
         return self._call("wrapped", "env_is_wrapped", (wrapper_class,), {}, indices)
 
     def get_images(self) -> Sequence[np.ndarray | None]:
-        return (
-            list(self.engine.render())
-            if self.render_mode == "rgb_array"
-            else [None] * self.num_envs
-        )
+        if self.render_mode == "rgb_array":
+            return list(self.engine.render())
+        warnings.warn(f"The render mode is {self.render_mode}, not rgb_array.", stacklevel=2)
+        return [None] * self.num_envs
+
+    @property
+    def processes(self) -> list[Any]:  # type: ignore[override]
+        return getattr(self.engine, "processes", [])
+
+    @cached_property
+    def remotes(self) -> tuple[Any, ...]:  # type: ignore[override]
+        call: Any = self.engine.source.call
+
+        def pipe(i: int) -> EnvPipe:
+            return EnvPipe(
+                {
+                    "get_attr": lambda name: call("get", name, (), {}, [i])[0],
+                    "set_attr": lambda data: call("set", data[0], data[1:], {}, [i])[0],
+                    "env_method": lambda data: call("call", *data, [i])[0],
+                    "render": lambda _: call("call", "render", (), {}, [i])[0],
+                    "is_wrapped": lambda kind: call("wrapped", "is_wrapped", [kind], {}, [i])[0],
+                }
+            )
+
+        return tuple(map(pipe, range(self.num_envs)))
 
     def close(self) -> None:
         self.engine.close()
+        self.waiting, self.closed = False, True
         self._latest, self.stream = _Latest(), None  # a delivery keeps the shared rows mapped

@@ -1,0 +1,95 @@
+"""Run two envs with the same seeds and actions in several arrangements, and compare the results."""
+
+import hashlib
+import pickle
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from plugrl_async._base.spaces import Tree
+from plugrl_async.checking.other_thread import ChangingThreads
+from plugrl_async.checking.report import EnvReport
+from plugrl_async.errors import ConfigError, EnvError
+from plugrl_async.vector.checks import check_counts
+from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
+
+Factory = Callable[[], Any]
+Trace = list[dict[str, bytes]]  # for the reset and each step, a digest of each kind of result
+
+_RENDER_EVERY = 10
+_TIMEOUTS = {"step_timeout": 30.0, "reset_timeout": 120.0, "start_timeout": 600.0}
+_ALLOWED = ("context", "autoreset_mode", "observation_mode", *_TIMEOUTS)
+
+
+def check_env(factory: Factory, *, steps: int = 200, seed: int = 0, **options: Any) -> EnvReport:
+    """Run an env alone, in turns with a twin, and on another thread, with random actions.
+
+    `options` are the engine's `context`, `autoreset_mode`, `observation_mode` and timeouts.
+    An env that fails even alone raises `EnvError`.
+    """
+    if unknown := sorted(options.keys() - {*_ALLOWED}):
+        raise ConfigError(f"check_env takes {', '.join(_ALLOWED)}, not {', '.join(unknown)}.")
+    return check_pair([factory, factory], steps, seed, options)
+
+
+def check_pair(pair: Sequence[Factory], steps: int, seed: int, options: Any) -> EnvReport:
+    check_counts(steps=steps)
+    run = partial(_trace, steps=steps, seed=seed, options=_TIMEOUTS | options)
+    alone = run(pair, 2)
+    findings = {"repeatable": _difference(alone, run(pair, 2), "in a second run")}
+    repeatable = not findings["repeatable"]
+    trials: dict[str, Any] = {
+        "shares_worker": (pair, 1, "beside a twin"),
+        "hands_over": ([partial(ChangingThreads, x) for x in pair], 2, "on another thread"),
+    }
+    for name, (factories, workers, where) in trials.items():
+        try:
+            trace = run(factories, workers)
+            findings[name] = _difference(alone, trace, where) if repeatable else ""
+        except EnvError as error:
+            cause = repr(error.__cause__) if error.__cause__ else str(error).splitlines()[0]
+            findings[name] = f"It failed {where}: {cause}"
+    shares, hands_over = (False if findings[name] else repeatable or None for name in trials)
+    return EnvReport(repeatable, shares, hands_over, {k: x for k, x in findings.items() if x})
+
+
+def _trace(pair: Sequence[Factory], workers: int, steps: int, seed: int, options: Any) -> Trace:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*one world")  # that is what this finds out
+        with AsyncVectorEnvWithSkipping(pair, num_workers=workers, **options) as envs:
+            envs.action_space.seed(seed)
+            tree = Tree(envs.single_observation_space)
+            obs, infos = envs.reset(seed=seed)
+            trace, outcome = [], dict[str, Any]()
+            for step in range(steps + 1):
+                if step:
+                    obs, rewards, *flags, infos = envs.step(_actions(envs, infos))
+                    outcome = {"rewards": rewards, "episode ends": flags}
+                seen = {x.name("observation"): x.pick(obs, "") for x in tree.leaves} | outcome
+                if envs.render_mode == "rgb_array" and step % _RENDER_EVERY == 0:
+                    seen["rendered frames"] = np.concatenate([*map(np.ravel, envs.render())])
+                trace.append({name: _digest(value) for name, value in seen.items()})
+            return trace
+
+
+def _actions(envs: Any, infos: dict[str, Any]) -> Any:
+    masked = isinstance(envs.single_action_space, spaces.Discrete) and "action_mask" in infos
+    if masked and infos["_action_mask"].all():
+        return envs.action_space.sample(tuple(np.array(x, np.int8) for x in infos["action_mask"]))
+    return envs.action_space.sample()
+
+
+def _digest(value: Any) -> bytes:
+    return hashlib.sha256(pickle.dumps(value)).digest()
+
+
+def _difference(first: Trace, second: Trace, where: str) -> str:
+    for step, (expected, found) in enumerate(zip(first, second, strict=True)):
+        if names := [name for name in expected if expected[name] != found[name]]:
+            when = f"step {step}" if step else "the first reset"
+            return f"At {when}, its {' and '.join(names)} differed {where}."
+    return ""
