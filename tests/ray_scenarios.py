@@ -11,11 +11,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import ray
 from ray.cluster_utils import Cluster
 
-from plugrl_async import make_ray_vec
+from plugrl_async import AsyncVectorEnvWithSkipping, make_ray_vec
 from tests.manual import PAGES, python_of
-from tests.toys import Counter, until
+from tests.toys import Counter, Runs, until
 
 
 def two_nodes():
@@ -94,6 +95,19 @@ def local_cluster():
         subprocess.check_output([sys.executable, "-m", "plugrl_async", *options.split()])
     )
     assert summary["episodes"] >= 6 and len(summary["steps_by_env"]) == 2
+
+
+def clean_workers():
+    def look():
+        names = "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"
+        with AsyncVectorEnvWithSkipping([Runs]) as envs:
+            theirs = envs.call("run", lambda: [os.getenv(name) for name in names])[0]
+        return [os.getenv(name) for name in names], theirs
+
+    os.environ["RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO"] = "1"
+    os.environ.pop("OMP_NUM_THREADS", None)
+    ray.init(num_cpus=2, include_dashboard=False, object_store_memory=80 << 20)
+    assert ray.get(ray.remote(num_cpus=2)(look).remote()) == (["2", ""], ["1", None])
 
 
 def manual():

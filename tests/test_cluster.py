@@ -24,7 +24,9 @@ ISOLATED = [
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("scenario", ["collectors", "vector_env", "local_cluster", "manual"])
+@pytest.mark.parametrize(
+    "scenario", ["collectors", "vector_env", "local_cluster", "clean_workers", "manual"]
+)
 def test_ray(scenario):
     """A Ray head probes cloud metadata addresses as it starts, so it gets only its own network."""
     pytest.importorskip("ray")
@@ -68,6 +70,16 @@ def test_mpi_ranks_share_an_evaluation_and_a_custom_runner(mpirun):
         len(summary_of(mpirun("run", ROOT / "examples/hill_climb.py", "--rounds", 1))["results"])
         == 2
     )
+
+
+def test_an_env_may_import_mpi_under_mpirun(mpirun):
+    Path("parallel.py").write_text(
+        "from tests.toys import Counter\n"
+        "def make():\n    from mpi4py import MPI\n"
+        "    assert MPI.COMM_WORLD.size == 1\n    return Counter()\n"
+    )
+    summary = summary_of(mpirun("--env.factory", "parallel.py:make", "--num-episodes", 2))
+    assert summary["episodes"] >= 4 and summary["restarts"] == 0
 
 
 @pytest.mark.parametrize("failure", ["raise KeyError('bad rank')", "os.kill(os.getpid(), 9)"])

@@ -109,6 +109,20 @@ class Faulty(Counter):
         return super().step(action)
 
 
+class Runs(Counter):
+    """Runs the test's own functions in its worker: as it is built, on request, and as it closes."""
+
+    def __init__(self, at_start=bool, at_close=bool):
+        super().__init__()
+        self.kept, self.close = at_start(), at_close
+
+    def run(self, function):
+        return function()
+
+    def use(self, function):
+        return function(self.kept)
+
+
 class Steered(Counter):
     """Its action is a number from -1 to 1."""
 

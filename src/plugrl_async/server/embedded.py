@@ -7,10 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
 
-import cloudpickle
 from loguru import logger
 
-from plugrl_async._base import network
+from plugrl_async._base import network, pickling
 from plugrl_async._base.processes import Helper, explain_exit, socket_pair
 from plugrl_async._base.system import keep_large_buffers, run_loop
 from plugrl_async.errors import PlugRLAsyncError, ServerError
@@ -28,7 +27,7 @@ class EmbeddedServer:
         policy: Callable[..., Any] | None = None,
         hook: Callable[..., None] | None = None,
     ) -> None:
-        self._payload = cloudpickle.dumps((options, policy, hook))
+        self._payload = pickling.dumps((options, policy, hook))
         # We keep the port, so clients can queue on it before the server is up, or up again.
         self._listener = network.listen("127.0.0.1", 0)
         self.url = f"ws://127.0.0.1:{self._listener.getsockname()[1]}"

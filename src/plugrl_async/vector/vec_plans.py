@@ -46,7 +46,7 @@ def plan_gymnasium(id: str | EnvSpec, given: dict[str, Any], kwargs: dict[str, A
         given = {name: spec.kwargs.get(name, value) for name, value in given.items()}
         own = {name: value for name, value in spec.kwargs.items() if name not in given}
         if len(own) < len(spec.kwargs):
-            id = replace(spec, kwargs=own)
+            id, kwargs = replace(spec, kwargs={}), own | kwargs  # some may be for `make` itself
     count, mode, options, wrappers = _checked(given, "sync", "async", _BATCHED)
     if mode == _BATCHED or (mode is None and spec is not None and spec.entry_point is None):
         mode = _BATCHED

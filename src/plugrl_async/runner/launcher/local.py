@@ -7,8 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import cloudpickle
-
+from plugrl_async._base import pickling
 from plugrl_async._base.processes import Helper, explain_exit, socket_pair
 from plugrl_async._base.system import usable_cores
 from plugrl_async.errors import PlugRLAsyncError
@@ -41,7 +40,7 @@ def launch_local(
             place = Place(folder, rank, world, share_of(usable_cores(), rank, world))
             ours, theirs = socket_pair()
             stack.enter_context(ours)
-            helper = Helper(_COLLECTOR, [theirs], [cloudpickle.dumps((runner, place))])
+            helper = Helper(_COLLECTOR, [theirs], [pickling.dumps((runner, place))])
             stack.callback(helper.kill)
             lines.append(ours)
             readers.append(threading.Thread(target=_listen, args=(ours, helper, rank, progress)))

@@ -4,8 +4,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import cloudpickle
-
+from plugrl_async._base import pickling
 from plugrl_async.errors import ConfigError, EnvError
 from plugrl_async.vector.catching import env_error
 from plugrl_async.vector.parent.workers import Workers
@@ -58,6 +57,6 @@ class Call:
 def pickled(value: Any, what: str) -> bytes:
     """For one env alone, so that it has its own copy, and a failure to load is its own."""
     try:
-        return cloudpickle.dumps(value)
+        return pickling.dumps(value)
     except Exception as error:
         raise ConfigError(f"The {what} cannot be sent to a worker: {error}.") from None

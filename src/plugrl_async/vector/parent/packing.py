@@ -10,9 +10,9 @@ from enum import Enum
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
+from plugrl_async._base import pickling
 from plugrl_async._base.memory import Arena, Region
 from plugrl_async.errors import ConfigError
 from plugrl_async.vector.shared import attaching
@@ -93,7 +93,7 @@ def _overlap(sets: list[set[int]]) -> bool:
     return len(rest) < sum(map(len, others)) or not rest.isdisjoint(largest)
 
 
-class _Pickler(cloudpickle.Pickler):
+class _Pickler(pickling.Pickler):
     def __init__(self, packer: Packer, large: int) -> None:
         self.packer, self._large, self._file = packer, large, io.BytesIO()
         self.arrays: list[Span] = []

@@ -9,7 +9,7 @@ import signal
 import struct
 from typing import Any
 
-import cloudpickle
+from plugrl_async._base import pickling
 
 COMMAND = struct.Struct("=QQII")
 """The payload's size, a ticket, an action region, and a chunk's length or 0.
@@ -22,7 +22,7 @@ DUMP_SIGNAL = getattr(signal, "SIGUSR2", None)
 
 
 def command(*message: Any, ticket: int = 0) -> bytes:
-    payload = cloudpickle.dumps(message, 5)  # a worker lacks the parent's __main__
+    payload = pickling.dumps(message)  # a worker lacks the parent's __main__
     return COMMAND.pack(len(payload), ticket, 0, 0) + payload
 
 
@@ -31,4 +31,4 @@ def dumps(value: Any) -> bytes:
     try:
         return pickle.dumps(value, 5)
     except Exception:  # a lambda, or a class that came from the parent's __main__
-        return cloudpickle.dumps(value, 5)
+        return pickling.dumps(value)

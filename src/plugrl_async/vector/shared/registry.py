@@ -7,8 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import cloudpickle
 import gymnasium
+
+from plugrl_async._base import pickling
 
 
 def pickled_registry() -> dict[str, bytes | None]:
@@ -20,7 +21,7 @@ def pickled_registry() -> dict[str, bytes | None]:
             for field in ("entry_point", "vector_entry_point"):
                 if isinstance(entry := getattr(spec, field), str) and entry.startswith("__main__:"):
                     setattr(spec, field, getattr(sys.modules["__main__"], entry.split(":")[1]))
-            specs[name] = cloudpickle.dumps(spec)
+            specs[name] = pickling.dumps(spec)
     return specs
 
 

@@ -17,10 +17,10 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-import cloudpickle
 import gymnasium
 import numpy as np
 
+from plugrl_async._base import pickling
 from plugrl_async.vector.shared.log_records import LogSetup
 from plugrl_async.vector.shared.registry import adopt_registry, pickled_registry
 
@@ -85,7 +85,7 @@ class Setup:
         for k, (read, _) in enumerate(_VALUES):
             with suppress(Exception):  # it cannot be carried
                 if (value := read()) is not None:
-                    self._values[k] = cloudpickle.dumps(value)
+                    self._values[k] = pickling.dumps(value)
 
     def apply(self) -> None:
         """In a worker."""
