@@ -1,5 +1,6 @@
 """Run the policy server in a process of its own, on a free loopback port."""
 
+import pickle
 import socket
 import threading
 import time
@@ -86,7 +87,7 @@ def _main(control: socket.socket, listener: socket.socket, payload: bytes) -> No
     from plugrl_async.server.server import PolicyServer
 
     async def serve() -> None:
-        server = PolicyServer(*cloudpickle.loads(payload))
+        server = PolicyServer(*pickle.loads(payload))
         loop = asyncio.get_running_loop()
 
         def told_to_stop() -> None:
