@@ -242,7 +242,9 @@ def test_a_notebook_cells_traceback_shows_its_source():
     assert "marked" in output_of(body)
 
 
-def test_collect_works_inside_a_running_loop_and_ctrl_c_ends_it(policy_server, engine):
+def test_collect_works_inside_a_running_loop_and_ctrl_c_ends_it(policy_server, engine, stack):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    stack.callback(signal.signal, signal.SIGINT, before)
     url, envs = policy_server(), engine([Counter] * 2, autoreset_mode="SameStep")
 
     def interrupt():

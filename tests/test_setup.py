@@ -19,6 +19,8 @@ from tests import toys
 from tests.test_lifecycle import HEAD, output_of
 from tests.toys import Counter, Runs
 
+FORK = multiprocessing.get_context("fork")  # any other leaves a resource tracker behind
+
 
 def test_log_records_reach_the_programs_handlers_once(engine, stack, caplog):
     def talk():
@@ -148,10 +150,9 @@ def test_the_registry_as_it_stands_survives_a_second_import():
     assert output_of(body) == ["8", "9", "False"]
 
 
-@pytest.mark.keeps_descriptors  # of the resource tracker
 @pytest.mark.parametrize("password", [None, b"its own"])
 def test_a_managers_proxies_work(engine, stack, password):
-    manager = stack.enter_context(SyncManager(authkey=password))
+    manager = stack.enter_context(SyncManager(authkey=password, ctx=FORK))
     seen = manager.list()
     envs = engine([partial(Runs, partial(lambda seen, k: seen.append(k), seen, k)) for k in (1, 2)])
     envs.close()
@@ -167,7 +168,7 @@ def test_a_seeded_program_builds_the_same_envs_again(engine):
     assert len({*(first := layouts(1))}) == 2 and layouts(2) == first
 
 
-@pytest.mark.parametrize("make", [multiprocessing.Lock, multiprocessing.Pipe])
+@pytest.mark.parametrize("make", [FORK.Lock, FORK.Pipe])
 def test_what_only_a_fork_can_carry_says_so(engine, make):
     held = make()
     with pytest.raises(ConfigError, match='context="fork"'):

@@ -100,7 +100,7 @@ def run_loop(main: Coroutine[Any, Any, T]) -> T:
 def _run_in_thread(main: Coroutine[Any, Any, T]) -> T:
     """For a thread that runs a loop already, as a notebook's does. Ctrl-C cancels `main`."""
     import asyncio
-    from concurrent.futures import Future, ThreadPoolExecutor
+    from concurrent.futures import Future, ThreadPoolExecutor, wait
 
     interrupted: Future[None] = Future()
 
@@ -112,6 +112,8 @@ def _run_in_thread(main: Coroutine[Any, Any, T]) -> T:
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(run_loop, until_interrupted())
         try:
+            while not running.done():
+                wait([running], 0.1)  # a signal that goes to another thread does not wake this one
             return running.result()
         finally:
             if not running.done():
