@@ -143,6 +143,12 @@ def test_the_check_refuses_bad_input_and_a_broken_env():
         check_env(Faulty, steps=1000)
 
 
+@pytest.mark.skipif(not find_library("EGL"), reason="needs EGL")
+def test_the_check_finds_that_egl_stays_with_its_thread(run):
+    found = run("check", "mujoco-v1", "--env.name", "Hopper-v5", "--env.render", "--steps", 3)
+    assert found["flags"] == "--handover off" and "EGLError" in found["findings"]["hands_over"]
+
+
 def test_the_check_command_names_flags(run):
     found = run("check", "--env.factory", "tests.test_sharing:InGlobal", "--num-envs", 6)
     assert (found["shares_worker"], found["flags"]) == (False, "--num-workers 6")

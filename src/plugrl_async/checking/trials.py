@@ -2,9 +2,11 @@
 
 import hashlib
 import pickle
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -51,8 +53,8 @@ def check_pair(pair: Sequence[Factory], steps: int, seed: int, options: Any) -> 
             trace = run(factories, workers)
             findings[name] = _difference(alone, trace, where) if repeatable else ""
         except EnvError as error:
-            cause = repr(error.__cause__) if error.__cause__ else str(error).splitlines()[0]
-            findings[name] = f"It failed {where}: {cause}"
+            cause = "".join(traceback.format_exception_only(error.__cause__ or error))
+            findings[name] = f"It failed {where}: {shorten(cause, 200)}"
     shares, hands_over = (False if findings[name] else repeatable or None for name in trials)
     return EnvReport(repeatable, shares, hands_over, {k: x for k, x in findings.items() if x})
 
