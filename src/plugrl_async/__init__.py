@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from plugrl_async.checking.report import EnvReport as EnvReport
     from plugrl_async.checking.trials import check_env as check_env
     from plugrl_async.client.collect import collect as collect
+    from plugrl_async.recording.storage.opening import open_dataset as open_dataset
     from plugrl_async.remote.cluster import make_ray_vec as make_ray_vec
     from plugrl_async.remote.host import serve_envs as serve_envs
     from plugrl_async.remote.vector_env import RemoteVectorEnv as RemoteVectorEnv
@@ -30,6 +31,7 @@ _HOMES = {
     "make_vec": "vector.engine",
     "check_env": "checking.trials",
     "EnvReport": "checking.report",
+    "open_dataset": "recording.storage.opening",
     "Runner": "runner.base",
     "collect": "client.collect",
     "RemoteVectorEnv": "remote.vector_env",

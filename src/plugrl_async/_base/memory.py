@@ -15,8 +15,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
-import psutil
 
+from plugrl_async._base.limits import free_memory
 from plugrl_async._base.system import tuned
 from plugrl_async.errors import ConfigError
 
@@ -63,7 +63,7 @@ class Arena:
     def reserve(self, fields: Sequence[Field]) -> Region:
         page = mmap.ALLOCATIONGRANULARITY
         size = (_starts(fields)[-1] // page + 1) * page
-        free = psutil.virtual_memory().available
+        free = free_memory()
         try:
             if size > free:
                 raise OSError("not enough memory")

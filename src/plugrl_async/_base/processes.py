@@ -18,7 +18,9 @@ from contextlib import nullcontext, suppress
 from importlib import import_module
 from typing import Any
 
+from plugrl_async._base import strays
 from plugrl_async._base.forks import without_thread_pools
+from plugrl_async._base.streams import forgive_streams
 from plugrl_async._base.surroundings import Surroundings, hidden_from_children, interpreter_flags
 from plugrl_async._base.system import tuned
 
@@ -27,6 +29,9 @@ sys.path[:], sys.argv[:] = pickle.load(sys.stdin.buffer)
 from plugrl_async._base.processes import boot
 boot(*pickle.load(sys.stdin.buffer))"""
 
+_STOP_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+STOP_SIGNALS = [getattr(signal, name) for name in _STOP_NAMES if hasattr(signal, name)]
+"""With which shells and schedulers ask a job to end."""
 _KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
 _parent_ends: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
@@ -68,7 +73,8 @@ class Helper:
         The default start is a fresh interpreter. Unlike fork it is safe beside threads, CUDA and
         GL; unlike spawn it neither runs `__main__` again nor leaves a resource tracker behind.
         """
-        surroundings = surroundings or Surroundings.now()
+        self._mark = strays.new_mark()
+        surroundings = (surroundings or Surroundings.now()).plus(strays.variable_of(self._mark))
         self._lifeline, theirs = socket_pair()
         ends = [theirs, *sockets]
         self._popen: subprocess.Popen[bytes] | None = None
@@ -129,19 +135,23 @@ class Helper:
                 return psutil.Process(self.pid).children(recursive=True)
         return []
 
-    def begin_kill(self, strays: Sequence[Any] = ()) -> None:
+    def begin_kill(self, known: Sequence[Any] = ()) -> None:
         """Signal it, its group, and descendants that have left the group. Does not wait."""
-        for process in (*strays, *self.descendants()):
+        for process in (*known, *self.descendants()):
             with suppress(Exception):
                 process.kill()
         with suppress(OSError, AttributeError):
             os.killpg(self.pid, signal.SIGKILL)
         self.signal(_KILL)
 
-    def kill(self, strays: Sequence[Any] = (), wait: float = 5.0) -> None:
+    def kill(self, known: Sequence[Any] = (), wait: float = 5.0) -> None:
+        """`known` are its descendants, as they were before it exited."""
         if self._lifeline.fileno() < 0:
             return
-        self.begin_kill(strays)
+        died = self.exit_code() not in (None, 0)
+        self.begin_kill(known)
+        if died:
+            strays.kill_marked(self._mark)
         if self.exit_code(wait) is not None and self._process is not None:
             self._process.close()
         self._lifeline.close()
@@ -168,6 +178,7 @@ def boot(target: str, ends: Sequence[Any], arguments: Sequence[Any], litter: str
         sock.set_inheritable(False)
     with suppress(OSError, AttributeError):
         os.setpgid(0, 0)
+    forgive_streams()
     signal.set_wakeup_fd(-1)
     _leave_signals_to_parent()
     _die_with_parent(lifeline, litter)
@@ -185,7 +196,7 @@ def _leave_signals_to_parent() -> None:
             signal.signal(number, signal.SIG_DFL)
             os.kill(os.getpid(), number)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, ignore)
 
 

@@ -29,6 +29,9 @@ class Surroundings:
             del variables[name]
         return cls(folder, variables)
 
+    def plus(self, variables: dict[str, str]) -> "Surroundings":
+        return Surroundings(self.folder, self.variables | variables)
+
     def existing_folder(self) -> str | None:
         return self.folder if self.folder and os.path.isdir(self.folder) else None
 

@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from plugrl_async._base.limits import CGROUPS, MEMBERSHIP, cgroup_folders
+
 T = TypeVar("T")
 
 
@@ -23,20 +25,10 @@ def usable_cores() -> int:
     return max(1, math.ceil(min(cores or 1, cgroup_quota())))
 
 
-def cgroup_quota(
-    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> float:
+def cgroup_quota(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> float:
     """The tightest CPU quota, in cores, of this process's cgroup and those above it."""
-    folders = {root, root / "cpu"}
-    with suppress(OSError):
-        for line in membership.read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
-                group = Path(name.lstrip("/"))
-                base = root / "cpu" if controllers else root
-                folders.update(base / part for part in (group, *group.parents))
     quota = math.inf
-    for folder in folders:
+    for folder in cgroup_folders("cpu", root, membership):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(OSError, ValueError):  # no such file, or "max"
                 limit, period = map(int, " ".join((folder / f).read_text() for f in files).split())

@@ -16,6 +16,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, NoReturn
 
+from plugrl_async._base import strays
 from plugrl_async._base.processes import Helper, boot, socket_pair
 from plugrl_async._base.surroundings import Surroundings
 
@@ -27,16 +28,17 @@ class Template:
         """`preload` is a `module:function` that imports what every fork needs."""
         self._requests, theirs = socket_pair()
         self._requests.settimeout(120)  # the first answer waits for the imports
-        self._helper = Helper(f"{__name__}:_serve", [theirs], [preload], surroundings=surroundings)
+        with_room = surroundings.plus({strays.FORK_VARIABLE: strays.new_mark()})
+        self._helper = Helper(f"{__name__}:_serve", [theirs], [preload], surroundings=with_room)
         self._surroundings = surroundings
 
     def start(self, target: str, sockets: Sequence[socket.socket], arguments: Any) -> Helper:
         """As `Helper`, which it falls back on if the template has been killed."""
-        lifeline, theirs = socket_pair()
+        (lifeline, theirs), mark = socket_pair(), strays.new_mark()
         try:
             with theirs:
                 fds = [end.fileno() for end in (theirs, *sockets)]
-                socket.send_fds(self._requests, [pickle.dumps((target, arguments))], fds)
+                socket.send_fds(self._requests, [pickle.dumps((target, arguments, mark))], fds)
                 (pid,) = _NUMBER.unpack(self._requests.recv(_NUMBER.size))
         except (OSError, struct.error):
             lifeline.close()
@@ -45,7 +47,7 @@ class Template:
         self._requests.settimeout(5)
         for end in sockets:
             end.close()
-        return _Fork(pid, lifeline)
+        return _Fork(pid, lifeline, mark)
 
     def close(self) -> None:
         self._requests.close()
@@ -55,7 +57,8 @@ class Template:
 class _Fork(Helper):
     """It is not our child, so the template sends its exit code along its lifeline."""
 
-    def __init__(self, pid: int, lifeline: socket.socket) -> None:
+    def __init__(self, pid: int, lifeline: socket.socket, mark: str) -> None:
+        self._mark = mark
         self.pid, self._lifeline, self._code, self._process = pid, lifeline, None, None
 
     def exit_code(self, wait: float = 0.0) -> int | None:
@@ -103,7 +106,8 @@ def _become(request: bytes, fds: list[int], not_ours: list[int]) -> NoReturn:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for fd in not_ours:
             os.close(fd)
-        target, arguments = pickle.loads(request)
+        target, arguments, mark = pickle.loads(request)
+        strays.mark_fork(mark)
         boot(target, fds, arguments, None)
         os._exit(0)
     except BaseException:

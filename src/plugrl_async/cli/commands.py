@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 
 import tyro
 
+from plugrl_async._base.loading import require
+from plugrl_async.errors import StorageError
 from plugrl_async.runner.options import EngineOptions, check_above
 from plugrl_async.server.options import ServerOptions
 
@@ -142,3 +144,45 @@ class Report:
         from plugrl_async.recording.report import write_report
 
         print(write_report(self.run, self.output))
+
+
+@dataclasses.dataclass
+class Inspect:
+    """Say what a dataset holds, and verify it. Exits with 1 if it is damaged."""
+
+    dataset: Annotated[Path, tyro.conf.Positional]
+    """Its folder, in either format."""
+    verify: bool = True
+    """Read every step."""
+    json: bool = False
+    """Print it as one line of JSON."""
+
+    def start(self) -> None:
+        import json
+
+        from plugrl_async.recording.files import as_text, plain
+        from plugrl_async.recording.storage.inspection import describe_dataset, inspect_dataset
+
+        found = inspect_dataset(self.dataset, self.verify)
+        print(json.dumps(plain(found)) if self.json else as_text(describe_dataset(found)))
+        if found["problems"]:
+            raise StorageError(f"{self.dataset} is damaged. {found['problems'][0]}")
+
+
+@dataclasses.dataclass
+class Convert:
+    """Copy a dataset into the other format. The original stays as it is."""
+
+    dataset: Annotated[Path, tyro.conf.Positional]
+    """Its folder."""
+    new: Annotated[Path, tyro.conf.Positional]
+    """A folder that does not exist yet."""
+    dataset_format: Literal["minari", "shards"] | None = None
+    """Of the copy. Default: the other one."""
+
+    def start(self) -> None:
+        require("dataset", "minari", "pyarrow")
+        from plugrl_async.recording.storage.convert import convert
+
+        copy = convert(self.dataset, self.new, self.dataset_format)
+        print(f"Copied {copy.total_episodes:,} episodes, {copy.total_steps:,} steps.")

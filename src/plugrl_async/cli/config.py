@@ -2,6 +2,7 @@
 
 import codecs
 import dataclasses
+import json
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -9,10 +10,12 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_type_hints
 
+from plugrl_async._base.keywords import literal
 from plugrl_async.errors import ConfigError
 
 _BOOLS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULLS = ("", "~", "null", "none")
+_KEYWORDS = ("env.kwargs", "policy-kwargs")  # tables whose keys are the user's own
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -32,6 +35,8 @@ def read_config(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} must hold options by name, such as `num_envs: 8`.")
     flat: dict[str, Any] = {}
     for key, value in _flatten(tree, ""):
+        if isinstance(value, dict):
+            value = json.dumps(value if ".toml" in kinds else _typed(value), default=str)
         if key in flat:
             raise ConfigError(f"{path} sets {key} twice. Keep one.")
         flat[key] = value
@@ -75,10 +80,17 @@ def _read_yaml(text: str) -> Any:
 def _flatten(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
         name = prefix + key.strip().lstrip("-").lower().replace("_", "-")
-        if isinstance(value, dict):
+        if isinstance(value, dict) and name not in _KEYWORDS:
             yield from _flatten(value, f"{name}.")
         else:
             yield name, value
+
+
+def _typed(value: Any) -> Any:
+    """YAML's text, where no option's type says what it means."""
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
+    return [*map(_typed, value)] if isinstance(value, list) else literal(value)
 
 
 def _options(kind: type, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from plugrl_async import __version__
+from plugrl_async._base.streams import open_missing_streams
 from plugrl_async._base.system import keep_large_buffers
 from plugrl_async.errors import ConfigError, PlugRLAsyncError
 
@@ -18,6 +19,8 @@ Step many envs without waiting for the slowest, and stream them to a PlugRL serv
   plugrl-async serve-policy [options]       serve a policy
   plugrl-async serve-envs FAMILY [options]  serve envs to a RemoteVectorEnv
   plugrl-async report RUN                   draw a run as one HTML page
+  plugrl-async inspect DATASET              say what a dataset holds, and verify it
+  plugrl-async convert DATASET NEW          copy a dataset into the other format
 
 Families: {families}
 
@@ -26,6 +29,7 @@ For example: plugrl-async atari-v1 --num-envs 256 --skip 0.1"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    open_missing_streams()
     words = list(sys.argv[1:] if argv is None else argv)
     if words == ["--version"]:
         print(__version__)

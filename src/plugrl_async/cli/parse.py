@@ -23,7 +23,12 @@ _WITH_FAMILY = {
     "check": commands.Check,
     "serve-envs": commands.ServeEnvs,
 }
-_WITHOUT_FAMILY = {"serve-policy": commands.ServePolicy, "report": commands.Report}
+_WITHOUT_FAMILY = {
+    "serve-policy": commands.ServePolicy,
+    "report": commands.Report,
+    "inspect": commands.Inspect,
+    "convert": commands.Convert,
+}
 
 
 def parse(argv: Sequence[str]) -> tuple[Any, str]:

@@ -11,7 +11,8 @@ from plugrl_async._base.system import run_loop
 from plugrl_async.client.options import ClientOptions
 from plugrl_async.client.pipeline import Pipeline
 from plugrl_async.errors import ConfigError
-from plugrl_async.recording.stats import Stats, summarize
+from plugrl_async.recording.stats import Stats
+from plugrl_async.recording.summary import summarize
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
 from plugrl_async.vector.env import SkippingVectorEnv
 

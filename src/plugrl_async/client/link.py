@@ -16,7 +16,7 @@ from plugrl_async._base import network
 from plugrl_async.client.options import ClientOptions
 from plugrl_async.errors import ConfigError, ServerError
 from plugrl_async.protocol import codec, messages
-from plugrl_async.protocol.spaces import to_header
+from plugrl_async.protocol.spaces import structure_header, to_header
 
 WARN_AFTER = 30.0
 _SMALL = 1 << 16  # bytes
@@ -41,6 +41,7 @@ class Link:
         cls,
         url: str,
         options: ClientOptions,
+        observation_space: Any,
         action_space: Any,
         delays: Iterator[float],
         limit: float | None,
@@ -53,6 +54,8 @@ class Link:
             headers["Authorization"] = f"Api-Key {key}"
         if described := to_header(action_space):
             headers[messages.ACTION_SPACE_HEADER] = described
+        if described := structure_header(observation_space):
+            headers[messages.OBSERVATION_HEADER] = described
         settings = network.connect_options(url, options.tls_ca, options.ping_timeout)
         began = time.monotonic()
         report_at = began

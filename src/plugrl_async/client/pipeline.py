@@ -29,13 +29,13 @@ from plugrl_async.recording.stats import Stats
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.env import SkippingVectorEnv
 from plugrl_async.vector.shared.rows import count
+from plugrl_async.vector.source import MAX_REWARD
 from plugrl_async.vector.waiting import Quorum
 
 T = TypeVar("T")
 GRACE = 3.0  # seconds that a stopping run waits for each of: the envs, an action
 _POLL = 0.1
 _BRIEF = 0.01  # a wait this short blocks the event loop, which costs less than a turn of it
-_MAX_REWARD = np.array(3e38)  # what float32 holds
 
 
 class Pipeline:
@@ -59,6 +59,7 @@ class Pipeline:
         self._envs, self._source, self._table = envs, envs.source, envs.source.table
         self._url, self._options, self._stats = url, options, stats
         self._should_stop, self._replan, self._wanted = should_stop, replan_steps, wanted
+        self._source.refuse_wild_rewards(if_restarting=True)
         self._wire = WireFormat(self._table.tree, text)
         self._receipts = Receipts(stats)
         self._all = np.ones(envs.num_envs, bool)
@@ -154,8 +155,8 @@ class Pipeline:
             await self._until_stopped(asyncio.sleep(next(delays)), 0)
 
     async def _connection(self, delays: Iterator[float], limit: float | None) -> Exception | None:
-        space = self._envs.single_action_space
-        opening = Link.open(self._url, self._options, space, delays, limit)
+        spaces = self._envs.single_observation_space, self._envs.single_action_space
+        opening = Link.open(self._url, self._options, *spaces, delays, limit)
         link = self._link = await self._until_stopped(opening, 0)
         try:
             greeting = await self._until_stopped(link.receive(lambda: "the server's metadata."), 0)
@@ -289,11 +290,8 @@ class Pipeline:
         delivery, fed = self._take(group.members, self._envs.counts_lag)
         stats.rows += count(delivery.mask)
         stats.skipped += count(group.members & self._table.pending)
-        if 0 in (usable := abs(delivery.rewards()) < _MAX_REWARD).tobytes():
-            raise ProtocolError(
-                f"Env {usable.argmin()} returned a reward that is NaN or infinite, which would "
-                "ruin the server's run. Mend the env."
-            )
+        if not self._source.refuses_wild_rewards:
+            _check_rewards(delivery.rewards())
         self._unsent.append(self._framer.feedback(delivery, group, fed))
         held = delivery.steps() if self._plan.step_info else 0
         if self._plan.step_info and delivery.any_ended:
@@ -360,6 +358,14 @@ class Pipeline:
             f"an action for {rows} rows. The server may be learning, or waiting for another "
             f"client that is idle, or started with a --mini-infer-batch-size above {rows} (then "
             "pass the same number as --min-batch)."
+        )
+
+
+def _check_rewards(rewards: np.ndarray) -> None:
+    if 0 in (usable := abs(rewards) < MAX_REWARD).tobytes():
+        raise ProtocolError(
+            f"Env {usable.argmin()} returned a reward that is NaN or infinite, which would ruin "
+            "the server's run. Mend the env."
         )
 
 

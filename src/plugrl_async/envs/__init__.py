@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
 
-from plugrl_async.envs.family import Family, Spot, unknown
+from plugrl_async.envs.family import Family, Spot, unknown, wrappers_of
 from plugrl_async.errors import ConfigError
 
 __all__ = ["Family", "Spot"]
@@ -46,6 +46,7 @@ def configure_family(name: str, options: Mapping[str, Any]) -> Family:
     if family.max_episode_steps is not None and not family.max_episode_steps > 0:
         raise ConfigError(f"max_episode_steps must be above 0, not {family.max_episode_steps}.")
     family.check()
+    wrappers_of(family)
     return family
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium
 
-from plugrl_async.envs.family import Family, Spot
+from plugrl_async.envs.family import Family, Spot, wrappers_of
 from plugrl_async.envs.wrappers import AsGymnasium, StepLimit
 
 Wrappers = Sequence[Callable[[Any], Any]]
@@ -26,6 +26,7 @@ def build_env(
         env.limit_steps(limit)  # a wrapper would keep it from being stepped jointly
     elif limit is not None:
         env = StepLimit(env, limit)
+    wrappers = [*wrappers_of(family), *wrappers]
     if wrappers and not isinstance(env, gymnasium.Env):
         env = AsGymnasium(env)
     return wrap(env, wrappers)

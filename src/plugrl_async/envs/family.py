@@ -1,13 +1,15 @@
 """What every family provides."""
 
+import ast
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
+from plugrl_async._base.loading import load_callable
 from plugrl_async.errors import ConfigError
 
 
@@ -29,6 +31,8 @@ class Family:
 
     max_episode_steps: int | None = None
     """Truncate episodes after this many steps."""
+    wrappers: tuple[str, ...] = ()
+    """Each is module:callable, or 'module:callable(key=value)'. The first is innermost."""
 
     def check(self) -> None:
         """Raise `ConfigError` for options that cannot work. It runs once, before any worker."""
@@ -60,6 +64,27 @@ class Family:
     def engine_options(self, num_envs: int) -> dict[str, Any]:
         """Engine arguments that suit this family, where the user gave none."""
         return {}
+
+
+def wrappers_of(family: Family) -> list[Callable[[Any], Any]]:
+    """None for a family that has an option of its own by that name."""
+    if family.__dataclass_fields__["wrappers"] is not Family.__dataclass_fields__["wrappers"]:
+        return []
+    given: Any = [family.wrappers] if isinstance(family.wrappers, str) else family.wrappers
+    return [wrapper if callable(wrapper) else _load_wrapper(wrapper) for wrapper in given]
+
+
+def _load_wrapper(text: str) -> Callable[[Any], Any]:
+    if not (found := re.fullmatch(r"(.+?:[\w.]+)(\(.*\))", text, re.S)):
+        return load_callable(text)
+    try:
+        call: Any = ast.parse(f"f{found[2]}", mode="eval").body
+        arguments = [*map(ast.literal_eval, call.args)]
+        keywords = {word.arg: ast.literal_eval(word.value) for word in call.keywords}
+    except (SyntaxError, ValueError, AttributeError):
+        raise ConfigError(f"The arguments of the wrapper {text!r} must be plain values.") from None
+    wrapper = load_callable(found[1])
+    return lambda env: wrapper(env, *arguments, **keywords)
 
 
 def unknown(what: str, name: str, known: Iterable[str], ignoring: str = "^$") -> ConfigError:

@@ -2,10 +2,11 @@
 
 import importlib
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from plugrl_async._base.keywords import read_keywords
 from plugrl_async._base.loading import load_callable, require, search_here
 from plugrl_async.envs.family import Family, Spot, render_headless, tame_mujoco_warnings, unknown
 from plugrl_async.errors import ConfigError
@@ -35,7 +36,7 @@ def find_spec(name: str) -> Any:
     return max(versions, key=lambda spec: spec.version or 0)
 
 
-def make_gym(name: str, render: bool, **kwargs: Any) -> Any:
+def make_gym(name: str, render: bool, /, **kwargs: Any) -> Any:
     import gymnasium
 
     render_headless()
@@ -64,8 +65,22 @@ class Classic(Family):
     """The Gymnasium id."""
     render: bool = False
     """Send a rendered frame as the image `env`."""
+    kwargs: tuple[str, ...] = ()
+    """Arguments for the env: words such as g=9.8, or a JSON object."""
+
+    def _keywords(self) -> dict[str, Any]:
+        return read_keywords(self.kwargs, "--env.kwargs")
+
+    def plain_spec(self) -> Any:
+        """With which Gymnasium alone makes this env, if it can. Not for other families."""
+        if self.render or self.wrappers or getattr(self, "factory", None):
+            return None
+        spec, keywords = find_spec(self.name), self._keywords()
+        limit = keywords.pop("max_episode_steps", spec.max_episode_steps)
+        return replace(spec, kwargs=spec.kwargs | keywords, max_episode_steps=limit)
 
     def check(self) -> None:
+        self._keywords()
         spec = find_spec(self.name)
         if _uses_mujoco(spec):
             require("mujoco", "mujoco")
@@ -79,7 +94,7 @@ class Classic(Family):
         return WithFrame(env) if self.render else env
 
     def _make(self, spot: Spot) -> Any:
-        return make_gym(self.name, self.render or spot.render)
+        return make_gym(self.name, self.render or spot.render, **self._keywords())
 
 
 @dataclass(kw_only=True)
@@ -102,7 +117,8 @@ class MuJoCo(Classic):
 
     def _tunable_spec(self) -> Any:
         spec = find_spec(self.name)
-        return spec if not self.render and str(spec.entry_point).startswith(_GYMNASIUMS) else None
+        stock = not (self.render or self.kwargs) and str(spec.entry_point).startswith(_GYMNASIUMS)
+        return spec if stock else None
 
     def engine_options(self, num_envs: int) -> dict[str, Any]:
         # Such steps never wait, so a spare thread would have no straggler to pass.
@@ -120,6 +136,7 @@ class AnyGym(Classic):
 
     def check(self) -> None:
         if self.factory is not None:
+            self._keywords()
             load_callable(self.factory)
         elif not self.name:
             raise ConfigError("gym-v1 needs --env.name ID or --env.factory module:callable.")
@@ -137,4 +154,4 @@ class AnyGym(Classic):
             takes_spot = "spot" in inspect.signature(factory).parameters
         except ValueError:  # a native class without a signature
             takes_spot = False
-        return factory(spot=spot) if takes_spot else factory()
+        return factory(**self._keywords() | ({"spot": spot} if takes_spot else {}))

@@ -15,6 +15,7 @@ MASKED_SLOTS = "masked-slots"
 REUSE = "reuse-feedback-obs"
 STEP_INFO = "step-info"
 ACTION_SPACE_HEADER = "PlugRL-Action-Space"
+OBSERVATION_HEADER = "PlugRL-Observation-Structure"
 
 STOP = "plugrl-server-stop"
 RESYNC = "plugrl-server-resync"

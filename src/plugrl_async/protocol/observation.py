@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from plugrl_async._base.spaces import Leaf, Tree
+from plugrl_async._base.spaces import Leaf, Misfit, Tree
 from plugrl_async.errors import ConfigError
 from plugrl_async.protocol.codec import Gather
 from plugrl_async.protocol.frames import MIN_FRAME, FramePacker
@@ -59,6 +59,7 @@ class WireFormat:
         texts = [text] if isinstance(text, str) else text
         self._texts = np.array(texts, f"<U{max(1, *map(len, texts))}")
         self._text_leaf: int | None = None
+        self._tree = tree
         fields: list[Field] = []
         for k, leaf in enumerate(tree.leaves):
             if isinstance(leaf.space, spaces.Text) and self._text_leaf is None:
@@ -91,6 +92,23 @@ class WireFormat:
         else:
             text = np.array([text or "" for text in columns[self._text_leaf][rows]], str)
         return {"images": images, "states": states, "text": text}
+
+    def leaves_of(self, obs: dict[str, Any]) -> list[np.ndarray]:
+        """Undo `observe`: a column for each leaf, with the env's own shape and dtype."""
+        parts: dict[int, list[np.ndarray]] = {}
+        fields = self._images + self._states
+        sent = [*obs["images"].values(), *obs["states"].values()]
+        for field in fields:  # another client may have its own name for its only array
+            array = sent[0] if len(sent) == len(fields) == 1 else obs[field.group].get(field.name)
+            if array is None or math.prod(array.shape[1:]) != field.size:
+                raise Misfit(f"{field.group}[{field.name!r}] of {field.size} values was not sent")
+            parts.setdefault(field.leaf, []).append(array.reshape(len(array), -1))
+        return [
+            np.concatenate(parts[k], 1).reshape(-1, *leaf.shape).astype(leaf.dtype, copy=False)
+            if k in parts
+            else obs["text"]
+            for k, leaf in enumerate(self._tree.leaves)
+        ]
 
     def one(self, leaves: Sequence[Any], env_id: int = 0) -> dict[str, Any]:
         """One env's observation as plain arrays, without the row axis."""

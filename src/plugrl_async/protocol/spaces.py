@@ -122,6 +122,24 @@ def to_header(space: Any) -> str | None:
     return text if len(text) <= _MAX_HEADER else None
 
 
+def structure_header(space: Any) -> str | None:
+    """An observation space as an HTTP header value, without its bounds."""
+
+    def bare(data: dict[str, Any]) -> dict[str, Any]:
+        data |= {"low": 0, "high": 1} if data["type"] == "Box" else {}
+        return data | {"spaces": [*map(bare, data["spaces"])]} if "spaces" in data else data
+
+    text = json.dumps(bare(describe(space)), separators=(",", ":"))
+    return text if len(text) <= _MAX_HEADER else None
+
+
+def structure_from_header(text: str) -> Any:
+    try:
+        return rebuild(json.loads(text), 1 << 24)
+    except (ValueError, RecursionError) as error:
+        raise ProtocolError(f"The observation header is malformed: {str(error)[:99]}") from None
+
+
 def from_header(text: str) -> Any:
     try:
         space = rebuild(json.loads(text), 1 << 16)

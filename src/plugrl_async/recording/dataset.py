@@ -1,162 +1,280 @@
 """Cut an engine's results into episodes, and have them stored.
 
-The stepping path only appends bytes. Long episodes go to the writer thread in pieces, which it
-keeps compressed on disk until the episode ends, so memory does not grow with episode length.
+Each env has a stretch of rows in one buffer, which the stepping path fills by column. A stretch
+that is full goes to the writer thread as a piece, so memory does not grow with episode length.
 """
 
-import pickle
-import shutil
-from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from plugrl_async.errors import ConfigError
 from plugrl_async.recording.backlog import Backlog
-from plugrl_async.recording.minari_store import MinariStore
 from plugrl_async.recording.stats import Stats
+from plugrl_async.recording.storage.episodes import WHOLE, About, Episode, Piece
+from plugrl_async.recording.storage.infos import info_text
+from plugrl_async.recording.storage.waiting import WaitingPieces
+from plugrl_async.recording.storage.writer import Writer
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.parent.pool import Pool
 from plugrl_async.vector.source import Tap
 
 _BUFFERED = 192 << 20  # bytes that all open episodes together may keep in memory
-MAX_EPISODE_BYTES = 1 << 30  # Minari loads an episode whole; a longer one is stored in parts
+_PIECE_BYTES, _PIECE_ROWS = 8 << 20, 2048
+_WAKE_AT = 2 << 20  # bytes; without that much, the writer comes by twice a second
+_JOB_BYTES = 4096  # so that many tiny episodes count too
+MAX_EPISODE_BYTES = 1 << 30  # readers load an episode whole; a longer one is stored in parts
 
 
-class _Episode:
-    """Columns of one open episode: observation leaves, action leaves, rewards."""
-
-    def __init__(self, first_step: int, count: int) -> None:
-        self.first_step = first_step  # of its env, in this run
-        self.steps = 0
-        self.spilled = False
-        self.columns: list[list[Any]] = [[] for _ in range(count)]
+@dataclass(slots=True)
+class _Open:
+    seed: int | None
+    first_step: int  # of its env, in this attempt
+    objects: list[Any]
+    steps: int = 0  # in the pieces that have left, as is `total`
+    total: float = 0.0
 
 
 class DatasetTap(Tap):
-    def __init__(self, folder: Path, pool: Pool, stats: Stats, run_name: str) -> None:
-        if pool.actions.opaque:
-            raise ConfigError("A dataset needs an action space made of arrays.")
-        self._stats, self._run_name = stats, run_name
-        self._store = MinariStore(folder, pool.table.tree, pool.actions)
-        self._leaves = [*pool.table.tree.leaves, *pool.actions.leaves]
-        self._count = len(pool.table.tree.leaves)
-        self._row_bytes = sum(x.dtype.itemsize * int(np.prod(x.shape)) + 64 for x in self._leaves)
-        self._piece = max(1, _BUFFERED // pool.table.size // self._row_bytes)
-        self._open: dict[int, _Episode] = {}
-        self._actions: dict[int, tuple[list[np.ndarray], int]] = {}
-        self._steps = [0] * pool.table.size
-        self._backlog = Backlog(f"the dataset {folder}", self._commit)
-        pool.trace()
+    """Comes after `stats` among the taps."""
+
+    def __init__(
+        self,
+        writer: Writer,
+        pool: Pool,
+        stats: Stats,
+        tasks: Sequence[str | None],
+        source: tuple[str, int, int],
+        exactly: int | None = None,
+        seed_in: Callable[[dict[str, Any]], int | None] | None = None,
+    ) -> None:
+        """`source` is the run, attempt and process. With `exactly` it stores that many whole
+        episodes: the first that begin, as the first that end would be the short ones. `seed_in`
+        finds the seed in an episode's last info, for envs that seed themselves.
+        """
+        self._writer, self._stats, self._tasks, self._source = writer, stats, tasks, source
+        self._layout = layout = writer.layout
+        self._to_begin = self._to_end = exactly
+        self._seed_in = seed_in
+        size, self._row_bytes = pool.table.size, layout.dtype.itemsize
+        most = min(_PIECE_BYTES, _BUFFERED // size, MAX_EPISODE_BYTES) // self._row_bytes
+        self._stretch = max(2, min(_PIECE_ROWS, most))
+        self._rows = rows = np.zeros(size * self._stretch, layout.dtype)
+        self._bytes = rows.view(np.uint8).data
+        self._observed = [(rows[k], pool.table.rows.obs[int(k[1:])]) for k in layout.observed]
+        self._acted, self._rewards = [rows[name] for name in layout.acted], rows["reward"]
+        self._no_step = bytes(self._row_bytes - layout.dtype.fields["a0"][1])  # of a last row
+        self._at = np.arange(size) * self._stretch  # the row of each env's latest observation
+        self._last = self._at + self._stretch - 1
+        self._room = 0  # steps that every env can surely take before its stretch is full
+        self._open: dict[int, _Open] = {}
+        self._is_open = np.zeros(size, bool)
+        self._seeds: list[tuple[int | None, int]] = [(None, -1)] * size  # and episodes since
+        self._chunks: dict[int, tuple[list[np.ndarray], int]] = {}
+        self._jobs: deque[tuple[int, Piece | None, About | None]] = deque()
+        self._unannounced = 0
+        self._waiting = WaitingPieces(writer.scratch)
+        self._backlog = Backlog(f"the dataset {writer.folder}", self._work)
+        pool.trace(layout.infos)
+        pool.refuse_wild_rewards()
         pool.taps.append(self)
+
+    @property
+    def has_exactly(self) -> bool:
+        return self._to_end == 0
 
     def congested(self) -> bool:
         return self._backlog.congested()
 
     def accepted(self, ids: np.ndarray, columns: Sequence[np.ndarray], horizon: int) -> None:
-        leaves = self._leaves[self._count :]
-        chunks = [np.array(c if horizon else c[None], x.dtype) for c, x in zip(columns, leaves)]
-        self._actions.update((i, (chunks, k)) for k, i in enumerate(ids.tolist()))
+        if horizon:
+            chunks = [np.array(column) for column in columns]
+            self._chunks.update((i, (chunks, k)) for k, i in enumerate(ids.tolist()))
+            return
+        at = self._at.take(ids)
+        for field, column in zip(self._acted, columns):
+            field[at] = column
 
     def delivered(self, delivery: Delivery) -> None:
-        ids, obs = delivery.ids(), delivery.rows.obs
-        columns = (delivery.last_rows(), delivery.begun(), *delivery.flags[:4])
-        for i, last, begun, terminated, truncated, reset_only, restarted in zip(
-            ids.tolist(), *(column[ids].tolist() for column in columns)
+        stepped = delivery.mask & self._is_open
+        unusual = 1 in delivery.flags[2:4].tobytes()
+        if unusual:
+            stepped &= ~(delivery.reset_only | delivery.restarted)
+        rewards = self._add_chunks(delivery) if self._chunks else delivery.rewards()
+        if len(ids := stepped.nonzero()[0]):
+            self._add_steps(ids, rewards, delivery)
+        if unusual or delivery.any_ended:
+            self._end_and_begin(delivery)
+        if self._unannounced >= _WAKE_AT:
+            self._backlog.add(self._unannounced, self._work)
+            self._unannounced = 0
+
+    def _add_steps(self, ids: np.ndarray, rewards: np.ndarray, delivery: Delivery) -> None:
+        if not self._room:
+            for i in ids[(self._at == self._last)[ids]].tolist():
+                self._make_room(i)
+            self._room = max(1, int((self._last - self._at).min()))
+        self._room -= 1
+        at, last = self._at.take(ids), delivery.rows.shown
+        self._rewards[at] = rewards.take(ids)
+        self._at[ids] = at = at + 1
+        last = (delivery.last_rows() if delivery.any_ended else last).take(ids)
+        for field, column in self._observed:
+            field[at] = column.take(last, 0)
+        if self._layout.has_objects:
+            ended = delivery.ended()
+            for i, row in zip(ids.tolist(), last.tolist()):
+                info = delivery.last_info if ended[i] else delivery.info
+                self._add_objects(i, [x[row] for x in delivery.rows.obs], info, i)
+
+    def _add_chunks(self, delivery: Delivery) -> np.ndarray:
+        """All their steps but the last, which is left as a single one. Returns its rewards."""
+        rewards = delivery.rewards().copy()
+        for i in delivery.mask.nonzero()[0].tolist():
+            chunks, k = self._chunks.pop(i, ([], 0))
+            if not chunks or i not in self._open or delivery.reset_only[i]:
+                continue
+            earlier = delivery.earlier_steps(i)
+            for t in range(len(earlier) + 1):
+                for field, chunk in zip(self._acted, chunks):
+                    field[self._at[i]] = chunk[min(t, len(chunk) - 1), k]
+                if t < len(earlier):
+                    self._add_earlier_step(i, *earlier[t])
+            rewards[i] = delivery.last_reward(i)
+        self._room = 0
+        return rewards
+
+    def _add_earlier_step(self, i: int, leaves: list[Any], reward: float, info: Any) -> None:
+        if self._at[i] == self._last[i]:
+            self._make_room(i)
+        self._rewards[self._at[i]] = reward
+        self._at[i] += 1
+        for name in self._layout.observed:
+            self._rows[name][self._at[i]] = leaves[int(name[1:])]
+        if self._layout.has_objects:
+            self._add_objects(i, leaves, dict, info or {})
+
+    def _add_objects(self, i: int, leaves: list[Any], read_info: Any, argument: Any) -> None:
+        info = info_text(read_info(argument)) if self._layout.infos else None
+        self._open[i].objects.append((*(leaves[k] for k in self._layout.observations.opaque), info))
+
+    def _end_and_begin(self, delivery: Delivery) -> None:
+        ids = np.flatnonzero(delivery.flags[:4].any(0))
+        for i, (terminated, truncated, reset, restarted) in zip(
+            ids.tolist(), delivery.flags[:4, ids].T.tolist()
         ):
-            if not reset_only and i in self._open:
-                steps = delivery.earlier_steps(i)
-                if not restarted:
-                    steps.append(([column[last] for column in obs], delivery.last_reward(i)))
-                for t, (leaves, reward) in enumerate(steps):
-                    self._step(i, t, leaves, reward)
-            if terminated or truncated or reset_only:
-                self._end(i, terminated, truncated or reset_only)
-            if begun:
-                self._begin(i, [column[delivery.rows.shown[i]] for column in obs])
+            if i not in self._open:
+                continue
+            if reset or restarted:
+                self._end(i, "fault" if restarted else "reset")
+                continue
+            if self._seed_in is not None:
+                self._open[i].seed = self._seed_in(delivery.last_info(i))
+            self._end(i, "terminated" if terminated else "time_limit", terminated, truncated)
+        if len(ids := delivery.begun().nonzero()[0]):
+            self._begin(ids, delivery)
 
-    def _begin(self, i: int, leaves: Sequence[Any]) -> None:
-        episode = self._open[i] = _Episode(self._steps[i], len(self._leaves) + 1)
-        self._append(episode, leaves)
+    def _begin(self, ids: np.ndarray, delivery: Delivery) -> None:
+        rows = delivery.rows
+        at, shown = self._at.take(ids), rows.shown.take(ids)
+        for field, column in self._observed:
+            field[at] = column.take(shown, 0)
+        for i in ids.tolist():
+            seed = rows.take_seed(i)
+            first, count = self._seeds[i]
+            self._seeds[i] = (first, count + 1) if seed is None else (seed, 0)
+            if self._to_begin == 0:
+                continue
+            if self._to_begin is not None:
+                self._to_begin -= 1
+            self._open[i], self._is_open[i] = _Open(seed, self._stats.steps.item(i), []), True
+            if self._layout.has_objects:
+                self._add_objects(i, [x[rows.shown[i]] for x in rows.obs], delivery.info, i)
 
-    def _append(self, episode: _Episode, values: Sequence[Any]) -> None:
-        for column, leaf, value in zip(episode.columns, self._leaves, values):
-            column.append(value if leaf.opaque else value.tobytes())
+    def _make_room(self, i: int) -> None:
+        """Send off the env's rows but the latest, which becomes its first."""
+        episode, at, size = self._open[i], self._at.item(i), self._row_bytes
+        start, latest = at + 1 - self._stretch, self._bytes[at * size : (at + 1) * size].tobytes()
+        objects = episode.objects[-1:]
+        if (episode.steps + 2 * self._stretch - 1) * size > MAX_EPISODE_BYTES:
+            self._end(i, "continued")
+            episode = _Open(None, episode.first_step + episode.steps + at - start, [])
+            self._open[i], self._is_open[i] = episode, True
+        else:
+            self._queue(i, self._bytes[start * size : at * size], episode.objects[:-1], None)
+            episode.steps += at - start
+            episode.total += self._rewards[start:at].sum()
+        self._bytes[start * size : (start + 1) * size] = latest
+        self._at[i], episode.objects = start, objects
 
-    def _step(self, i: int, t: int, leaves: Sequence[Any], reward: float) -> None:
-        episode = self._open[i]
-        if episode.steps and episode.steps * self._row_bytes >= MAX_EPISODE_BYTES:
-            seam = [column[-1] for column in episode.columns[: self._count]]
-            self._end(i, False, True)
-            episode = self._open[i] = _Episode(self._steps[i], len(episode.columns))
-            episode.columns[: self._count] = [[value] for value in seam]
-        elif len(episode.columns[0]) > self._piece:
-            piece, episode.columns = episode.columns, [[] for _ in episode.columns]
-            self._backlog.add(self._size(piece), self._spill, i, piece)
-            episode.spilled = True
-        chunks, k = self._actions[i]
-        self._append(episode, [*leaves, *(chunk[t, k] for chunk in chunks)])
-        episode.columns[-1].append(reward)
-        episode.steps += 1
-        self._steps[i] += 1
-
-    def _end(self, i: int, terminated: bool, truncated: bool) -> None:
-        episode = self._open.pop(i, None)
-        if episode is not None and episode.steps:
-            size = self._size(episode.columns)
-            self._backlog.add(size, self._save, i, episode, terminated, truncated)
-
-    def _size(self, columns: list[list[Any]]) -> int:
-        return len(columns[0]) * self._row_bytes
-
-    def _spill(self, i: int, piece: list[list[Any]]) -> None:
-        data = pickle.dumps(piece, 5)
-        with (self._store.scratch / str(i)).open("ab") as file:
-            pickle.dump((len(data), pa.compress(data, "lz4", asbytes=True)), file, 5)
-
-    def _unspill(self, i: int) -> list[list[list[Any]]]:
-        path, pieces = self._store.scratch / str(i), []
-        with path.open("rb") as file, suppress(EOFError):
-            while True:
-                size, data = pickle.load(file)
-                pieces.append(pickle.loads(pa.decompress(data, size, "lz4")))
-        path.unlink()
-        return pieces
-
-    def _save(self, i: int, episode: _Episode, terminated: bool, truncated: bool) -> None:
-        pieces = [*(self._unspill(i) if episode.spilled else ()), episode.columns]
-        *joined, rewards = ([value for part in parts for value in part] for parts in zip(*pieces))
-        arrays: list[Any] = []
-        for k, (leaf, values) in enumerate(zip(self._leaves, joined, strict=True)):
-            if not leaf.opaque:
-                padding = [bytes(len(values[0]))] if k >= self._count else []
-                flat = np.frombuffer(b"".join(values + padding), leaf.dtype)
-            arrays.append(values if leaf.opaque else flat.reshape(-1, *leaf.shape))
-        details = {"run": self._run_name, "env_index": i, "first_step": episode.first_step}
-        observations, actions = arrays[: self._count], arrays[self._count :]
-        self._store.add(
-            observations, actions, np.array([*rewards, 0.0]), terminated, truncated, details
+    def _end(self, i: int, ending: str, terminated: bool = False, truncated: bool = True) -> None:
+        episode, start, at = self._open.pop(i), i * self._stretch, self._at.item(i)
+        self._at[i], self._is_open[i] = start, False
+        if self._to_begin is not None and self._to_end is not None and ending != "continued":
+            if ending not in WHOLE:
+                self._to_begin += 1
+                self._jobs.append((i, None, None))
+                return
+            self._to_end -= 1
+        if at == start:  # a piece leaves only as a step comes, so there has been none
+            return
+        size, rows = self._row_bytes, self._bytes
+        end, flags = (at + 1) * size, (at - 1) * size + self._layout.dtype.fields["terminated"][1]
+        rows[end - len(self._no_step) : end] = self._no_step
+        rows[flags], rows[flags + 1] = terminated, truncated
+        env_seed, env_episode = self._seeds[i]
+        about = About(
+            episode.steps + at - start,
+            episode.total + sum(self._rewards[start:at].tolist()),
+            ending,
+            self._tasks[i],
+            episode.seed,
+            env_seed,
+            env_episode,
+            i,
+            episode.first_step,
+            time.time(),
+            *self._source,
         )
-        self._report()
+        self._queue(i, rows[start * size : end], episode.objects, about)
+        rows[flags] = rows[flags + 1] = 0
 
-    def _commit(self) -> None:
-        self._store.commit()
-        self._report()
+    def _queue(self, i: int, rows: memoryview, objects: list[Any], about: About | None) -> None:
+        self._jobs.append((i, Piece(rows.tobytes(), objects), about))
+        self._unannounced += len(rows) + _JOB_BYTES
+
+    def _work(self) -> None:
+        """On the writer thread."""
+        try:
+            for _ in range(len(self._jobs)):
+                i, piece, about = self._jobs.popleft()
+                if piece is None:
+                    self._waiting.drop(i)
+                elif about is None:
+                    self._waiting.add(i, piece)
+                else:
+                    self._writer.add(Episode(about, chain(self._waiting.take(i), [piece])))
+            self._writer.commit_if_due()
+        finally:
+            self._report()
 
     def _report(self) -> None:
-        self._stats.saved_episodes = self._store.saved_episodes
-        self._stats.saved_steps = self._store.saved_steps
+        stats, saved = self._stats, self._writer.saved
+        stats.saved_episodes, stats.saved_steps = saved["episodes"], saved["steps"]
+        stats.saved_whole_episodes = saved["whole_episodes"]
 
     def close(self) -> None:
-        """Store the episodes that are still open, as truncated."""
+        """Store the episodes that are still open, as stopped."""
         for i in list(self._open):
-            self._end(i, False, True)
-        self._backlog.add(0, self._commit)
+            self._end(i, "stopped")
+        self._backlog.add(0, self._work)
+        self._backlog.add(0, self._writer.commit)
         self._backlog.close()
-        shutil.rmtree(self._store.scratch, ignore_errors=True)
-        with suppress(OSError):  # after a full disk, that may have made room for the count
-            self._commit()
+        self._observed = []  # they keep the shared rows mapped
+        self._writer.close()
+        self._report()
         self._backlog.check()

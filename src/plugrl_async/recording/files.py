@@ -1,5 +1,6 @@
 """Write JSON so that a reader never sees half a file."""
 
+import errno
 import json
 import math
 import os
@@ -7,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 1
-"""Of the run folder's files and of our additions to a Minari dataset."""
+"""Of the run folder's files."""
+LINE_FILE_BYTES = 5 << 20
 
 
 def plain(value: Any) -> Any:
@@ -24,21 +26,59 @@ def plain(value: Any) -> Any:
 
 
 def replace_text(path: Path, text: str, durable: bool = False) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.draft")
-    with draft.open("w", encoding="utf-8") as file:
-        file.write(text)
-        if durable:
-            file.flush()
-            os.fsync(file.fileno())
+    draft = path.with_name(f".{path.name[:200]}.draft")
+    draft.write_text(text, encoding="utf-8", errors="replace")
+    if durable:
+        publish(draft, path)
+    else:
+        draft.replace(path)
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Rename a file, so that even after a power cut `path` is either as it was, or all of it."""
+    with draft.open("r+b") as file:
+        os.fsync(file.fileno())
     draft.replace(path)
+    sync_folder(path.parent)
 
 
-def write_json(path: Path, value: Any) -> None:
-    replace_text(path, json.dumps(plain(value), indent=1) + "\n")
+def sync_folder(folder: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # a file system that cannot
+                raise
+        finally:
+            os.close(descriptor)
+
+
+def write_json(path: Path, value: Any, durable: bool = False) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    replace_text(path, json.dumps(plain(value), indent=1) + "\n", durable)
 
 
 def append_json(path: Path, value: Any) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(plain(value)) + "\n")
+    with path.open("a+b") as file:
+        if file.tell():
+            file.seek(-1, os.SEEK_END)
+        torn = file.read(1) not in (b"", b"\n")  # by a kill, or a full disk
+        file.write(b"\n" * torn + json.dumps(plain(value)).encode() + b"\n")
+
+
+def append_capped(path: Path, value: Any) -> None:
+    """A full file becomes the `older_lines`, in place of those before."""
+    if path.exists() and path.stat().st_size > LINE_FILE_BYTES:
+        path.replace(older_lines(path))
+    append_json(path, value)
+
+
+def older_lines(path: Path) -> Path:
+    return path.with_suffix(".1.jsonl")
+
+
+def as_text(name: str) -> str:
+    """A file's name may hold bytes that are not UTF-8."""
+    return name.encode(errors="replace").decode()

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client import CollectorRegistry, make_wsgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from plugrl_async.errors import ConfigError
+from plugrl_async.recording.files import as_text
+from plugrl_async.recording.http import serve_http
 from plugrl_async.recording.step_times import BUCKETS
 
 View = Callable[[], tuple[Mapping[str, Any], Sequence[Mapping[str, Any]]]]
@@ -33,11 +35,11 @@ _GAUGES = {
 
 class Prometheus:
     def __init__(self, host: str, port: int, run_name: str, view: View) -> None:
-        self._run_name, self._view = run_name, view
+        self._run_name, self._view = as_text(run_name), view
         registry = CollectorRegistry()
         registry.register(self)  # type: ignore[arg-type]
         try:
-            self._server, _ = start_http_server(port, host, registry)
+            self._server = serve_http(host, port, make_wsgi_app(registry))
         except (OSError, OverflowError) as error:
             raise ConfigError(f"Cannot serve metrics on {host}:{port}: {error}.") from None
         self.url = f"http://{host}:{self._server.server_port}/metrics"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from plugrl_async.errors import ConfigError
-from plugrl_async.recording.files import FORMAT_VERSION, replace_text
+from plugrl_async.recording.files import FORMAT_VERSION, older_lines, replace_text
 from plugrl_async.recording.tables import describe_across, task_rows
 
 _STYLE = """
@@ -47,9 +47,11 @@ def write_report(run: Path, output: Path | None = None) -> Path:
     summary: dict[str, Any] = {}
     with suppress(OSError, ValueError):
         summary = json.loads((run / "summary.json").read_text(encoding="utf-8"))
-    page = _page(config, summary, _lines(run / "timeline.jsonl"), _lines(run / "events.jsonl"))
+    events = _lines(older_lines(run / "events.jsonl")) + _lines(run / "events.jsonl")
+    page = _page(config, summary, _lines(run / "timeline.jsonl"), events)
     output = output or run / "report.html"
     try:
+        output.parent.mkdir(parents=True, exist_ok=True)
         replace_text(output, page)
     except OSError as error:
         raise ConfigError(f"{output} cannot be written: {error}. Pass another --output.") from None

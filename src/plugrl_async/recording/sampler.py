@@ -56,7 +56,7 @@ class Sampler(Tap):
                 "episode_return": episode.episode_return,
                 "episode_success": episode.success,
                 "mean_return": np.mean(stats.scores.recent) if stats.scores.recent else None,
-                "mean_success_rate": np.mean(stats.recent_successes),
+                "mean_success_rate": stats.recent_success_rate,
                 "info": episode.info,
             } | ({"game_score": episode.score} if self._games else {})
 

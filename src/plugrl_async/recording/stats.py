@@ -1,4 +1,4 @@
-"""Count what an engine delivers, and merge the counts of several processes into a summary."""
+"""Count what an engine delivers."""
 
 import time
 from bisect import bisect_left
@@ -16,12 +16,12 @@ from plugrl_async.vector.episodes import succeeded
 from plugrl_async.vector.shared.rows import count
 from plugrl_async.vector.source import Fault, Tap
 
-_SUMMED = (
-    *("env_steps", "episodes", "successes", "rows", "skipped"),
+SUMMED = (
+    *("env_steps", "episodes", "successes", "judged", "rows", "skipped"),
     *("env_wait", "network", "server_wait", "disk_wait", "sent_bytes"),
     *("reconnects", "possibly_lost", "markers", "saved_episodes", "saved_steps"),
+    "saved_whole_episodes",
 )
-
 
 TOTALS = np.dtype([("r", "f4"), ("l", "i4"), ("s", "?"), ("mask", "?")])
 """What a server logs of an episode: its return, length and success, and whether it counts."""
@@ -33,7 +33,7 @@ class Episode:
     number: int  # among its env's episodes, from 0
     length: int
     episode_return: float
-    success: bool
+    success: bool | None
     score: float | None  # what people are shown: the return, or for Atari a whole game's
     info: dict[str, Any]
 
@@ -59,9 +59,10 @@ class Stats(Tap):
         self.first_step: float | None = None
         self.last_step = 0.0
         self.env_steps = self.episodes = self.successes = 0
+        self.judged = 0  # episodes that said whether they were a success
         self.rows = self.skipped = self.sent_bytes = 0
         self.reconnects = self.possibly_lost = self.markers = 0
-        self.saved_episodes = self.saved_steps = 0
+        self.saved_episodes = self.saved_steps = self.saved_whole_episodes = 0
         self.env_wait = self.network = self.server_wait = self.disk_wait = 0.0
         self.lockstep = False
         self.num_workers = 0
@@ -145,14 +146,20 @@ class Stats(Tap):
             return
         info = delivery.last_info(i)
         success, score = succeeded(info), info.get("game_score") if self._games else total
-        self.last_totals[i] = total, length, success, True
+        self.last_totals[i] = total, length, bool(success), True
         if self._logs_games:
             self._game_steps[i] += length
-            self.last_totals[i] = score or 0.0, self._game_steps[i], success, score is not None
+            self.last_totals[i] = (
+                score or 0.0,
+                self._game_steps[i],
+                bool(success),
+                score is not None,
+            )
             self._game_steps[i] *= score is None
         self.episodes += 1
-        self.successes += success
-        self.recent_successes.append(success)
+        self.successes += bool(success)
+        self.judged += success is not None
+        self.recent_successes.append(bool(success))
         if score is not None:
             self.scores.add(score)
             if self._tasks:
@@ -172,6 +179,10 @@ class Stats(Tap):
         self.round_trips[bisect_left(BUCKETS, sending + waiting)] += 1
         self.round_trip_sum += sending + waiting
 
+    @property
+    def recent_success_rate(self) -> float | None:
+        return float(np.mean(self.recent_successes)) if self.judged else None
+
     def reached(self, steps: int | None, episodes: int | None, seconds: float | None) -> bool:
         running_for = 0.0 if self.first_step is None else time.monotonic() - self.first_step
         return (
@@ -184,7 +195,7 @@ class Stats(Tap):
         """Plain data. Another thread may call this."""
         started = self.first_step
         return {
-            **{name: getattr(self, name) for name in _SUMMED},
+            **{name: getattr(self, name) for name in SUMMED},
             "startup": (started or time.monotonic()) - self.created,
             "seconds": 0.0 if started is None else max(0.0, self.last_step - started),
             "num_workers": self.num_workers,
@@ -197,57 +208,3 @@ class Stats(Tap):
             "round_trips": list(self.round_trips),
             "round_trip_sum": self.round_trip_sum,
         }
-
-
-def summarize(snapshots: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    total = {name: sum(s[name] for s in snapshots) for name in _SUMMED}
-    seconds = max((s["seconds"] for s in snapshots), default=0.0)
-    faults = sum((Counter(s["faults"]) for s in snapshots), Counter())
-    capacity = sum(s["seconds"] * s["num_workers"] for s in snapshots)
-    busy = sum(sum(s["busy"]) for s in snapshots)
-    waits = {"envs": "env_wait", "network": "network", "server": "server_wait", "disk": "disk_wait"}
-    spent = {name: total[key] for name, key in waits.items()}
-    # While the workers have no idle time, waiting for the server costs nothing.
-    saturated = busy > 0.85 * capacity and spent["server"] < 0.85 * sum(spent.values())
-    return {
-        "env_steps": total["env_steps"],
-        "seconds": seconds,
-        "steps_per_second": _ratio(total["env_steps"], seconds) or 0.0,
-        "episodes": total["episodes"],
-        **_scores(snapshots),
-        "success_rate": _ratio(total["successes"], total["episodes"]),
-        "skipped_share": _ratio(total["skipped"], total["skipped"] + total["rows"]) or 0.0,
-        "startup_seconds": max((s["startup"] for s in snapshots), default=0.0),
-        "bottleneck": "envs" if saturated else max(spent, key=spent.__getitem__),
-        "seconds_waiting_for": spent,
-        "env_seconds": busy,
-        "sent_bytes": total["sent_bytes"],
-        "faults": dict(faults),
-        "restarts": sum(n for kind, n in faults.items() if kind != "recycle"),
-        "lost_episodes": total["markers"],
-        "reconnects": total["reconnects"],
-        "possibly_lost_steps": total["possibly_lost"],
-        "saved_episodes": total["saved_episodes"],
-        "saved_steps": total["saved_steps"],
-    }
-
-
-def summarize_tasks(snapshots: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
-    parts: dict[str, list[Any]] = {}
-    for snapshot in snapshots:
-        for task, scores in snapshot["tasks"].items():
-            parts.setdefault(task, []).append(scores)
-    return {task: _scores(found) for task, found in parts.items()}
-
-
-def _scores(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    scored, recent = sum(p["scored"] for p in parts), [s for p in parts for s in p["recent_scores"]]
-    return {
-        "scored_episodes": scored,
-        "mean_return": _ratio(sum(part["score_sum"] for part in parts), scored),
-        "recent_return": _ratio(sum(recent), len(recent)),
-    }
-
-
-def _ratio(part: float, whole: float) -> float | None:
-    return part / whole if whole and np.isfinite(part) else None

@@ -4,7 +4,7 @@ This module and its imports stay light, so that `--help` is instant.
 """
 
 from collections.abc import Callable
-from dataclasses import field
+from dataclasses import field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -15,6 +15,7 @@ from plugrl_async.runner.options import EngineOptions, check_above
 from plugrl_async.runner.options import RunnerOptions as RunnerOptions
 
 if TYPE_CHECKING:
+    from plugrl_async.runner.messages import Attempt
     from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
 
 
@@ -42,7 +43,17 @@ class Runner(EngineOptions):
     runs_dir: Path = Path("runs")
     """Where run folders go."""
     dataset: Path | None = None
-    """Store the episodes in this folder as a Minari dataset, or append to it."""
+    """Store the episodes in this folder, or append to the dataset in it."""
+    dataset_format: Literal["minari", "shards"] = "minari"
+    """minari has a folder for each episode. shards has many in a Parquet file, for long runs."""
+    dataset_infos: bool = False
+    """Also store each step's info."""
+    dataset_max_gb: float | None = None
+    """End the run when the dataset has this size."""
+    dataset_min_free_gb: float = 0.0
+    """End the run when its disk has less than this left."""
+    exact_episodes: bool = False
+    """Store exactly --num-episodes whole episodes, of all processes together, and no others."""
     metrics_port: int | None = None
     """Serve Prometheus metrics on this port. 0 picks a free one."""
     metrics_host: str = "127.0.0.1"
@@ -59,11 +70,25 @@ class Runner(EngineOptions):
                 f"--exp-name {name!r} must be a folder's name. Use --runs-dir for a path."
             )
         self.recorder.check()
-        if self.dataset is not None:
-            require("dataset", "minari", "pyarrow")
+        self._check_dataset()
         if self.tensorboard:
             require("tensorboard", "tensorboardX")
         super().check()
+
+    def _check_dataset(self) -> None:
+        check_above(0, self, "", "dataset_max_gb")
+        if not self.dataset_min_free_gb >= 0:
+            raise ConfigError("--dataset-min-free-gb must be 0 or more.")
+        if self.exact_episodes and self.num_episodes is None:
+            raise ConfigError("--exact-episodes needs --num-episodes N.")
+        if self.dataset is not None:
+            require("dataset", "minari", "pyarrow")
+            return
+        for option in fields(Runner):
+            is_ours = option.name.startswith(("dataset_", "exact_"))
+            is_ours &= self.__dataclass_fields__[option.name] is option  # not a subclass's own
+            if is_ours and getattr(self, option.name) != option.default:
+                raise ConfigError(f"--{option.name.replace('_', '-')} needs --dataset DIR.")
 
     def run(self) -> Any:
         """The job of one process. What it returns appears in the summary, under "results"."""
@@ -123,6 +148,20 @@ class Runner(EngineOptions):
 
         @property
         def _collector(self) -> Any: ...
+
+        @property
+        def _attempt(self) -> Attempt: ...
+
+    def _resumes(self) -> bool:
+        return False
+
+    def _has_fixed_seeds(self) -> bool:
+        """If not, a run that adds to a dataset moves on to seeds that it has not had."""
+        return False
+
+    def _policy(self) -> dict[str, Any]:
+        """What a dataset is told of it."""
+        return {"name": type(self).__name__}
 
     def _main(self) -> Any:
         return self.run()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from plugrl_async.envs.building import build_env
-from plugrl_async.envs.family import Spot
+from plugrl_async.envs.family import Spot, wrappers_of
 from plugrl_async.runner.options import EngineOptions
 
 _PASSED_ON = (
@@ -32,6 +32,8 @@ def engine_arguments(options: EngineOptions, cores: int | None = None) -> dict[s
     arguments = {name: getattr(options, name) for name in _PASSED_ON}
     arguments |= {"context": options.runner.start_method, "num_workers": cores}
     arguments |= options.env.engine_options(options.num_envs)
+    if wrappers_of(options.env):
+        arguments.pop("handover", None)  # a wrapper may wait where the env never does
     if options.num_workers is not None:
         arguments["num_workers"] = options.num_workers
     if options.handover != "auto":

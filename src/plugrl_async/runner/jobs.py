@@ -1,5 +1,6 @@
 """Our own runners: collecting and evaluating over the wire."""
 
+import re
 from collections.abc import Callable
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, Literal
@@ -22,6 +23,8 @@ class Collect(PolicyOptions, ClientOptions, Runner):
     """The server's host, or a whole ws:// or wss:// URL."""
     server_port: int | None = None
     """The server's port. Default: 8000."""
+    resume: bool = False
+    """Go on with the run named by --exp-name, if there is one. Limits count the whole run."""
 
     if TYPE_CHECKING:
 
@@ -38,6 +41,8 @@ class Collect(PolicyOptions, ClientOptions, Runner):
         super().check()
         self.check_client(self.num_envs)
         self.check_policy()
+        if self.resume and self.exp_name is None:
+            raise ConfigError("--resume needs --exp-name NAME, in the first attempt too.")
         if self._embedded:
             if (self.runner.replan_steps or 0) > self.action_horizon:
                 raise ConfigError(
@@ -56,6 +61,14 @@ class Collect(PolicyOptions, ClientOptions, Runner):
         self._url = network.url_for(
             host, default_port if self.server_port is None else self.server_port
         )
+
+    def _resumes(self) -> bool:
+        return self.resume
+
+    def _policy(self) -> dict[str, Any]:
+        if self._embedded:
+            return self.describe_policy()
+        return {"name": "remote", "server": re.sub(r"//[^/]*@|\?.*", "//", self._url).rstrip("/")}
 
     def _services(self, stack: Any) -> Callable[[], None]:
         if not self._embedded:
@@ -117,10 +130,19 @@ class Evaluate(Collect):
         check_above(0, self, "", "gif_fps")
         if self.num_episodes is None:
             raise ConfigError("eval needs --num-episodes N.")
+        if self.resume or self.exact_episodes:
+            raise ConfigError(
+                "eval plays a fixed set of episodes, without --resume or --exact-episodes."
+            )
+        if self._embedded and self.policy_mode == "auto" and self.model_file():
+            self.policy_mode = "deterministic"
         if self.on_error == "restart":
             raise ConfigError("eval cannot restart envs: that would change which episodes count.")
         if self.render == "human":
             require("classic", "pygame")
+
+    def _has_fixed_seeds(self) -> bool:
+        return True
 
     def _notes(self) -> list[str]:
         return super()._notes()[:-1] if self.dataset is None else super()._notes()
@@ -139,6 +161,9 @@ class Custom(Runner):
 
     eval: bool = False
     """Do not call run: evaluate the runner's `act` on --num-episodes episodes."""
+
+    def _has_fixed_seeds(self) -> bool:
+        return self.eval
 
     def _main(self) -> Any:
         if self.eval:

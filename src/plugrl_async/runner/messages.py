@@ -1,12 +1,24 @@
 """What the launcher tells a collector at its start, and what the collector reports back."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from plugrl_async.recording.files import plain
+from plugrl_async.runner.options import EngineOptions
+
 Report = dict[str, Any]
-"""JSON data: snapshot, events, logs, built, reached, memory; at the end also done, reason, error,
-result and evaluated."""
+"""JSON data: snapshot, events, logs, built, reached, memory, disk; at the end also done, reason,
+error, result and evaluated."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A run has more than one if it is resumed."""
+
+    family: str
+    run_id: str
+    number: int
 
 
 @dataclass(frozen=True)
@@ -21,3 +33,13 @@ class Place:
     @property
     def env_lock(self) -> Path:
         return self.folder.resolve() / ".env-lock"
+
+
+def share_of(total: int, rank: int, ranks: int) -> int:
+    return total // ranks + (rank < total % ranks)
+
+
+def env_options(options: EngineOptions) -> dict[str, Any]:
+    """All that says which env a run has, as JSON data."""
+    limit = options.runner.max_episode_steps or options.env.max_episode_steps
+    return plain(asdict(options.env) | {"max_episode_steps": limit})

@@ -3,7 +3,8 @@
 from dataclasses import MISSING, Field, dataclass, field
 from typing import Any, Literal, dataclass_transform
 
-from plugrl_async.envs.family import Family
+from plugrl_async._base.limits import check_fits
+from plugrl_async.envs.family import Family, wrappers_of
 from plugrl_async.errors import ConfigError
 
 
@@ -77,7 +78,9 @@ class EngineOptions(_Options):
         check_above(0, self.runner, "runner.", "replan_steps", "max_episode_steps")
         check_above(-1, self.runner, "runner.", "seed")
         check_above(0, self.env, "env.", "max_episode_steps")
+        check_fits(self.num_envs)
         self.env.check()
+        wrappers_of(self.env)
 
 
 def check_above(floor: int, options: Any, prefix: str, *names: str) -> None:

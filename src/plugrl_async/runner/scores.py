@@ -35,13 +35,14 @@ def wilson_interval(successes: int, count: int) -> list[float]:
 
 def _scores(episodes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     returns = [episode["return"] for episode in episodes]
-    successes = sum(episode["success"] for episode in episodes)
+    successes = sum(bool(episode["success"]) for episode in episodes)
+    judged = any(episode["success"] is not None for episode in episodes)
     scores = {
         "episodes": len(episodes),
         "mean_return": statistics.fmean(returns),
         "return_interval": mean_interval(returns),
-        "success_rate": successes / len(episodes),
-        "success_interval": wilson_interval(successes, len(episodes)),
+        "success_rate": successes / len(episodes) if judged else None,
+        "success_interval": wilson_interval(successes, len(episodes)) if judged else None,
     }
     if all(episode["normalized"] is not None for episode in episodes):
         normalized = [episode["normalized"] for episode in episodes]
@@ -83,7 +84,7 @@ def task_table(tasks: dict[str, dict[str, Any]], family: Family) -> dict[str, An
 def format_scores(table: Mapping[str, Any]) -> str:
     def cell(scores: Mapping[str, Any], key: str, interval: str, form: str) -> str:
         bounds = scores.get(interval)
-        value = format(scores[key], form) if key in scores else "-"
+        value = format(scores[key], form) if scores.get(key) is not None else "-"
         return f"{value} [{bounds[0]:{form}}, {bounds[1]:{form}}]" if bounds else value
 
     named = dict(table["tasks"])
@@ -95,8 +96,8 @@ def format_scores(table: Mapping[str, Any]) -> str:
         rows[-1].append(cell(scores, "mean_return", "return_interval", ".2f"))
         rows[-1].append(cell(scores, "success_rate", "success_interval", ".0%"))
         rows[-1].append(cell(scores, "normalized_score", "normalized_interval", ".1f"))
-    normalized = any("normalized_score" in scores for scores in named.values())
-    lines = [align([row if normalized else row[:4] for row in rows]), describe_across(table)]
+    filled = [k for k in range(len(rows[0])) if k < 3 or any(row[k] != "-" for row in rows[1:])]
+    lines = [align([[row[k] for k in filled] for row in rows]), describe_across(table)]
     return "\n".join(filter(None, lines))
 
 

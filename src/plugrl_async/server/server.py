@@ -18,15 +18,18 @@ from websockets.exceptions import ConnectionClosed
 
 from plugrl_async import __version__
 from plugrl_async._base import network
+from plugrl_async._base.keywords import read_keywords
 from plugrl_async._base.loading import load_callable
 from plugrl_async.errors import ProtocolError, ServerError
 from plugrl_async.protocol import codec, frames, messages
-from plugrl_async.protocol.spaces import from_header
+from plugrl_async.protocol.spaces import from_header, structure_from_header
 from plugrl_async.protocol.turns import Turns
 from plugrl_async.server.deadline import Deadline
 from plugrl_async.server.memory import EnvMemory, Transitions
+from plugrl_async.server.models.loading import load_model
+from plugrl_async.server.models.model import Mismatch
 from plugrl_async.server.options import ServerOptions
-from plugrl_async.server.policy import PolicyRequest, RandomPolicy
+from plugrl_async.server.policy import PolicyRequest, RandomPolicy, load_code
 
 
 class StopServing(Exception):
@@ -42,10 +45,15 @@ class PolicyServer:
     ) -> None:
         options.check_policy()
         self._options = options
-        self._policy = policy or (load_callable(options.policy) if options.policy else None)
+        self._rng = np.random.default_rng(options.seed)
+        self._policy, self._model = policy, None
+        if policy is None and (path := options.model_file()):
+            self._model = load_model(path, options, self._rng)
+        elif policy is None and options.policy:
+            keywords = read_keywords(options.policy_kwargs, "--policy-kwargs")
+            self._policy = load_code(options.policy, keywords)
         self._hook = hook or (load_callable(options.hook) if options.hook else None)
         self._tls = network.server_tls(options.tls_cert, options.tls_key)
-        self._rng = np.random.default_rng(options.seed)
         self._numbers = itertools.count()
         # One thread for the user's code: it needs no locks, and pings are answered meanwhile.
         self._thread = ThreadPoolExecutor(1, "policy")
@@ -85,7 +93,7 @@ class PolicyServer:
 
     async def _handle(self, client: ServerConnection) -> None:
         number = next(self._numbers)
-        keeps = self._policy is not None or self._hook is not None
+        keeps = any(part is not None for part in (self._policy, self._model, self._hook))
         memory = EnvMemory(number, self._hook is not None) if keeps else None
         network.keep_alive(client.transport.get_extra_info("socket"))
         try:
@@ -94,6 +102,8 @@ class PolicyServer:
         except ProtocolError as error:
             logger.warning(f"Closing client {number}: {error}")
             with suppress(ConnectionClosed):
+                if isinstance(error, Mismatch):
+                    await client.send(str(error))  # a close has no room for it
                 await client.close(1008, network.close_reason(str(error)))
         except TimeoutError:
             logger.warning(f"Closing client {number}: it sent no feedback in time.")
@@ -113,6 +123,7 @@ class PolicyServer:
     ) -> None:
         options, turns = self._options, Turns()
         space = self._action_space(client)
+        policy = await self._policy_for(client, space)
         metadata = {
             "protocol_version": 1,
             "server": "plugrl-async",
@@ -134,7 +145,7 @@ class PolicyServer:
             if memory is None:
                 actions = random.draw(lead)
             else:
-                actions = await self._users(self._act, memory, infer, slots, number, random)
+                actions = await self._users(self._act, policy, memory, infer, slots, number, random)
             if pause := options.inference_ms + options.inference_ms_per_row * len(slots):
                 await asyncio.to_thread(time.sleep, pause / 1000)  # finer than the loop's timers
             data: dict[str, Any] = {"env_ids": infer.env_indices, "action": actions}
@@ -157,15 +168,31 @@ class PolicyServer:
             return spaces.Discrete(options.discrete_actions)
         if options.action_dim:
             return spaces.Box(-1, 1, (options.action_dim,))
-        if self._policy is None:
+        if self._model is not None and self._model.action_space is not None:
+            return self._model.action_space
+        if self._policy is None or options.epsilon or options.action_noise:
             raise ProtocolError(
                 "The action space is unknown. Start the server with --action-dim or "
                 "--discrete-actions."
             )
         return None
 
+    async def _policy_for(self, client: ServerConnection, action_space: Any) -> Any:
+        floats = isinstance(action_space, spaces.Box) and np.dtype(action_space.dtype).kind == "f"
+        if self._options.action_noise and not floats:
+            raise Mismatch(
+                f"--action-noise needs float actions, not {action_space}. Use --epsilon."
+            )
+        if self._model is None:
+            return self._policy
+        assert client.request is not None
+        stated = client.request.headers.get_all(messages.OBSERVATION_HEADER)
+        observation_space = structure_from_header(stated[0]) if stated else None
+        return await self._users(self._model.policy_for, observation_space, action_space)
+
     def _act(
         self,
+        policy: Any,
         memory: EnvMemory,
         infer: messages.Infer,
         slots: np.ndarray,
@@ -174,11 +201,11 @@ class PolicyServer:
     ) -> np.ndarray:
         horizon, rows, space = self._options.action_horizon, len(slots), random.space
         obs = memory.observation(infer, slots)
-        if self._policy is None or (space is not None and not infer.mask.any()):
+        if policy is None or (space is not None and not infer.mask.any()):
             actions = random.draw((horizon, rows))
         else:
             request = PolicyRequest(obs, infer.mask, infer.env_indices, number, horizon, space)
-            actions = np.asarray(self._policy(request))
+            actions = np.asarray(policy(request))
             one_step = actions.shape[:2] != (horizon, rows)
             if space is not None:
                 one_step = actions.ndim == len(space.shape) + 1
@@ -189,6 +216,7 @@ class PolicyServer:
                     f"The policy returned {codec.brief(actions)} for {rows} rows. It must return "
                     f"numbers of shape [{rows}, ...] or [{horizon}, {rows}, ...]."
                 )
+            actions = random.add_noise(actions, self._options.epsilon, self._options.action_noise)
         memory.acted(infer, slots, actions)
         return actions
 
@@ -203,6 +231,8 @@ class PolicyServer:
             try:
                 loop = asyncio.get_running_loop()
                 return await loop.run_in_executor(self._thread, function, *args)
+            except Mismatch:
+                raise
             except StopServing:
                 self.stop()
             except Exception as error:

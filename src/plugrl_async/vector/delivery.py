@@ -104,8 +104,8 @@ class Delivery:
             return batching.split(block[1], env_id - first)
         return self.extras.get(env_id, {}).get("final_info" if final else "info", {})
 
-    def earlier_steps(self, env_id: int) -> list[tuple[list[Any], float]]:
-        """The (observation leaves, reward) of a traced chunk's steps before its last."""
+    def earlier_steps(self, env_id: int) -> list[tuple[list[Any], float, Any]]:
+        """The (observation leaves, reward, info) of a traced chunk's steps before its last."""
         return [step for key, step in self.extras.get(env_id, {}).items() if key[0] == "trace"]
 
     def last_reward(self, env_id: int) -> float:

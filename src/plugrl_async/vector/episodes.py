@@ -13,9 +13,10 @@ from plugrl_async.vector.delivery import Delivery
 _KEPT = 100_000  # records that nobody has fetched; the oldest go first
 
 
-def succeeded(last_info: Mapping[str, Any]) -> bool:
-    """Whether an episode was a success, under either of the names that envs use."""
-    return bool(last_info.get("is_success", last_info.get("success", False)))
+def succeeded(last_info: Mapping[str, Any]) -> bool | None:
+    """Whether an episode was a success, under either usual name. None if it does not say."""
+    said = last_info.get("is_success", last_info.get("success"))
+    return None if said is None else bool(said)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.waiting import Quorum, Waiting
 
 Columns = Sequence[np.ndarray]  # one for each leaf of the action space
+MAX_REWARD = 3e38  # what float32 holds
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Source(Waiting):
     mode: AutoresetMode
     metadata: dict[str, Any]
     render_mode: str | None = None
+    refuses_wild_rewards = False
     may_go_offline = False  # whether even a call that skips nothing can have dummies
 
     def __init__(self, bell: Bell) -> None:
@@ -181,6 +183,9 @@ class Source(Waiting):
     def owes_reset(self, ids: np.ndarray) -> np.ndarray:
         """In same-step mode: whose restart marker came without the next episode's start."""
         return np.zeros(len(ids), bool)
+
+    def refuse_wild_rewards(self, if_restarting: bool = False) -> None:
+        """From now on, a reward beyond `MAX_REWARD` is its env's fault, where that can be done."""
 
     def check_options(self, options: Any) -> None:
         """Raise for reset options that this kind of source cannot carry."""

@@ -8,8 +8,10 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
+from plugrl_async._base.limits import check_fits
 from plugrl_async.envs import Spot, configure_family
 from plugrl_async.envs.building import Wrappers, build_env, wrap
+from plugrl_async.envs.family import wrappers_of
 from plugrl_async.envs.gym import find_spec
 from plugrl_async.errors import ConfigError
 from plugrl_async.vector.catching import also
@@ -35,7 +37,7 @@ def plan_family(name: str, given: dict[str, Any], kwargs: dict[str, Any]) -> Pla
         for i in range(count)
     ]
     suited = family.engine_options(count)
-    if wrappers:
+    if wrappers or wrappers_of(family):
         suited.pop("handover", None)  # a wrapper may wait where the env never does
     return Plan(factories, suited | options)
 
@@ -80,6 +82,8 @@ def _checked(
     mode = getattr(given["vectorization_mode"], "value", given["vectorization_mode"])
     check_choice("vectorization_mode", mode, None, *modes)
     check_counts(num_envs=given["num_envs"])
+    if mode != _BATCHED:
+        check_fits(given["num_envs"])
     return (
         given["num_envs"],
         mode,

@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,13 +15,15 @@ from loguru import logger
 from plugrl_async._base.system import process_age, tree_memory
 from plugrl_async.errors import CallTimeout, ConfigError, PlugRLAsyncError
 from plugrl_async.recording.files import FORMAT_VERSION, plain, write_json
-from plugrl_async.recording.stats import Stats, summarize
+from plugrl_async.recording.stats import Stats
+from plugrl_async.recording.summary import summarize
 from plugrl_async.runner import factories
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.collector.evaluation import Evaluation
 from plugrl_async.runner.messages import Place, Report
 from plugrl_async.runner.scores import score_table
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
+from plugrl_async.vector.parent.pool import Pool
 from plugrl_async.vector.source import Source, Tap
 
 REPORT_EVERY = 0.5
@@ -40,7 +41,9 @@ class Collector:
         self.reason = "finished"
         self.evaluated: list[dict[str, Any]] | None = None
         self.finished: Callable[[], bool] = lambda: self.stats.reached(
-            runner.num_steps, runner.num_episodes, runner.duration
+            runner.num_steps,
+            None if runner.exact_episodes else runner.num_episodes,
+            runner.duration,
         )
         self.logs: deque[tuple[str, str]] = deque(maxlen=10_000)
         self._events: deque[dict[str, Any]] = deque()
@@ -49,6 +52,7 @@ class Collector:
         self._folder = place.folder / "rollout" / f"proc_{place.rank:03d}"
         self._stack = ExitStack()
         self._recording = False
+        self._writer: Any = None  # of the dataset
         self._failure: Exception | None = None
         self._memory, self._weighed_at = 0, -_WEIGH_EVERY
 
@@ -87,7 +91,6 @@ class Collector:
             env_fns = [factories.factory(runner, spot, place.env_lock) for spot in spots]
             tasks = [str(runner.env.task(spot)) for spot in spots]
         first, self._recording = not self._recording, True
-        dataset = self._claim_dataset() if first else None
         arguments = factories.engine_arguments(runner, place.cores) | overrides
         envs = AsyncVectorEnvWithSkipping(env_fns, progress=self._progress, **arguments)
         self._stack.enter_context(envs)
@@ -97,11 +100,8 @@ class Collector:
         if not first:
             return envs
         self.stats.attach(envs, not streaming, tasks if len(tasks) == envs.num_envs else ())
-        if dataset is not None:
-            from plugrl_async.recording.dataset import DatasetTap
-
-            tap = DatasetTap(dataset, source, self.stats, place.folder.name)
-            self._stack.callback(tap.close)
+        if runner.dataset is not None:
+            self._start_dataset(source)
         options = runner.recorder
         if options.episode_freq and (place.rank == 0 or not options.thread0_only):
             from plugrl_async.recording.sampler import Sampler
@@ -141,18 +141,15 @@ class Collector:
             self.finished = limits
         return score_table(evaluation.episodes)
 
-    def _claim_dataset(self) -> Path | None:
-        folder = self.runner.dataset
-        if folder is None:
-            return None
-        from plugrl_async.recording.minari_store import lock_dataset
+    def _start_dataset(self, pool: Pool) -> None:
+        from plugrl_async.runner.collector.storing import start_dataset
 
-        if self.place.world > 1:
-            if (folder / "data").exists():
-                raise ConfigError(f"{folder} is one process's dataset. Name another folder.")
-            folder /= f"proc_{self.place.rank:03d}-v0"
-        self._stack.callback(lock_dataset(folder).release)
-        return folder
+        runner, stats, evaluating = self.runner, self.stats, self.evaluated is not None
+        tap, self._writer = start_dataset(runner, self.place, pool, stats, evaluating)
+        self._stack.callback(tap.close)
+        if runner.exact_episodes:
+            other_limits = self.finished
+            self.finished = lambda: tap.has_exactly or other_limits()
 
     def _progress(self, built: int, total: int) -> None:
         self._built = (built, total)
@@ -223,6 +220,7 @@ class Collector:
             "built": self._built,
             "reached": bool(self.finished()),
             "memory": self._memory,
+            "disk": self._writer and self._writer.disk_report(),
         }
 
     def _write_files(self) -> None:
@@ -239,7 +237,7 @@ class Collector:
         ending = {
             "completed_episodes": stats.episodes,
             "mean_return": summary["recent_return"],
-            "mean_success_rate": np.mean(stats.recent_successes) if stats.episodes else None,
+            "mean_success_rate": stats.recent_success_rate,
             "timing": {
                 "env_steps": stats.env_steps,
                 "infer_wait_s": stats.server_wait + stats.network,

@@ -7,25 +7,52 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
+from queue import SimpleQueue
 from typing import Any
 
 from plugrl_async.recording.tables import describe_across, task_rows
+from plugrl_async.runner.launcher.disk import span
 from plugrl_async.runner.scores import align
+
+_MOST_WAITING = 2000  # texts
 
 
 class Display:
+    """It prints on a thread of its own, so that a reader of stderr that stalls stops no run."""
+
     def __init__(self) -> None:
         self._live = sys.stderr.isatty()
-        self._lock = threading.RLock()
+        self._waiting: SimpleQueue[Any] = SimpleQueue()  # a signal handler may put, too
+        self._closed = False
         self._status = ""
         self._began = time.monotonic()
         self._due = self._began + 1.0
+        threading.Thread(target=self._print, daemon=True).start()
 
     def write(self, text: str) -> None:
         """Print above the live line."""
-        with self._lock, suppress(OSError):  # a closed terminal must not end the run
-            sys.stderr.write(f"\r\x1b[K{text}{self._status}" if self._live else text)
-            sys.stderr.flush()
+        if self._closed:
+            print(text, end="", file=sys.stderr)
+        elif self._waiting.qsize() < _MOST_WAITING:
+            self._waiting.put(f"\r\x1b[K{text}{self._status}" if self._live else text)
+
+    def flush(self) -> None:
+        self._waiting.put(printed := threading.Event())
+        printed.wait(2.0)
+
+    def close(self) -> None:
+        self.flush()
+        self._closed = True
+        self._waiting.put(None)
+
+    def _print(self) -> None:
+        while (text := self._waiting.get()) is not None:
+            if isinstance(text, threading.Event):
+                text.set()
+                continue
+            with suppress(OSError, ValueError):
+                sys.stderr.write(text)
+                sys.stderr.flush()
 
     def status(self, line: str) -> None:
         now = time.monotonic()
@@ -54,6 +81,8 @@ def progress_line(summary: Mapping[str, Any]) -> str:
     ):
         if summary[key]:
             line += f" | {summary[key]:,} {label}"
+    if summary.get("disk_full_seconds") is not None:
+        line += f" | disk full in {span(summary['disk_full_seconds'])}"
     return line
 
 
@@ -76,6 +105,7 @@ def summary_text(summary: Mapping[str, Any]) -> str:
         )
     if summary["saved_episodes"]:
         rows["Saved"] = f"{summary['saved_episodes']:,} episodes, {summary['saved_steps']:,} steps"
+        rows["Saved"] += f". The dataset has {summary['dataset_bytes'] / 1e6:,.1f} MB"
     rows["Run folder"] = summary["run_dir"]
     lines = [*(f"{label:<12}{text}" for label, text in rows.items()), *summary["notes"]]
     if tasks := task_rows(summary):

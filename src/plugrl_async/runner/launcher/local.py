@@ -1,8 +1,10 @@
 """Run a job's processes on this machine."""
 
 import json
+import signal
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -14,13 +16,14 @@ from plugrl_async.errors import PlugRLAsyncError
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.collector.collector import Collector
 from plugrl_async.runner.launcher.progress import Progress
-from plugrl_async.runner.messages import Place
+from plugrl_async.runner.launcher.signals import handling
+from plugrl_async.runner.messages import Place, share_of
 
 _COLLECTOR = "plugrl_async.runner.collector.main:main"
 
 
-def share_of(cores: int, rank: int, ranks: int) -> int:
-    return max(1, cores // ranks + (rank < cores % ranks))
+def cores_of(rank: int, ranks: int) -> int:
+    return max(1, share_of(usable_cores(), rank, ranks))
 
 
 def launch_local(
@@ -35,19 +38,27 @@ def launch_local(
         Collector(runner, Place(folder), lambda report: progress.update(0, report), stop).run(check)
         return
     with ExitStack() as stack:
-        lines, readers = [], []
+        lines, readers, helpers, woken = [], [], [], [0.0]
+        if hasattr(signal, "SIGCONT"):
+            stack.enter_context(
+                handling([signal.SIGCONT], lambda *_: woken.append(time.monotonic()))
+            )
         for rank in range(world):
-            place = Place(folder, rank, world, share_of(usable_cores(), rank, world))
+            place = Place(folder, rank, world, cores_of(rank, world))
             ours, theirs = socket_pair()
             stack.enter_context(ours)
             helper = Helper(_COLLECTOR, [theirs], [pickling.dumps((runner, place))])
             stack.callback(helper.kill)
             lines.append(ours)
+            helpers.append(helper)
             readers.append(threading.Thread(target=_listen, args=(ours, helper, rank, progress)))
             readers[-1].start()
         for reader in readers:
             while reader.is_alive():
                 reader.join(0.1)
+                # For a while, as one may be about to pause because it has just seen us paused.
+                for helper in helpers if woken[-1] and time.monotonic() < woken[-1] + 2 else ():
+                    helper.signal(signal.SIGCONT)
                 try:
                     check()
                 except PlugRLAsyncError as error:

@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from plugrl_async._base.loading import require
-from plugrl_async._base.system import usable_cores
 from plugrl_async.errors import ConfigError
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.collector.collector import Collector
-from plugrl_async.runner.launcher.local import share_of
+from plugrl_async.runner.launcher.local import cores_of
 from plugrl_async.runner.launcher.progress import Progress
 from plugrl_async.runner.messages import Place, Report
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _POLL = 0.05
+_AGREED = 1 << 16  # bytes
 
 
 def join_mpi(runner: Runner) -> "World | None":
@@ -56,13 +56,13 @@ class World:
         digest, digests = hash(tuple(mine)).to_bytes(8, signed=True), bytearray(8 * node.size)
         node.Allgather(digest, digests)
         sharing = [k for k in range(node.size) if digests[8 * k : 8 * k + 8] == digest]
-        self._cores = share_of(usable_cores(), sharing.index(node.rank), len(sharing))
+        self._cores = cores_of(sharing.index(node.rank), len(sharing))
 
-    def agree(self, name: str) -> str:
-        """Rank 0's name for the run."""
-        buffer = bytearray(name.encode()[:4096].ljust(4096, b"\0"))
+    def agree(self, value: Any) -> Any:
+        """Rank 0's value, which is a little JSON data."""
+        buffer = bytearray(json.dumps(value).encode()[:_AGREED].ljust(_AGREED))
         self._comm.Bcast(buffer)
-        return buffer.rstrip(b"\0").decode()
+        return json.loads(buffer)
 
     def _send(self, rank: int, message: Any) -> None:
         data = json.dumps(message).encode()

@@ -1,30 +1,43 @@
 """Merge the reports of all processes into the display, the run folder and the metrics."""
 
+import shutil
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from loguru import logger
 
-from plugrl_async.recording.files import FORMAT_VERSION, append_json, write_json
-from plugrl_async.recording.stats import summarize, summarize_tasks
+from plugrl_async.recording.files import FORMAT_VERSION, append_capped, append_json, write_json
+from plugrl_async.recording.summary import snapshot_from, summarize, summarize_tasks
 from plugrl_async.runner.base import Runner
+from plugrl_async.runner.launcher.disk import DiskWatch
 from plugrl_async.runner.launcher.display import Display, progress_line
+from plugrl_async.runner.launcher.start import Start
 from plugrl_async.runner.messages import Report
 from plugrl_async.runner.scores import score_table, task_table
 
 _RATE_WINDOW = 5.0
+_SAVE_EVERY = 5.0  # seconds between summaries, from which a killed run is resumed
+_LONGEST_MESSAGE = 20_000
 
 
 class Progress:
     """Sets `stop` when a process fails, or when all have reached their limits."""
 
     def __init__(
-        self, runner: Runner, folder: Path, world: int, display: Display, stop: threading.Event
+        self,
+        runner: Runner,
+        folder: Path,
+        world: int,
+        display: Display,
+        stop: threading.Event,
+        start: Start,
     ) -> None:
         self._runner, self._folder, self._world = runner, folder, world
         self._display, self._stop = display, stop
@@ -33,12 +46,32 @@ class Progress:
         self._retired: list[dict[str, Any]] = []  # the last snapshots of processes that were lost
         self._history: deque[tuple[float, int]] = deque()
         self._began = time.monotonic()
-        self._note_at = 0.0
+        self._note_at = self._save_at = 0.0
         self._complained = False
         self._tensorboard: Any = None
         self.error: str | None = None
+        self._start, self._has_begun = start, False
+        self._earlier = [snapshot_from(start.before)] if start.before else []
+        self._disk = DiskWatch(runner, start.dataset_bytes)
+        self.no_room: str | None = None  # which of the dataset's limits is reached
+        if runner.dataset is not None:
+            self.no_room = self._disk.limit_at(shutil.disk_usage(runner.dataset).free)
 
-    def serve_metrics(self, stack: ExitStack) -> None:
+    def begin(self, stack: ExitStack) -> None:
+        self._has_begun = True
+        if (event := self._start.event) is not None:
+            logger.log("WARNING" if event["after_kill"] else "INFO", event["message"])
+            self._note_event({"time": time.time(), **event})
+        self._serve_metrics(stack)
+
+    def _note_event(self, event: dict[str, Any]) -> None:
+        ours = {
+            "message": event["message"][:_LONGEST_MESSAGE],
+            "attempt": self._start.config["attempt"],
+        }
+        self._write(append_capped, "events.jsonl", event | ours)
+
+    def _serve_metrics(self, stack: ExitStack) -> None:
         runner = self._runner
         if runner.metrics_port is None and not runner.tensorboard:
             return
@@ -70,7 +103,7 @@ class Progress:
                 snapshot["faults"]["collector"] = 1
                 self._retired.append(snapshot)
             event = {"time": time.time(), "kind": "collector", "message": message, "process": rank}
-            self._write(append_json, "events.jsonl", event)
+            self._note_event(event)
 
     def update(self, rank: int, report: Report) -> None:
         with self._lock:
@@ -78,17 +111,22 @@ class Progress:
             for level, message in report["logs"]:
                 logger.log(level, f"[process {rank}] {message}")
             for event in report["events"]:
-                self._write(append_json, "events.jsonl", {**event, "process": rank})
+                self._note_event({**event, "process": rank})
             if report.get("error"):
                 self.fail(rank, report["error"])
             reports = list(self._reports.values())
             if len(reports) == self._world and all(r["reached"] or r.get("done") for r in reports):
                 self._stop.set()
+            if disks := [report["disk"] for report in reports if report["disk"]]:
+                full = self._disk.look(disks, max(r["snapshot"]["seconds"] for r in reports))
+                if full and not self._stop.is_set():
+                    self.no_room = full
+                    self._stop.set()
             self._show(reports)
 
     def _show(self, reports: list[Report]) -> None:
         now = time.monotonic()
-        steps = sum(s["env_steps"] for s in self._snapshots())
+        steps = sum(s["env_steps"] for s in self._snapshots() if "earlier" not in s)
         if not steps:
             built = sum(report["built"][0] for report in reports)
             total = self._world * max(report["built"][1] for report in reports)
@@ -108,38 +146,58 @@ class Progress:
             scalars = {k: v for k, v in summary.items() if not isinstance(v, (list, dict, str))}
             scalars.pop("across_tasks", None)
             self._write(append_json, "timeline.jsonl", {"time": time.time(), **scalars})
-            self._write(write_json, "summary.json", summary)
+            self._save_at = now
             if self._tensorboard is not None:
                 self._tensorboard.add(summary, snapshots)
+        if now >= self._save_at:
+            self._save_at = now + _SAVE_EVERY
+            self._write(partial(write_json, durable=True), "summary.json", summary)
 
     def _snapshots(self) -> list[dict[str, Any]]:
-        return [self._reports[rank]["snapshot"] for rank in sorted(self._reports)] + self._retired
+        live = [self._reports[rank]["snapshot"] for rank in sorted(self._reports)]
+        return live + self._retired + self._earlier
+
+    def _by_env(self, key: str) -> list[Any]:
+        live = [n for rank in sorted(self._reports) for n in self._reports[rank]["snapshot"][key]]
+        return [*map(sum, zip_longest(live, *(s[key] for s in self._earlier), fillvalue=0))]
 
     def view(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         with self._lock:
             snapshots = self._snapshots()
-            live = snapshots[: len(self._reports)]
             (start, before), (end, after) = (
                 (self._history or [(0.0, 0)])[0],
                 (self._history or [(0.0, 0)])[-1],
             )
             return {
                 "format_version": FORMAT_VERSION,
+                "run_id": self._start.config["run_id"],
+                "attempt": self._start.config["attempt"]
+                - bool(self._start.event and not self._has_begun),
                 **summarize(snapshots),
+                **(self._disk.figures if self._runner.dataset is not None else {}),
                 **task_table(summarize_tasks(snapshots), self._runner.env),
                 "current_steps_per_second": (after - before) / (end - start)
                 if end > start
                 else 0.0,
                 "memory_bytes": sum(report["memory"] for report in self._reports.values()),
-                "steps_by_env": [n for snapshot in live for n in snapshot["steps"]],
-                "seconds_by_env": [t for snapshot in live for t in snapshot["busy"]],
+                "steps_by_env": self._by_env("steps"),
+                "seconds_by_env": self._by_env("busy"),
             }, snapshots
 
     def finish(self, interrupted: bool) -> dict[str, Any]:
         self._display.status("")
         summary, _ = self.view()
         reports = [self._reports[rank] for rank in sorted(self._reports)]
-        reason = "interrupted" if interrupted else "finished"
+        reason = "interrupted" if interrupted else self.no_room or "finished"
+        faults = sum(
+            n for r in reports for kind, n in r["snapshot"]["faults"].items() if kind != "recycle"
+        )
+        if not (self.error or interrupted or summary["episodes"]) and faults >= max(
+            3, 2 * len(summary["steps_by_env"])
+        ):
+            self.error = (
+                f"No episode was finished, and envs failed {faults} times. The log has why."
+            )
         if any(report.get("reason") == "server stopped" for report in reports):
             reason = "server stopped"
         summary |= {"reason": "failed" if self.error else reason, "error": self.error}
@@ -150,7 +208,7 @@ class Progress:
             table = score_table([e for report in reports for e in report.get("evaluated") or ()])
             summary["evaluation"] = table
             self._write(write_json, "evaluation.json", {"format_version": FORMAT_VERSION, **table})
-        self._write(write_json, "summary.json", summary)
+        self._write(partial(write_json, durable=True), "summary.json", summary)
         return summary
 
     def _write(self, write: Callable[[Path, Any], None], name: str, value: Any) -> None:

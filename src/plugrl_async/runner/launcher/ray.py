@@ -58,7 +58,7 @@ def launch_ray(runner: Runner, folder: Path, progress: Progress, stop: threading
                     ray.kill(actors[rank])  # it may only be out of reach
                     progress.lost(rank, f"Collector {rank} was lost. Starting it again.\n{error}")
                     places[rank] = replace(places[rank], life=places[rank].life + (rank in last))
-                    jobs[rank] = _what_is_left(jobs[rank], last.pop(rank, None))
+                    jobs[rank] = _what_is_left(jobs[rank], last.pop(rank, None), world)
                     actors[rank] = cluster.place(_Actor, cpus, jobs[rank], places[rank])
                 else:
                     last[rank] = report["snapshot"]
@@ -74,9 +74,11 @@ def launch_ray(runner: Runner, folder: Path, progress: Progress, stop: threading
                     polls = {poll: rank for poll, rank in polls.items() if rank in last}
 
 
-def _what_is_left(runner: Runner, done: dict[str, Any] | None) -> Runner:
+def _what_is_left(runner: Runner, done: dict[str, Any] | None, world: int) -> Runner:
     """The same job, with its limits lowered by what a lost process had done."""
     rest = copy.copy(runner)
+    if done is not None and runner.exact_episodes:  # then the limit is that of all processes
+        done = done | {"episodes": world * done["saved_whole_episodes"]}
     for limit, key in (
         ("num_steps", "env_steps"),
         ("num_episodes", "episodes"),

@@ -29,6 +29,7 @@ class Handle:
         self.thread: threading.Thread | None = None
         self.ready = self.draining = False
         self.episodes = 0
+        self.has_fitted = False  # within the memory limit, with all its envs
         self.heard_at = time.monotonic()  # its last sign of life, as of the last check
         self.dump = bytearray()
         self.backlog: set[Handle] = set()  # shared by all: the handles that must `push`

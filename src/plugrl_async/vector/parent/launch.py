@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from plugrl_async._base.bell import Bell
+from plugrl_async._base.limits import check_fits
 from plugrl_async._base.memory import Arena
 from plugrl_async._base.processes import Helper, socket_pair
 from plugrl_async._base.surroundings import Surroundings
@@ -33,6 +34,7 @@ class Launcher:
     def __init__(
         self, factories: Sequence[Any], num_workers: int, settings: Settings, context: str | None
     ) -> None:
+        check_fits(len(factories), num_workers * settings.own_process)
         needed, free = _DESCRIPTORS_PER_WORKER * num_workers + 16, free_descriptors()
         if needed > free:
             raise ConfigError(

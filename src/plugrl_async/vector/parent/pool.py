@@ -26,7 +26,7 @@ from plugrl_async.vector.shared.infos import Layout
 from plugrl_async.vector.shared.messages import COMMAND
 from plugrl_async.vector.shared.rows import Rows, count
 from plugrl_async.vector.shared.settings import Description, Settings
-from plugrl_async.vector.source import Columns, PerEnv, Source
+from plugrl_async.vector.source import Columns, PerEnv, Source, Unreadable
 from plugrl_async.vector.table import Table
 from plugrl_async.vector.waiting import TICK, Quorum
 
@@ -42,7 +42,7 @@ class Pool(Source):
     ) -> None:
         self._launcher = Launcher(factories, num_workers, settings, context)
         super().__init__(self._launcher.bell)
-        self.mode = settings.mode
+        self.mode, self._restarts = settings.mode, settings.restarts is not None
         self._regions: dict[Any, tuple[int, list[np.ndarray]]] = {}
         self._check_at = 0.0
         self._helpers: list[Helper | None] = []
@@ -81,9 +81,14 @@ class Pool(Source):
             self._may_warn = False
             startup.warn_of_one_world(one_world, len(self._workers.env_ids))
 
-    def trace(self) -> None:
+    def trace(self, infos: bool = False) -> None:
         """From now on, results carry the earlier steps of their chunks."""
         self._workers.tell_all("switch_on", "tracing")
+        if infos:
+            self._workers.tell_all("switch_on", "tracing_infos")
+
+    def refuse_wild_rewards(self, if_restarting: bool = False) -> None:
+        self.refuses_wild_rewards |= self._restarts or not if_restarting
 
     def _post_steps(
         self, mask: np.ndarray, ids: np.ndarray, columns: Columns, horizon: int, leave: int | None
@@ -191,6 +196,8 @@ class Pool(Source):
         self.table.look()
         if self.table.rows.mail[0]:
             uninterrupted(self._read_mail)
+        if self.refuses_wild_rewards:
+            supervisor.check_rewards()
         if (now := monotonic()) >= self._check_at:
             self._check_at = now + TICK * 0.9
             supervisor.check(now)
@@ -229,7 +236,9 @@ class Pool(Source):
             value = pickle.loads(data)
         except Exception:
             unit = self.table.unit_of(env_id)
-            self._supervisor.tasks[unit] = self._supervisor.reject(unit, traceback.format_exc(0))
+            what = "returned a value that the parent cannot unpickle. Return plain data"
+            rejection = self._supervisor.reject(unit, what, traceback.format_exc(0), Unreadable)
+            self._supervisor.tasks[unit] = rejection
             return
         if key[0] == "object":
             self.table.rows.obs[key[1]][key[2]] = value

@@ -11,6 +11,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from time import monotonic
 from typing import Any
 
@@ -28,12 +29,14 @@ from plugrl_async.vector.shared.messages import DUMP_SIGNAL
 from plugrl_async.vector.shared.raised import Raised
 from plugrl_async.vector.shared.rows import DOING, STEPPING
 from plugrl_async.vector.shared.settings import Settings
-from plugrl_async.vector.source import Fault, Tap, Unreadable, fresh_seed
+from plugrl_async.vector.source import MAX_REWARD, Fault, Tap, fresh_seed
 from plugrl_async.vector.table import Table
 from plugrl_async.vector.workers import handover
 
 Task = Iterator[None]
 _HEALTHY_STEPS = 100  # these, or one whole episode, clear an env's record of failures
+_MAX_REWARD = np.array(MAX_REWARD)
+_LONG_STEPS = 10_000  # failures that are fewer steps apart count until an episode is finished
 _WARN_AFTER = 60.0  # seconds, when there is no time limit
 
 
@@ -54,10 +57,12 @@ class Supervisor(Tap):
         self._resets: dict[int, bytes] = {}  # the argument of each unit's pending reset job
         self._seeds: dict[int, tuple[int | None, int]] = {}  # each unit's seed, and rebuilds since
         self._strikes: dict[int, list[int]] = {}  # unit -> [failures in a row, good steps since]
+        self._unfinished: dict[int, list[int]] = {}  # the same since its last episode's end
         self._moved: set[int] = set()  # envs whose pending result ends an episode elsewhere
         self._suspects: dict[int, float] = {}
         self._warned: dict[int, float] = {}
         self._weigh_at = self._checked_at = 0.0
+        self._warned_of_memory = False
 
     def resetting(self, jobs: dict[int, bytes], seeds: Sequence[int | None]) -> None:
         self._resets |= jobs
@@ -67,14 +72,15 @@ class Supervisor(Tap):
         """Keep score. Returns at once unless there is a score to keep."""
         if self._resets:
             self._resets = {i: job for i, job in self._resets.items() if not delivery.mask[i]}
-        if not (self._strikes or self._limits.recycle_episodes):
+        if not (self._unfinished or self._limits.recycle_episodes):
             return
         steps = delivery.steps()
         ended = set(np.flatnonzero(delivery.ended() & (steps > 0)).tolist())
-        for i, strikes in list(self._strikes.items()):
-            strikes[1] += int(steps[i])
-            if i in ended or strikes[1] >= _HEALTHY_STEPS:
-                del self._strikes[i]
+        for record, enough in ((self._strikes, _HEALTHY_STEPS), (self._unfinished, _LONG_STEPS)):
+            for i, strikes in list(record.items()):
+                strikes[1] += int(steps[i])
+                if i in ended or strikes[1] >= enough:
+                    del record[i]
         if limit := self._limits.recycle_episodes:
             for owner in [self._workers.owners[i] for i in ended - self._moved]:
                 owner.episodes += 1
@@ -100,8 +106,20 @@ class Supervisor(Tap):
                 with suppress(psutil.Error):
                     assert handle.helper is not None
                     used = psutil.Process(handle.helper.pid).memory_info().rss / 1e6
-                    if used > self._limits.recycle_memory_mb:
-                        self._recycle(handle, f"at {used:.0f} MB")
+                    self._weigh(handle, used, self._limits.recycle_memory_mb)
+
+    def _weigh(self, handle: Handle, used: float, limit: float) -> None:
+        if used <= limit:
+            whole = len(self._workers.units_of(handle)) == len(self._workers.seats[handle.seat])
+            handle.has_fitted |= whole
+            return
+        if not (handle.has_fitted or self._warned_of_memory):
+            self._warned_of_memory = True
+            logger.warning(
+                f"A fresh worker takes {used:.0f} MB already, so with recycle_memory_mb at "
+                f"{limit:g}, workers are replaced without end. Raise it, or use more workers."
+            )
+        self._recycle(handle, f"at {used:.0f} MB")
 
     def _check_envs(self, now: float) -> None:
         phases, since = self._rows.phase.copy(), self._rows.since.copy()
@@ -147,14 +165,21 @@ class Supervisor(Tap):
             self._revive(unit, owner)
         yield from ()
 
-    def reject(self, unit: int, text: str) -> Task:
+    def check_rewards(self) -> None:
+        table = self._table
+        if 0 not in (usable := abs(self._rows.reward) < _MAX_REWARD).tobytes():
+            return
+        for i in np.flatnonzero(table.finished & ~usable).tolist():
+            unit, what = table.unit_of(i), "returned a reward that is NaN or infinite. Mend the env"
+            self.tasks.setdefault(unit, self.reject(unit, what, "", EnvError))
+
+    def reject(self, unit: int, what: str, text: str, error: type[EnvError]) -> Task:
         """Take a result back, once its worker has let go of the rows."""
         while not self._table.finished[unit]:
             yield
         ids = self._workers.env_ids[unit]
-        what = "returned a value that the parent cannot unpickle. Return plain data"
         if self._limits.restarts is None:
-            raise Unreadable(f"{name_envs(ids)} {what}:\n{text}".strip(), tuple(ids))
+            raise error(f"{name_envs(ids)} {what}:\n{text}".strip(":\n"), tuple(ids))
         self._rows.flags[:, ids] = False
         self._table.finished = self._table.finished & ~self._table.mask_of(ids)
         yield from self.blame(unit, what, Raised(text))
@@ -226,14 +251,17 @@ class Supervisor(Tap):
             raise error
         self._on_fault(Fault(kind, error.env_ids, str(error)))
         for unit in culprits:
-            failures = self._strikes.get(unit, [0])[0] + 1
-            self._strikes[unit] = [failures, 0]
-            if failures > self._limits.restarts:
-                raise type(error)(
-                    f"Env {unit} failed {failures} times in a row, so restarting does not help. "
-                    f"Mend the cause, or raise max_restarts. The last time: {error}",
-                    error.env_ids,
-                ) from error.__cause__
+            for record, allowed, how in (
+                (self._strikes, self._limits.restarts, "in a row"),
+                (self._unfinished, 3 * self._limits.restarts, "without finishing an episode"),
+            ):
+                record[unit] = [failures := record.get(unit, [0])[0] + 1, 0]
+                if failures > allowed:
+                    raise type(error)(
+                        f"Env {unit} failed {failures} times {how}, so restarting does not help. "
+                        f"Mend the cause, or raise max_restarts. The last time: {error}",
+                        error.env_ids,
+                    ) from error.__cause__
         logger.warning(f"{error}\nRestarting.")
 
     def _holds_ending(self, unit: int) -> bool:
@@ -263,7 +291,8 @@ class Supervisor(Tap):
             return
         rows.flags[:, ids] = False
         for i in ids:
-            table.extras[i] = {k: v for k, v in table.extras.get(i, {}).items() if k[0] == "trace"}
+            traced = [(k, v) for k, v in table.extras.get(i, {}).items() if k[0] == "trace"]
+            table.extras[i] = dict(takewhile(lambda step: abs(step[1][1]) < MAX_REWARD, traced))
         reset = self._resets.get(unit)
         workers.post_jobs("reset" if reset else "step", {unit: reset})
 

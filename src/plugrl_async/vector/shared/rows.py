@@ -64,7 +64,7 @@ class Rows:
     @staticmethod
     def fields(tree: Tree, size: int) -> list[Field]:
         return [
-            *(((size,), dtype) for dtype in ("f8", "i4", "f8", "f8", "f8", "u1", "i8", "?")),
+            *(((size,), dtype) for dtype in ("f8", "i4", "f8", "f8", "f8", "u1", "i8", "?", "i8")),
             ((2 * size,), "u1"),
             ((5, size), "?"),
             *[((1,), "i8")] * 5,
@@ -81,6 +81,7 @@ class Rows:
         self.phase = take()  # which call that is
         self.shown = take()  # the row of the last delivered observation
         self.awaited = take()  # the envs that the parent waits for
+        self._seed = take().data  # of the latest reset, plus 1; 0 once it has been taken
         self.schema = take()  # where each info is, then each final info; 0 if empty or pickled
         self.flags = take()
         self.terminated, self.truncated, self.reset_only, self.restarted, self.done = self.flags
@@ -100,6 +101,14 @@ class Rows:
 
     def final_row(self, env_id: Any) -> Any:
         return 2 * self.size + env_id
+
+    def note_seed(self, env_id: int, seed: int) -> None:
+        self._seed[env_id] = seed + 1 if seed < 2**63 - 1 else 0
+
+    def take_seed(self, env_id: int) -> int | None:
+        """What the reset that began this episode was given."""
+        seed, self._seed[env_id] = self._seed[env_id], 0
+        return seed - 1 if seed else None
 
     def enough_done(self) -> bool:
         done = self.done & self.awaited if self.some_awaited[0] else self.done

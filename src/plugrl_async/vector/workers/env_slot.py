@@ -70,7 +70,8 @@ class EnvSlot(Slot):
             if context.tracing:
                 self._write(row, obs, i, None)
                 leaves = [view[()] for view in self._views[row]]
-                context.outbox.part(i, ("trace", steps), (leaves, _number(reward)))
+                traced = leaves, _number(reward), info if context.tracing_infos else None
+                context.outbox.part(i, ("trace", steps), traced)
             self.enter(STEPPING)  # the time limit is per env step
         if context.tracing and steps > 1:
             context.outbox.part(i, "last_reward", _number(reward))

@@ -42,6 +42,7 @@ class Context:
     untried: set[int] = field(default_factory=set)  # envs not yet known to be safe to hand over
     joint_stepper: Any = None  # of the envs that can be stepped together
     tracing: bool = False  # report every step of a chunk
+    tracing_infos: bool = False  # with its info
     draining: bool = False  # give envs up at their next reset
 
 
@@ -124,8 +125,10 @@ class Slot:
         self._build()
         self.enter(RESETTING)
         seed, self._seed = self._seed if seed is None else seed, None
-        if seed is not None and self.context.settings.own_process:
-            seed_globals(seed)
+        if seed is not None:
+            self.context.rows.note_seed(self.first, seed)
+            if self.context.settings.own_process:
+                seed_globals(seed)
         return seed
 
     def _end_reset(self, had_arguments: bool) -> None:

@@ -1,0 +1,37 @@
+"""Keep what becomes of stdout and stderr from harming a run."""
+
+import io
+import os
+import sys
+from typing import Any
+
+
+class _Forgiving(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data) or len(data)  # None if it would block
+        except OSError:  # its reader has gone, or its disk is full
+            return len(data)
+
+
+def open_missing_streams() -> None:
+    """Or the next file that is opened gets the number of stderr, and all that is printed."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        try:
+            os.fstat(number)
+        except OSError:
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)  # it gets the lowest number
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
+
+
+def forgive_streams() -> None:
+    """From now on, what cannot be printed is dropped."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is not None and stream is getattr(sys, f"__{name}__") and os.name == "posix":
+            raw = io.BufferedWriter(_Forgiving(stream.fileno(), "w", closefd=False))
+            lines = stream.line_buffering or stream.write_through
+            setattr(
+                sys, name, io.TextIOWrapper(raw, stream.encoding, "backslashreplace", None, lines)
+            )

@@ -1,0 +1,63 @@
+"""An episode on its way to a writer.
+
+It has a row for each observation. A row also holds the action taken there and what that gave, which
+is zero in the last row.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plugrl_async._base.spaces import Tree
+
+WHOLE = ("terminated", "time_limit")
+"""The endings of an episode that ran its course. Others: stopped, fault, reset and continued."""
+
+
+class About(NamedTuple):
+    """What both formats say of an episode, under these names. None is unknown."""
+
+    total_steps: int
+    rewards_sum: float
+    ending: str | None
+    env: str | None
+    seed: int | None
+    env_seed: int | None
+    env_episode: int | None
+    env_index: int | None
+    first_step: int | None
+    ended_at: float | None
+    run: str | None
+    attempt: int | None
+    process: int | None
+
+
+class Piece(NamedTuple):
+    """Consecutive rows of one episode."""
+
+    data: bytes  # records of `RowLayout.dtype`
+    objects: list[tuple[Any, ...]]  # for each row its texts, then its info as JSON; or empty
+
+
+class Episode(NamedTuple):
+    about: About
+    pieces: Iterable[Piece]  # a long episode's are loaded one at a time
+
+
+class RowLayout:
+    def __init__(self, observations: Tree, actions: Tree, infos: bool) -> None:
+        self.observations, self.actions, self.infos = observations, actions, infos
+        self.has_objects = infos or bool(observations.opaque)
+        self.observed = {f"o{k}": x for k, x in enumerate(observations.leaves) if not x.opaque}
+        self.acted = {f"a{k}": leaf for k, leaf in enumerate(actions.leaves)}
+        fields: list[Any] = [(k, x.dtype, x.shape) for k, x in (self.observed | self.acted).items()]
+        fields += [("reward", "f8"), ("terminated", "?"), ("truncated", "?")]
+        self.dtype: Any = np.dtype(fields, align=True)
+
+    def columns(self, rows: np.ndarray, objects: list[Any]) -> tuple[list[Any], list[Any]]:
+        """The values of each observation leaf, and of each action leaf."""
+        texts = {k: [row[n] for row in objects] for n, k in enumerate(self.observations.opaque)}
+        count = len(self.observations.leaves)
+        observations = [texts[k] if k in texts else rows[f"o{k}"] for k in range(count)]
+        return observations, [rows[name] for name in self.acted]

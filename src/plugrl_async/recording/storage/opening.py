@@ -1,0 +1,45 @@
+"""`open_dataset`. Importing this also lets `minari.load_dataset` open the shards format."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from plugrl_async._base.loading import require
+from plugrl_async.errors import ConfigError
+from plugrl_async.recording.storage.folder import datasets_in, format_of, read_metadata
+
+
+def open_dataset(path: str | os.PathLike[str]) -> Any:
+    """The episodes that are saved in a dataset of either format, as a `minari.MinariDataset`."""
+    require("dataset", "minari", "pyarrow")
+    from minari import MinariDataset
+
+    from plugrl_async.recording.storage.minari_reader import MinariReader
+
+    folder = Path(path).expanduser().absolute()
+    try:
+        if folder.name == "data" and (folder / "metadata.json").exists():
+            folder = folder.parent
+        folders = datasets_in(folder)
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+    if not folders:
+        raise ConfigError(f"There is no dataset in {path}. Name the folder that --dataset named.")
+    kind = format_of(read_metadata(folders[0]))
+    if kind == "minari":
+        return MinariDataset(MinariReader(folders))
+    data = folders[0] / "data"
+    return MinariDataset(data if kind is None else _shard_reader()(data))
+
+
+def _shard_reader() -> Any:
+    from plugrl_async.recording.storage.shard_reader import ShardReader
+
+    return ShardReader
+
+
+with suppress(ImportError):
+    from minari.dataset._storages import _registry
+
+    _registry["shards"] = _shard_reader

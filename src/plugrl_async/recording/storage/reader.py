@@ -1,0 +1,61 @@
+"""What the readers of both formats do alike: be a `MinariStorage` that is never written to."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pyarrow as pa
+from minari.dataset.minari_storage import MinariStorage
+from minari.serialization import deserialize_space
+
+from plugrl_async._base.spaces import Tree
+from plugrl_async.errors import StorageError
+
+_DAMAGE = (OSError, ValueError, KeyError, IndexError, pa.ArrowException)
+
+
+class Reader(MinariStorage):
+    """It shows the episodes that were saved when it was opened."""
+
+    def __init__(self, data: Path, metadata: dict[str, Any]) -> None:
+        spaces = {k: deserialize_space(metadata[k]) for k in ("observation_space", "action_space")}
+        super().__init__(data, *spaces.values(), jpeg_encoding=False)
+        self.FORMAT = "arrow"  # in which Minari writes what it makes from this one
+        self._observations, self._actions = map(Tree, spaces.values())
+        people = {key: set(metadata[key]) for key in ("author", "author_email") if key in metadata}
+        self._metadata: dict[str, Any] = metadata | spaces | people
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return dict(self._metadata)
+
+    def get_episodes(self, episode_indices: Iterable[int]) -> Iterator[dict[str, Any]]:
+        return self._each(self._episode, episode_indices)
+
+    def get_episode_metadata(self, episode_indices: Iterable[int]) -> Iterator[dict[str, Any]]:
+        return self._each(self._about, episode_indices)
+
+    def _each(self, read: Any, numbers: Iterable[int]) -> Iterator[dict[str, Any]]:
+        for number in map(int, numbers):
+            if not 0 <= number < self._metadata["total_episodes"]:
+                raise IndexError(f"There is no episode {number}.")
+            try:
+                found = read(number)
+            except _DAMAGE as error:
+                raise StorageError(
+                    f"Episode {number} of {self.data_path} cannot be read: {error}"
+                ) from error
+            yield found | {"id": number}
+
+    @abstractmethod
+    def _episode(self, number: int) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _about(self, number: int) -> dict[str, Any]: ...
+
+    @classmethod
+    def _create(cls, *_: Any, **__: Any) -> NoReturn:
+        raise StorageError("open_dataset only reads. To add episodes, collect with --dataset.")
+
+    update_episodes = update_episode_metadata = update_metadata = _create

@@ -1,0 +1,84 @@
+"""Open a collector's dataset, and say in it where its episodes come from."""
+
+import platform
+import re
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from importlib import metadata
+
+from gymnasium.envs.registration import EnvSpec
+
+from plugrl_async import __version__
+from plugrl_async.envs.gym import Classic
+from plugrl_async.errors import ConfigError
+from plugrl_async.recording.dataset import DatasetTap
+from plugrl_async.recording.files import as_text, plain
+from plugrl_async.recording.stats import Stats
+from plugrl_async.recording.storage.episodes import RowLayout
+from plugrl_async.recording.storage.folder import Origin, process_folder
+from plugrl_async.recording.storage.formats import open_writer
+from plugrl_async.recording.storage.writer import Writer
+from plugrl_async.runner import factories
+from plugrl_async.runner.base import Runner
+from plugrl_async.runner.messages import Place, env_options, share_of
+from plugrl_async.vector.parent.pool import Pool
+
+_PACKAGES = ("gymnasium", "numpy", "ale-py", "mujoco", "gymnasium-robotics", "robosuite")
+
+
+def start_dataset(
+    runner: Runner, place: Place, pool: Pool, stats: Stats, evaluating: bool
+) -> tuple[DatasetTap, Writer]:
+    if pool.actions.opaque:
+        raise ConfigError("A dataset needs an action space made of arrays.")
+    folder, attempt, name = runner.dataset, runner._attempt, as_text(place.folder.name)
+    assert folder is not None
+    divided = place.world > 1 or process_folder(folder, 0).exists()
+    if runner.dataset_format == "minari" and divided:
+        folder = process_folder(folder, place.rank)
+    setup = {"run": name, "family": attempt.family, "env": env_options(runner)}
+    policy = runner._policy()
+    setup |= {"policy": policy, "versions": _versions()}
+    about = {"env_spec": _env_spec(runner), "algorithm_name": as_text(policy["name"])}
+    layout = RowLayout(pool.table.tree, pool.actions, runner.dataset_infos)
+    origin = Origin(attempt.run_id, plain(setup), about)
+    writer = open_writer(runner.dataset_format, folder, layout, origin)
+    spots, size = factories.spots(runner, place.rank, place.world), pool.table.size
+    tasks = [as_text(str(runner.env.task(spot))) or attempt.family for spot in spots]
+    exactly = None
+    if runner.exact_episodes and runner.num_episodes is not None:
+        exactly = share_of(runner.num_episodes, place.rank, place.world)
+    return DatasetTap(
+        writer,
+        pool,
+        stats,
+        [tasks[i * len(tasks) // max(size, len(tasks))] for i in range(size)],  # also for blocks
+        (name, attempt.number, place.rank),
+        exactly,
+        (lambda info: info.get("evaluated", {}).get("seed")) if evaluating else None,
+    ), writer
+
+
+def _versions() -> dict[str, str]:
+    versions = {"plugrl-async": __version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions | {"platform": sys.platform}
+
+
+def _env_spec(runner: Runner) -> str:
+    """Gymnasium's own where it makes the same env, so that a reader need not have this package."""
+    options, family = env_options(runner), runner.env
+    if isinstance(family, Classic) and (spec := family.plain_spec()):
+        limits = [n for n in (spec.max_episode_steps, options["max_episode_steps"]) if n]
+        with suppress(TypeError, ValueError):  # it holds a function
+            return replace(spec, max_episode_steps=min(limits, default=None)).to_json()
+    name = re.sub(r"[^\w.-]", "_", family.wire_text().rpartition("/")[2], flags=re.ASCII)
+    return EnvSpec(
+        name or runner._attempt.family,
+        "plugrl_async.envs.recovering:make",
+        disable_env_checker=True,
+        kwargs={"family": runner._attempt.family, "options": options},
+    ).to_json()

@@ -1,0 +1,43 @@
+"""How the launcher answers signals."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from plugrl_async._base.processes import STOP_SIGNALS
+
+_ECHO = 0.05  # seconds in which `timeout` sends the same signal to the process and to its group
+
+
+@contextmanager
+def handling(numbers: Any, handler: Callable[[int, Any], None]) -> Iterator[None]:
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
+def stopping_on_signals(say: Callable[[str], None], *events: threading.Event) -> Any:
+    """The first signal sets the events. Then a Ctrl-C exits at once."""
+    told = False
+
+    def handle(number: int, _: Any) -> None:
+        nonlocal told
+        if told and number == signal.SIGINT:
+            os._exit(130)  # every helper ends when its lifeline closes
+        if not events[-1].is_set():
+            for event in events:
+                event.set()
+            time.sleep(_ECHO)
+            told = True
+            say("\nStopping. Ctrl-C again exits at once.\n")
+
+    hang_up = getattr(signal, "SIGHUP", None)
+    under_nohup = hang_up is not None and signal.getsignal(hang_up) is signal.SIG_IGN
+    return handling([n for n in STOP_SIGNALS if not (n == hang_up and under_nohup)], handle)
