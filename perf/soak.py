@@ -1,6 +1,6 @@
 """Collect under a hail of faults, then audit: `python -m perf.soak`.
 
-The collector and the server are the real commands. A relay between them drops connections.
+The job and the server are the real commands. A relay between them drops connections.
 """
 
 import json
@@ -13,24 +13,28 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
-import minari
 import psutil
 import tyro
 
 from perf import ledger
 from perf.harness import ROOT, save
+from plugrl_async import open_dataset
 from plugrl_async._base.system import tree_memory
 from tests.relay import Relay, free_port
 
 FAULTS = ("exception", "segfault", "hang", "worker kill", "server kill", "dropped connection")
-NUM_ENVS = 16
+NUM_ENVS, NUM_PROCS = 32, 2
 
 
-def soak(folder, faults, gap, seed):
-    """Each fault comes at least `gap` seconds after the last, once steps flow again."""
-    rng, port, injected, samples = random.Random(seed), free_port(), Counter(), []
+def soak(folder, faults, gap, seed, kill_every=67):
+    """Each fault comes at least `gap` seconds after the last, once steps flow again.
+
+    The whole job is killed rarely enough that most episodes are too old to be lost by it.
+    """
+    rng, port, injected, samples, kills = random.Random(seed), free_port(), Counter(), [], []
     environment = {**os.environ, "PYTHONPATH": str(ROOT), ledger.FOLDER_VARIABLE: str(folder)}
 
     def start(arguments, **options):
@@ -40,35 +44,45 @@ def soak(folder, faults, gap, seed):
     def start_server():
         return start(f"serve-policy --port {port} --action-horizon 3 --hook perf.ledger:hook")
 
+    def start_job():
+        return start(
+            f"gym-v1 --env.factory perf.ledger:StampedEnv --num-envs {NUM_ENVS} --skip 0.25 --json "
+            f"--server-port {relay.port} --dataset data --dataset-format shards --exp-name soak "
+            f"--resume --step-timeout 1 --runner.seed {seed} --num-procs {NUM_PROCS}",
+            stdout=subprocess.PIPE,
+        )
+
     def await_flow():
-        path, deadline = folder / f"server-{server.pid}.txt", time.monotonic() + 90
+        """Until the server has had steps from every process, and no fault is waiting."""
+        path, deadline = folder / f"server-{server.pid}.bin", time.monotonic() + 90
         size = path.stat().st_size if path.exists() else 0
-        while not path.exists() or path.stat().st_size < size + 2000 or any(folder.glob("fault-*")):
-            assert collector.poll() is None and time.monotonic() < deadline, (
-                folder / "log"
-            ).read_text()[-3000:]
-            time.sleep(0.05)
+        while ledger.connections_after(path, size) < NUM_PROCS or any(folder.glob("fault-*")):
+            log_end = (folder / "log").read_text()[-3000:] if job.poll() is not None else ""
+            assert job.poll() is None and time.monotonic() < deadline, log_end
+            time.sleep(0.03)
 
     log, relay = (folder / "log").open("w"), Relay(port)
-    server = start_server()
-    collector = start(
-        f"gym-v1 --env.factory perf.ledger:StampedEnv --num-envs {NUM_ENVS} --skip 0.25 --json "
-        f"--server-port {relay.port} --dataset data --exp-name soak --step-timeout 2 "
-        f"--runner.seed {seed} --num-workers 2",
-        stdout=subprocess.PIPE,
-    )
-    top = psutil.Process(collector.pid)
+    server, job = start_server(), start_job()
     try:
         await_flow()
         began = time.monotonic()
-        rounds = (rng.sample(FAULTS, len(FAULTS)) for _ in range(faults))
-        for fault in [fault for order in rounds for fault in order][:faults]:
+        orders = [fault for _ in range(faults) for fault in rng.sample(FAULTS, len(FAULTS))]
+        for number in range(1, faults + 1):
+            fault = orders.pop() if number % kill_every else "job kill"
             time.sleep(gap * rng.uniform(0.8, 1.2))
             await_flow()
-            samples.append((tree_memory(top.pid) / 1e6, top.memory_info().rss / 1e6, top.num_fds()))
+            top = psutil.Process(job.pid)
+            with suppress(psutil.Error):  # a worker may be on its way out
+                writer = top.children()[0]
+                samples.append((tree_memory(top.pid) / 1e6, writer.num_fds()))
             injected[fault] += 1
-            if fault == "worker kill":
-                rng.choice(top.children()).kill()
+            if fault == "job kill":
+                job.kill()
+                kills.append(time.time())
+                job.communicate()
+                job = start_job()
+            elif fault == "worker kill":
+                rng.choice([w for process in top.children() for w in process.children()]).kill()
             elif fault == "server kill":
                 server.kill()
                 server.wait()
@@ -77,40 +91,39 @@ def soak(folder, faults, gap, seed):
                 relay.cut()
             else:
                 (folder / "order").write_text(fault)
-                (folder / "order").rename(folder / f"fault-{rng.randrange(NUM_ENVS)}")
-            time.sleep(2.5 * (fault == "hang"))
+                (folder / "order").rename(folder / f"fault-{rng.randrange(NUM_ENVS * NUM_PROCS)}")
+            time.sleep(1.5 * (fault == "hang"))
         await_flow()
-        collector.send_signal(signal.SIGTERM)
-        summary = json.loads(collector.communicate(timeout=60)[0])
-        minutes = (time.monotonic() - began) / 60
+        job.send_signal(signal.SIGTERM)
+        summary = json.loads(job.communicate(timeout=60)[0])
+        seconds = time.monotonic() - began
         server.terminate()
         server.wait(30)
     finally:
-        for process in (collector, server):
+        for process in (job, server):
             process.kill()
             process.wait()
         relay.close()
         log.close()
-    events = map(json.loads, (folder / "runs/soak/events.jsonl").read_text().splitlines())
-    spans = [span for event in events for span in event.get("spans", ())]
+    files = sorted(folder.glob("runs/soak/events*.jsonl"))
+    events = [json.loads(line) for path in files for line in path.read_text().splitlines()]
     quarters = [samples[k * len(samples) // 4 : (k + 1) * len(samples) // 4] for k in range(4)]
+    audit = ledger.audit(folder, open_dataset(folder / "data"), events, kills)
     return {
-        "minutes": minutes,
+        "minutes": seconds / 60,
+        "stored_steps_per_second": audit["stored"] / seconds,
         "injected": injected,
-        "exit_code": collector.returncode,
-        **ledger.audit(folder, minari.MinariDataset(folder / "data" / "data"), spans),
-        **{
-            key: summary[key]
-            for key in ("env_steps", "possibly_lost_steps", "faults", "reconnects")
-        },
+        "exit_code": job.returncode,
+        **audit,
+        **{k: summary[k] for k in ("env_steps", "possibly_lost_steps", "faults", "reconnects")},
         **{
             f"{name}_by_quarter": [statistics.median(s[k] for s in quarter) for quarter in quarters]
-            for k, name in enumerate(("pss_mb", "parent_rss_mb", "descriptors"))
+            for k, name in enumerate(("pss_mb", "descriptors"))
         },
     }
 
 
-def main(faults: int = 210, gap: float = 5.4, seed: int = 0, keep: Path | None = None):
+def main(faults: int = 1000, gap: float = 0.2, seed: int = 0, keep: Path | None = None):
     """`keep` names a new folder in which to leave the run and its dataset."""
     with tempfile.TemporaryDirectory() as scratch:
         (folder := keep or Path(scratch)).mkdir(exist_ok=True)

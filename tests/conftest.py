@@ -94,6 +94,8 @@ def in_thread(serve, stop, port=0):
 @pytest.fixture
 def policy_server(stack):
     def start(policy=None, hook=None, **options):
+        if isinstance(policy, str):  # as on the command line
+            options["policy"], policy = policy, None
         server = PolicyServer(ServerOptions(**options), policy, hook)
         return stack.enter_context(in_thread(server.serve, server.stop))
 

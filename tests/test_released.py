@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv
 
+from plugrl_async import open_dataset
 from tests.conftest import ROOT, logged
 from tests.skips import NO_HISTORY
 from tests.test_contract import assert_same
-from tests.test_dataset import UNEVEN, assert_whole, load  # noqa: F401
+from tests.test_dataset import UNEVEN, assert_no_repeats, assert_whole, load  # noqa: F401
 from tests.toys import Changeable, Film
 
 RELEASED = "3345082"
@@ -70,3 +71,19 @@ def test_a_released_dataset_takes_more_and_its_run_folder_opens(released, run, s
     assert load().total_steps == old["env_steps"] + new["env_steps"]
     assert_whole(load())
     assert spawn("report", "runs/old").wait(60) == 0 and os.path.getsize("runs/old/report.html")
+    again = run(*UNEVEN, "--num-steps", 20, env=released)
+    assert open_dataset("set-v0").total_steps == sum(x["env_steps"] for x in (old, new, again))
+    assert_whole(open_dataset("set-v0"))
+
+
+def test_a_released_run_is_resumed_and_its_datasets_become_shards(released, run, spawn):
+    job = *UNEVEN, "--num-procs", 2, "--runner.seed", 0, "--exp-name", "old"
+    old = run(*job, "--num-steps", 100, env=released)
+    assert open_dataset("set-v0").total_steps == old["env_steps"]
+    whole = run(*job, "--num-steps", 300, "--resume")
+    assert 600 <= whole["env_steps"] == open_dataset("set-v0").total_steps < 600 + old["env_steps"]
+    assert spawn("convert", "set-v0", "shards-v0").wait(60) == 0
+    assert_whole(open_dataset("shards-v0"))
+    assert_no_repeats(open_dataset("shards-v0"))
+    refused = spawn(*UNEVEN, "--dataset", "shards-v0", env=released)
+    assert refused.wait(60) == 1 and "needs a newer plugrl-async" in refused.log.read_text()

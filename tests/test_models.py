@@ -1,0 +1,216 @@
+"""Saved models as policies."""
+
+import shutil
+import warnings
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from sb3_contrib import MaskablePPO, RecurrentPPO
+from stable_baselines3 import DQN, PPO, SAC
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+from plugrl_async import collect
+from plugrl_async._base.spaces import Tree
+from plugrl_async.errors import ConfigError, ServerError
+from plugrl_async.protocol.observation import WireFormat
+from plugrl_async.server.models.loading import load_model
+from plugrl_async.server.models.model import Mismatch
+from plugrl_async.server.options import PolicyOptions, ServerOptions
+from plugrl_async.server.policy import PolicyRequest, RandomPolicy, load_code
+from plugrl_async.server.server import PolicyServer
+from tests.toys import Counter, Sampled
+
+torch.set_num_threads(1)
+BOX = spaces.Box(-1, 1, (2,), np.float32)
+SEEN = spaces.Dict(
+    camera=spaces.Box(0, 255, (36, 36, 3), np.uint8),
+    stack=spaces.Box(0, 255, (4, 36, 36), np.uint8),
+    grid=spaces.Box(-1, 1, (2, 3)),
+    gear=spaces.Discrete(3),
+)
+
+
+def env_of(observation_space, action_space):
+    env = Sampled(observation_space)
+    env.action_space = action_space
+    return env
+
+
+def ask(path, observation_space, action_space, rows=5, **options):
+    """A batch of observations, and the actions that a server's model gives them on the wire."""
+    model = load_model(Path(path), PolicyOptions(**options), np.random.default_rng(0))
+    policy = model.policy_for(observation_space, action_space)
+    batch = gym.vector.utils.batch_space(observation_space, rows)
+    batch.seed(0)
+    tree, ids = Tree(observation_space), np.arange(rows)
+    columns = tree.columns(observations := batch.sample(), "", (rows,))
+    obs = WireFormat(tree).observe(columns, ids, ids)
+    obs["images"] = {key: image.array() for key, image in obs["images"].items()}
+    return observations, policy(PolicyRequest(obs, np.ones(rows, bool), ids, 0, 1, action_space))
+
+
+def test_eval_gives_the_scores_of_sb3_itself_with_the_statistics_beside_the_model(run):
+    envs = VecNormalize(DummyVecEnv([lambda: gym.make("CartPole-v1")] * 4))
+    model = PPO("MlpPolicy", envs, n_steps=128, n_epochs=4, seed=0, device="cpu").learn(1024)
+    model.save("ppo")
+    envs.save("vecnormalize.pkl")
+
+    def score(seed, see):
+        env, total = gym.make("CartPole-v1"), 0
+        result = [env.reset(seed=seed)[0], 0, False, False]
+        while not any(result[2:4]):
+            result = env.step(model.predict(see(result[0]), deterministic=True)[0])
+            total += result[1]
+        return total
+
+    found = run("eval", "classic-v1", "--policy", "ppo.zip", "--num-episodes", 6, "--num-envs", 3)
+    returns = [episode["return"] for episode in found["evaluation"]["episodes"]]
+    assert returns == [score(seed, envs.normalize_obs) for seed in range(6)]
+    assert returns != [score(seed, np.asarray) for seed in range(6)]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "actions", "options"),
+    [
+        (PPO, BOX, {"use_sde": True}),
+        (SAC, BOX, {"buffer_size": 9}),
+        (DQN, spaces.Discrete(9), {"buffer_size": 9}),
+    ],
+)
+def test_a_model_gets_the_envs_own_structure_and_may_sample(algorithm, actions, options):
+    # SB3 takes pictures with their channels first, or last, but not both.
+    seen = spaces.Dict(
+        {k: x for k, x in SEEN.items() if k != ("camera", "stack")[algorithm is PPO]}
+    )
+    model = algorithm("MultiInputPolicy", env_of(seen, actions), device="cpu", **options)
+    model.exploration_rate = 0.9
+    model.save("model")
+    observations, chosen = ask("model.zip", seen, actions, policy_mode="deterministic")
+    np.testing.assert_array_equal(chosen, model.predict(observations, deterministic=True)[0])
+    assert (ask("model.zip", seen, actions)[1] != chosen).any()
+
+
+def test_statistics_that_are_not_clearly_the_models_own_are_warned_of(logs):
+    envs = VecNormalize(DummyVecEnv([lambda: env_of(BOX, BOX)]))
+    PPO("MlpPolicy", envs, device="cpu").save("a_10_steps")
+    shutil.copy("a_10_steps.zip", "a_20_steps.zip")
+    envs.save("a_vecnormalize_10_steps.pkl")
+
+    def used(name, **options):
+        logs.clear()
+        model = load_model(Path(name), PolicyOptions(**options), np.random.default_rng())
+        return model.normalizer is not None, any("NOT used" in line for line in logs)
+
+    assert used("a_10_steps.zip") == (True, False) and used("a_20_steps.zip") == (False, True)
+    assert used("a_20_steps.zip", policy_stats="a_vecnormalize_10_steps.pkl") == (True, False)
+    assert used("a_10_steps.zip", policy_stats="none") == (False, False)
+
+
+def test_a_mismatch_ends_that_client_before_any_step(policy_server, engine):
+    PPO("MlpPolicy", "CartPole-v1", device="cpu").save("pole")
+    url = policy_server("pole.zip")
+    envs = engine([Counter], autoreset_mode="SameStep", backend="thread")
+    with pytest.raises(ServerError, match=r"pole.zip does not suit.*actions Discrete\(2\)"):
+        collect(envs, url)
+    assert envs.get_attr("t") == (0,)
+    with pytest.raises(ServerError, match=r"takes observation of shape \(4,\)"):
+        collect([lambda: gym.make("Acrobot-v1")], url, backend="thread")
+    assert collect([lambda: gym.make("CartPole-v1")], url, num_steps=9, backend="thread")[
+        "env_steps"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "policy", "says"),
+    [(RecurrentPPO, "MlpLstmPolicy", "a state for each env"), (MaskablePPO, "MlpPolicy", "masks")],
+)
+def test_a_model_that_needs_more_than_observations_is_refused(algorithm, policy, says):
+    algorithm(policy, "CartPole-v1", device="cpu").save("model")
+    with pytest.raises(ConfigError, match=says):
+        PolicyServer(ServerOptions(policy="model"))
+
+
+class Net(torch.nn.Module):
+    def forward(self, obs):
+        return 3 * obs["grid"][:, :, 0] + obs["gear"][:, None], obs["grid"].sum()
+
+
+@pytest.mark.keeps_descriptors
+@pytest.mark.parametrize("name", ["net.pt2", "net.onnx"])
+@pytest.mark.parametrize("any_batch", [True, False])
+def test_exported_networks(name, any_batch):
+    example = {"grid": torch.zeros(2, 2, 3), "gear": torch.zeros(2, dtype=torch.int64)}
+    if name == "net.pt2":
+        sizes = ({key: {0: torch.export.Dim.DYNAMIC} for key in example},) if any_batch else None
+        torch.export.save(torch.export.export(Net(), (example,), dynamic_shapes=sizes), name)
+    else:
+        axes = {key: {0: "batch"} for key in example} if any_batch else None
+        with warnings.catch_warnings(action="ignore"):
+            names = {"input_names": [*example], "dynamic_axes": axes}
+            torch.onnx.export(Net(), (example, {}), name, dynamo=False, **names)
+    obs, actions = ask(name, SEEN, BOX)
+    scores = 3 * obs["grid"][:, :, 0] + obs["gear"][:, None]
+    np.testing.assert_allclose(actions, scores.clip(-1, 1), 1e-5)
+    two = spaces.Discrete(2, start=5)
+    assert (ask(name, SEEN, two, policy_mode="deterministic")[1] == 5 + scores.argmax(1)).all()
+    obs, sampled = ask(name, SEEN, two, 200)
+    assert 0.6 < (sampled == 5 + obs["grid"][:, :, 0].argmax(1)).mean() < 0.95
+    with pytest.raises(Mismatch, match="gives float32 of shape"):
+        ask(name, SEEN, spaces.Discrete(3))
+    with pytest.raises(Mismatch, match="its inputs are"):
+        ask(name, BOX, BOX)
+
+
+def test_noise():
+    still = np.zeros((1, 4000, 2), np.float32)
+    random = RandomPolicy(BOX, np.random.default_rng(0))
+    assert random.add_noise(still, 0, 0.1).std() == pytest.approx(0.1, 0.05)
+    assert random.add_noise(still, 0, 9).max() == 1
+    assert random.add_noise(still, 0.25, 0).any(2).mean() == pytest.approx(0.25, 0.1)
+
+
+def constant(request, action):
+    return np.full(len(request.mask), action)
+
+
+class Constant:
+    def __init__(self, action):
+        self.action = action
+
+    def __call__(self, request):
+        return constant(request, self.action)
+
+
+def test_code_takes_arguments_and_gets_noise(policy_server, engine):
+    request = PolicyRequest({}, np.ones(2, bool), np.arange(2), 0, 1, None)
+    assert load_code(f"{__name__}:Constant", {"action": 7})(request).tolist() == [7, 7]
+    with pytest.raises(ConfigError, match="cannot take"):
+        load_code(f"{__name__}:constant", {"gain": 1})
+    seen = []
+    options = {"policy_kwargs": ("action=7",), "epsilon": 0.5, "seed": 0}
+    url = policy_server(f"{__name__}:constant", lambda x: seen.extend(x.actions.flat), **options)
+    collect([Counter] * 2, url, num_steps=300, backend="thread")
+    assert 0.35 < np.mean(np.array(seen) == 7) < 0.65
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ({"policy": "absent.zip"}, "no file absent.zip"),
+        ({"policy": "junk.zip"}, "cannot be loaded"),
+        ({"policy": "junk.onnx"}, "cannot be loaded"),
+        ({"policy": "junk.pt2"}, "torch.export.save"),
+        ({"policy": "junk.onnx", "policy_device": "cuda"}, "onnxruntime-gpu"),
+        ({"policy_mode": "sample"}, "is for a --policy that is a saved model"),
+        ({"epsilon": 2}, "from 0 to 1"),
+    ],
+)
+def test_what_cannot_work(options, says):
+    for suffix in ("zip", "onnx", "pt2"):
+        Path(f"junk.{suffix}").write_text("not a model")
+    with pytest.raises(ConfigError, match=says):
+        PolicyServer(ServerOptions(**options))

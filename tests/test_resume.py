@@ -1,0 +1,108 @@
+"""`--resume`, and the limits that end a run."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from plugrl_async import open_dataset
+from plugrl_async.cli.main import main
+from plugrl_async.runner.base import Runner
+from plugrl_async.runner.launcher.disk import DiskWatch
+from tests.conftest import logged, summary_of
+from tests.test_dataset import UNEVEN, about, assert_no_repeats, assert_whole
+from tests.toys import Counter, Gate, until
+
+RESUMED = "--exp-name", "week", "--resume", "--runner.seed", 0
+
+
+class Halting(Counter):
+    """In its twentieth episode it waits, until the file `go` is there."""
+
+    def step(self, action):
+        if self.episode == 20:
+            Gate("go").wait()
+        return super().step(action)
+
+
+@pytest.mark.parametrize("kind", ["minari", "shards"])
+def test_a_killed_run_goes_on_to_exactly_its_total(spawn, run, kind):
+    job = "--env.factory", "tests.test_resume:Halting", "--num-envs", 2, "--num-procs", 2, *RESUMED
+    job += "--dataset", "set", "--dataset-format", kind, "--num-episodes", 101, "--exact-episodes"
+    process = spawn(*job)
+    until(lambda: any(Path("set").glob("**/data/metadata.json")) and len(open_dataset("set")))
+    rival = spawn(*job)
+    assert rival.wait(60) == 1 and "still going" in rival.log.read_text()
+    process.kill()
+    process.wait()
+    Path("go").touch()
+    process = spawn(*job, "--num-envs", 3, "--json")
+    summary, data = summary_of(process), open_dataset("set")
+    assert "--num-envs was 2 and is 3" in process.log.read_text()
+    assert len(data) == summary["saved_episodes"] == 101 and {*about(data, "attempt")} == {0, 1}
+    assert {*about(data, "ending")} == {"terminated"} and summary["episodes"] >= 101
+    assert_whole(data)
+    assert_no_repeats(data)
+    assert json.loads(Path("runs/week/events.jsonl").read_text())["after_kill"]
+    again = spawn(*job, "--json")
+    assert summary_of(again)["env_steps"] == summary["env_steps"]
+    assert "Connected" not in again.log.read_text() and len(open_dataset("set")) == 101
+
+
+def test_without_a_dataset_the_summary_covers_every_attempt(run):
+    first = run(*UNEVEN[:4], *RESUMED, "--num-steps", 100)
+    whole = run(*UNEVEN[:4], *RESUMED, "--num-steps", 400)
+    last = json.loads(Path("runs/week/rollout/proc_000/summary.json").read_text())
+    assert 400 <= whole["env_steps"] == first["env_steps"] + last["timing"]["env_steps"] < 420
+    assert (
+        whole["episodes"]
+        == whole["scored_episodes"]
+        == first["episodes"] + last["completed_episodes"]
+    )
+    assert sum(whole["steps_by_env"]) == whole["env_steps"] and whole["seconds"] > first["seconds"]
+    assert whole["success_rate"] is None and main(["report", "runs/week"]) == 0
+    assert json.loads(Path("runs/week/rollout/proc_000/manifest.json").read_text())["seed"] == 4
+    assert run(*UNEVEN[:4], *RESUMED[:2], "--num-steps", 10)["env_steps"] < 100  # a new run
+
+
+def test_a_size_cap_and_a_floor_end_the_run_cleanly(run):
+    capped = *UNEVEN, "--dataset-format", "shards", "--dataset-max-gb", 1e-5
+    summary = run(*capped)
+    assert summary["reason"] == "size cap" and summary["saved_steps"] == summary["env_steps"] > 0
+    assert run(*capped)["env_steps"] == 0
+    assert run(*capped[:-2], "--dataset-min-free-gb", 1e9)["reason"] == "disk low"
+
+
+def test_the_warning_of_inodes_and_the_floor_during_a_run(logs):
+    watch = DiskWatch(Runner(env=None, dataset_min_free_gb=1), 0)
+    disk = {"written_bytes": 1000, "written_files": 30, "free_bytes": 2e9, "free_inodes": 10**6}
+    assert watch.look([disk], 10) is None and not logs
+    assert watch.look([disk | {"free_bytes": 1e8}] * 4, 10) == "disk low"
+    assert "12 inodes a second" in logs[0] and watch.figures["disk_full_seconds"] == 10**7 / 120
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ("--resume", "needs --exp-name"),
+        ("--dataset-format shards", "needs --dataset DIR"),
+        ("--dataset d --exact-episodes", "needs --num-episodes"),
+        ("--dataset d --dataset-max-gb 0", "above 0"),
+        ("--num-envs 1000000000", "GB of memory"),
+        ("--env.kwargs 3", "words such as g=9.8"),
+        ("--env.wrappers gymnasium.wrappers:TimeLimit(open())", "plain values"),
+    ],
+)
+def test_options_that_cannot_work(capsys, options, says):
+    assert main(["classic-v1", *options.split()]) == 2 and says in capsys.readouterr().err
+    assert os.listdir() == []
+
+
+def test_names_that_are_not_utf8(spawn):
+    name = os.fsdecode(b"caf\xe9 {x}")
+    options = "--exp-name", name, "--dataset", name, "--dataset-format", "shards", "--resume"
+    process = spawn(*UNEVEN[:4], *options, "--metrics-port", 0, "--num-steps", 50, "--json")
+    assert summary_of(process)["saved_steps"] == open_dataset(name).total_steps >= 50
+    assert logged(process, "Run folder") and "Traceback" not in process.log.read_text()
+    assert main(["report", f"runs/{name}"]) == 0

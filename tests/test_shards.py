@@ -1,0 +1,210 @@
+"""The shards format from outside, its commits, and the commands for datasets."""
+
+import json
+import os
+import pickle
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import duckdb
+import minari
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from gymnasium import spaces
+
+from plugrl_async import open_dataset
+from plugrl_async._base.spaces import Tree
+from plugrl_async.cli.main import main
+from plugrl_async.errors import ConfigError
+from plugrl_async.recording import files
+from plugrl_async.recording.storage import shard_writer
+from plugrl_async.recording.storage.episodes import About, Episode, Piece, RowLayout
+from plugrl_async.recording.storage.folder import Origin, dataset_id
+from plugrl_async.recording.storage.formats import open_writer
+from plugrl_async.recording.storage.seeds import claim_seeds
+from tests.test_dataset import (  # noqa: F401
+    LAYOUT,
+    UNEVEN,
+    about,
+    assert_no_repeats,
+    assert_whole,
+    counted,
+    load,
+)
+
+SHARDS = (*UNEVEN, "--dataset-format", "shards")
+
+
+def writer_of(folder="set-v0", layout=LAYOUT):
+    return closing(open_writer("shards", Path(folder), layout, Origin()))
+
+
+@pytest.mark.keeps_descriptors
+def test_runs_of_any_number_of_processes_write_one_dataset_that_other_tools_read(run):
+    job = *SHARDS, "--runner.seed", 0, "--num-steps", 200
+    steps = sum(run(*job, "--num-procs", count)["env_steps"] for count in (2, 1))
+    data = open_dataset("set-v0")
+    assert data.total_steps == steps and {*about(data, "process")} == {0, 1}
+    assert_whole(data)
+    assert_no_repeats(data)
+    assert len(pq.read_table("set-v0/data/steps")) == steps + len(data)
+    with duckdb.connect() as database:
+        rows = database.sql(
+            "SELECT id, sum(reward), max(observation[2]) FROM 'set-v0/data/steps/*.parquet' "
+            "JOIN 'set-v0/data/episodes/*.parquet' USING (episode) GROUP BY id ORDER BY id"
+        ).fetchall()
+    assert rows == [(e.id, e.rewards.sum(), len(e)) for e in data]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "axis"),
+    [
+        ((4, 32, 32), "u1", 0),
+        ((32, 32, 4), "u1", -1),
+        ((3, 20, 20), "f4", 0),
+        ((40, 40), "u1", None),
+    ],
+)
+def test_a_stack_is_stored_once_and_comes_back_bit_for_bit(monkeypatch, shape, dtype, axis):
+    monkeypatch.setattr(shard_writer, "GROUP_ROWS", 20)
+    layout = RowLayout(Tree(spaces.Box(0, 255, shape, dtype)), LAYOUT.actions, False)
+    rng, rows = np.random.default_rng(0), np.zeros(41, layout.dtype)
+    rows["o0"] = np.frombuffer(rng.bytes(rows["o0"].nbytes), dtype).reshape(-1, *shape)  # with NaNs
+    frames = np.moveaxis(rows["o0"], axis % 4 or 1, 1) if axis is not None else []
+    for t in [t for t in range(1, len(frames)) if t != 7]:  # the env may break the pattern
+        frames[t, :-1] = frames[t - 1, 1:]
+    with writer_of(layout=layout) as writer:
+        for _ in range(2):
+            pieces = [Piece(rows[k : k + 11].tobytes(), []) for k in range(0, 41, 11)]
+            writer.add(Episode(About(40, 0.0, *[None] * 11), pieces))
+        writer.commit()
+    assert [e.observations.tobytes() for e in open_dataset("set-v0")] == [rows["o0"].tobytes()] * 2
+    cells = pq.read_table("set-v0/data/steps")["observation"].to_pylist()
+    whole = [k for k, cell in enumerate(cells) if len(cell) == rows["o0"][0].nbytes]
+    assert whole == ([*range(82)] if axis is None else [0, 7, 22, 41, 48, 52, 74])
+
+
+def test_the_index_has_few_files_and_old_readers_keep_their_view(monkeypatch):
+    monkeypatch.setattr(shard_writer, "INDEX_ROWS", 4)
+    with writer_of() as first, writer_of() as second:
+        for steps in range(1, 11):
+            writer = (first, second)[steps % 2]
+            writer.add(counted(LAYOUT, steps))
+            writer.commit()
+            if steps == 2:
+                early = open_dataset("set-v0")
+    data = pickle.loads(pickle.dumps(open_dataset("set-v0")))
+    assert [*map(len, data)] == [*range(1, 11)] and [*map(len, early)] == [1, 2]
+    assert len(os.listdir("set-v0/data/episodes")) == 3 and len({*about(data, "episode")}) == 10
+
+
+@pytest.mark.parametrize("index_rows", [1, 100])
+def test_a_power_cut_at_any_point_of_a_commit(monkeypatch, index_rows):
+    """The disk keeps a file's bytes once they are synced, and its name once its folder is."""
+    monkeypatch.setattr(shard_writer, "INDEX_ROWS", index_rows)
+    synced, names, disks, fsync = {}, {}, [], os.fsync
+
+    def sync(descriptor):
+        fsync(descriptor)
+        path = Path(os.readlink(f"/dev/fd/{descriptor}"))
+        if path.is_dir():
+            kept = [x for x in path.iterdir() if x.is_file() and not x.name.startswith(".")]
+            names.update({x: synced.get(x.stat().st_ino, b"") for x in kept})
+        else:
+            synced[path.stat().st_ino] = path.read_bytes()
+        everything = [x for x in Path("set-v0/data").absolute().rglob("[!.]*") if x.is_file()]
+        renamed = {x: synced.get(x.stat().st_ino, b"") for x in everything}
+        disks.extend([(saved, dict(names)), (saved, renamed)])
+
+    saved = 0
+    with writer_of() as writer, monkeypatch.context() as patched:
+        patched.setattr(files.os, "fsync", sync)
+        for steps in (3, 4, 5):
+            writer.add(counted(LAYOUT, steps))
+            writer.commit()
+            saved = writer.saved["episodes"]
+            disks.append((saved, dict(names)))
+    disks = [(saved, disk) for saved, disk in disks if saved]
+    for saved, disk in disks:
+        shutil.rmtree("set-v0")
+        for path, data in disk.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
+        kept = [*map(len, open_dataset("set-v0"))]
+        assert len(kept) >= saved and kept == [3, 4, 5][: len(kept)]
+        with writer_of() as writer:
+            writer.add(counted(LAYOUT, 9))
+            writer.commit()
+        assert pq.read_table("set-v0/data/episodes")["total_steps"].to_pylist() == [*kept, 9]
+        assert len(pq.read_table("set-v0/data/steps")) == sum(kept) + len(kept) + 10
+    assert len(disks) > 20
+
+
+def test_convert_there_and_back_and_inspect(run, load, capsys):  # noqa: F811
+    job = "--env.factory", "tests.toys:Film", "--num-envs", 2, "--runner.seed", 1, "--dataset-infos"
+    run(*job, "--dataset", "set-v0", "--num-steps", 50)
+    assert (
+        main(["convert", "set-v0", "shards-v0"]) == main(["convert", "shards-v0", "back-v0"]) == 0
+    )
+    assert main(["convert", "set-v0", "back-v0"]) == 2
+    first, last = load(), load("back-v0")
+    np.testing.assert_equal([*map(vars, last)], [*map(vars, first)])
+    assert all(about(first, key) == about(last, key) for key in About._fields)
+    assert last.env_spec == first.env_spec and len(minari.list_local_datasets()) == 3
+    assert claim_seeds(Path("back-v0"), 1, 2, 50) == 3
+    assert minari.combine_datasets([open_dataset("shards-v0")] * 2, "two-v0").total_steps >= 100
+    capsys.readouterr()
+    assert main(["inspect", "shards-v0", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["verified"] and (found["format"], found["steps"]) == ("shards", first.total_steps)
+    assert found["runs"][0]["setups"][0]["env"]["factory"] == "tests.toys:Film"
+    shard = Path("shards-v0/data/steps/0000000.parquet")
+    data, footer = bytearray(shard.read_bytes()), pq.read_metadata(shard).row_group(0).column(4)
+    data[footer.data_page_offset + footer.total_compressed_size - 5] ^= 1
+    shard.write_bytes(data)
+    Path("back-v0/data/1/part-0.arrow").unlink()
+    for damaged in ("shards-v0", "back-v0"):
+        assert main(["inspect", damaged]) == 1 and "cannot be read" in capsys.readouterr().out
+    with pytest.raises(ConfigError, match="no dataset in runs"):
+        open_dataset("runs")
+
+
+def test_each_episode_names_its_env_and_mixing_warns(spawn):
+    for game in ("Pong", "SpaceInvaders"):
+        name = "--env.name", f"{game}NoFrameskip-v4", "--env.frame-stack", 2
+        process = spawn("atari-v1", *name, *SHARDS[4:], "--num-steps", 3)
+        assert process.wait(100) == 0
+    assert "--env.name was PongNoFrameskip-v4 and is SpaceInv" in process.log.read_text()
+    data = open_dataset("set-v0")
+    assert about(data, "env") == ["PongNoFrameskip-v4", "SpaceInvadersNoFrameskip-v4"]
+    with data.recover_environment() as env:
+        assert env.spec.id == "PongNoFrameskip-v4" and env.reset()[0].shape == (2, 84, 84)
+
+
+def test_env_arguments_and_wrappers_are_recovered(run):
+    Path("job.yaml").write_text("env:\n  name: Pendulum-v1\n  kwargs: {g: 2.5}\n")
+    job = "classic-v1", "--config", "job.yaml", "--num-steps", 3, "--runner.seed", 0
+    run(*job, "--dataset", "plain-v0", "--env.max-episode-steps", 2)
+    env = open_dataset("plain-v0").recover_environment()
+    assert (env.unwrapped.g, env.spec.max_episode_steps) == (2.5, 2)
+    assert "plugrl" not in env.spec.entry_point
+    stack = "gymnasium.wrappers:FrameStackObservation(2, padding_type='zero')"
+    run(*job, "--dataset", "stacked-v0", "--env.wrappers", stack, "--env.kwargs", "g=1")
+    data = open_dataset("stacked-v0")
+    env = data.recover_environment()
+    assert (env.reset(seed=0)[0] == data[0].observations[0]).all()
+    assert (env.step(data[0].actions[0])[0] == data[0].observations[1]).all()
+
+
+def test_ids_follow_the_place_below_minaris_root(monkeypatch, tmp_path):
+    assert dataset_id(Path("data/walk-v2/proc_001-v0")) == "walk-v2/proc_001-v0"
+    assert dataset_id(Path("data/my walk")) == "my_walk-v0"
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    assert dataset_id(Path("robots/walk-v2")) == "robots/walk-v2"
+
+
+def test_claimed_seeds_never_overlap(tmp_path):
+    claims = [(0, 4), (100, 4), (0, 4), (2, 96), (50, 1)]
+    assert [claim_seeds(tmp_path, *claim, 0) for claim in claims] == [0, 100, 4, 104, 50]
