@@ -35,7 +35,7 @@ def shards():
                 name: partial(Command, folder / "a", *job),
                 f"{name}, shards": partial(Command, folder / "b", *stored),
             }
-            results |= compete(entries, 3.0, 11)
+            results |= compete(entries, 2.0, 25)
             size = sum(path.stat().st_size for path in (folder / "data").rglob("*"))
             per_step = size / open_dataset(folder / "data").total_steps
         results[f"{name}, shards"]["disk_bytes_per_step"] = per_step

@@ -62,6 +62,15 @@ def test_a_signal_to_every_process_after_the_reader_of_stderr_has_gone(spawn, nu
     assert_clean(process)
 
 
+def test_a_signal_to_processes_that_have_only_just_started(spawn):
+    process = spawn(*STORED, "--num-procs", 2)
+    top = psutil.Process(process.pid)
+    until(lambda: len(top.children()) == 3)
+    for each in (top, *top.children(recursive=True)):
+        each.terminate()
+    assert summary_of(process)["reason"] == "interrupted"
+
+
 def test_under_nohup_and_without_stderr_it_goes_on(spawn):
     process = spawn(*STORED, prefix=["sh", "-c", 'trap "" HUP; exec "$@" 2>&-', "sh"])
     steps = await_steps()

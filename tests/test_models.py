@@ -87,7 +87,7 @@ def test_a_model_gets_the_envs_own_structure_and_may_sample(algorithm, actions, 
         {k: x for k, x in SEEN.items() if k != ("camera", "stack")[algorithm is PPO]}
     )
     model = algorithm("MultiInputPolicy", env_of(seen, actions), device="cpu", **options)
-    model.exploration_rate = 0.9
+    model.exploration_rate = 0.9 * (algorithm is DQN)
     model.save("model")
     observations, chosen = ask("model.zip", seen, actions, policy_mode="deterministic")
     np.testing.assert_array_equal(chosen, model.predict(observations, deterministic=True)[0])

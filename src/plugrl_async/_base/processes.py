@@ -13,8 +13,8 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from importlib import import_module
 from typing import Any
 
@@ -82,15 +82,16 @@ class Helper:
         try:
             if context is None and os.name == "posix":
                 fds = [end.fileno() for end in ends]
-                self._popen = subprocess.Popen(
-                    [sys.executable, *interpreter_flags(), "-P", "-c", _BOOT],
-                    cwd=surroundings.existing_folder(),
-                    env=surroundings.variables,
-                    stdin=subprocess.PIPE,
-                    stdout=2,  # stdout is for the parent's own results
-                    pass_fds=fds,
-                    process_group=0,
-                )
+                with _signals_held():
+                    self._popen = subprocess.Popen(
+                        [sys.executable, *interpreter_flags(), "-P", "-c", _BOOT],
+                        cwd=surroundings.existing_folder(),
+                        env=surroundings.variables,
+                        stdin=subprocess.PIPE,
+                        stdout=2,  # stdout is for the parent's own results
+                        pass_fds=fds,
+                        process_group=0,
+                    )
                 assert self._popen.stdin is not None
                 with suppress(BrokenPipeError), self._popen.stdin as pipe:
                     pickle.dump((sys.path, sys.argv), pipe)
@@ -157,6 +158,16 @@ class Helper:
         self._lifeline.close()
 
 
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """A helper that starts in here gets them only once it knows what to do with them."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def explain_exit(code: int | None) -> str:
     if code is None:
         return "closed its connection"
@@ -198,6 +209,8 @@ def _leave_signals_to_parent() -> None:
 
     for number in STOP_SIGNALS:
         signal.signal(number, ignore)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 def _die_with_parent(lifeline: socket.socket, litter: str | None) -> None:

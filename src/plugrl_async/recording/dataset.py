@@ -26,6 +26,7 @@ from plugrl_async.vector.source import Tap
 _BUFFERED = 192 << 20  # bytes that all open episodes together may keep in memory
 _PIECE_BYTES, _PIECE_ROWS = 8 << 20, 2048
 _WAKE_AT = 2 << 20  # bytes; without that much, the writer comes by twice a second
+_COPIED_SINGLY = 1 << 13  # bytes of an observation, from which a second copy costs more than a loop
 _JOB_BYTES = 4096  # so that many tiny episodes count too
 MAX_EPISODE_BYTES = 1 << 30  # readers load an episode whole; a longer one is stored in parts
 
@@ -123,13 +124,20 @@ class DatasetTap(Tap):
         self._rewards[at] = rewards.take(ids)
         self._at[ids] = at = at + 1
         last = (delivery.last_rows() if delivery.any_ended else last).take(ids)
-        for field, column in self._observed:
-            field[at] = column.take(last, 0)
+        self._copy_observations(at, last)
         if self._layout.has_objects:
             ended = delivery.ended()
             for i, row in zip(ids.tolist(), last.tolist()):
                 info = delivery.last_info if ended[i] else delivery.info
                 self._add_objects(i, [x[row] for x in delivery.rows.obs], info, i)
+
+    def _copy_observations(self, at: np.ndarray, rows: np.ndarray) -> None:
+        for field, column in self._observed:
+            if column.strides[0] < _COPIED_SINGLY:
+                field[at] = column.take(rows, 0)
+                continue
+            for target, row in zip(at.tolist(), rows.tolist()):
+                field[target] = column[row]
 
     def _add_chunks(self, delivery: Delivery) -> np.ndarray:
         """All their steps but the last, which is left as a single one. Returns its rewards."""
@@ -180,9 +188,7 @@ class DatasetTap(Tap):
 
     def _begin(self, ids: np.ndarray, delivery: Delivery) -> None:
         rows = delivery.rows
-        at, shown = self._at.take(ids), rows.shown.take(ids)
-        for field, column in self._observed:
-            field[at] = column.take(shown, 0)
+        self._copy_observations(self._at.take(ids), rows.shown.take(ids))
         for i in ids.tolist():
             seed = rows.take_seed(i)
             first, count = self._seeds[i]

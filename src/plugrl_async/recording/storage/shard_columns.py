@@ -41,18 +41,22 @@ def to_arrow(leaf: Leaf, values: Any, first: np.ndarray) -> Any:
         return pa.array(values)
     if 0 < (size := math.prod(leaf.shape)) < _LARGE:
         return pa.FixedSizeListArray.from_arrays(values.reshape(-1), size)
-    # Compared as bits, so that NaN equals itself and -0.0 is not 0.0.
-    values, axis = values.view(f"u{leaf.dtype.itemsize}"), _stack_axis(leaf.shape)
-    frames = values if axis != -1 else np.moveaxis(values, -1, 1)
-    cells, before = [], None
-    for row, stack, alone in zip(values, frames, first.tolist()):
-        if axis is None:
-            cells.append(row.tobytes())
-            continue
-        moved = not alone and stack[:-1].tobytes() == before
-        before = stack[1:].tobytes()
-        cells.append((stack[-1] if moved else row).tobytes())
-    return pa.array(cells, pa.binary())
+    cells, axis = [*values], _stack_axis(leaf.shape)
+    if axis is not None:
+        frames = (
+            np.moveaxis(values, -1, 1) if axis else values.reshape(len(values), leaf.shape[0], -1)
+        )
+        # As bits, so that NaN equals itself and -0.0 is not 0.0. Eight bytes at a time is faster.
+        wide = not axis and not frames[0, 0].nbytes % 8
+        bits = frames.view(f"u{8 if wide else leaf.dtype.itemsize}")
+        moved = (bits[1:, :-1] == bits[:-1, 1:]).reshape(len(bits) - 1, bits[0, 1:].size).all(1)
+        for row in (np.flatnonzero(moved & ~first[1:]) + 1).tolist():
+            cells[row] = frames[row, -1]
+    offsets = np.cumsum([0, *(cell.nbytes for cell in cells)], dtype=np.int32)
+    data = b"".join([np.ascontiguousarray(cell).data for cell in cells])
+    return pa.Array.from_buffers(
+        pa.binary(), len(cells), [None, *map(pa.py_buffer, (offsets, data))]
+    )
 
 
 class Decoded:

@@ -106,7 +106,9 @@ class Collector:
         if options.episode_freq and (place.rank == 0 or not options.thread0_only):
             from plugrl_async.recording.sampler import Sampler
 
-            sampler = Sampler(self._folder, options, source, self.stats, place.rank, self.texts())
+            attempt = runner._attempt.number  # each numbers its episodes from 1
+            folder = self._folder / f"attempt_{attempt:03d}" if attempt else self._folder
+            sampler = Sampler(folder, options, source, self.stats, place.rank, self.texts())
             self._stack.callback(sampler.close)
         return envs
 
