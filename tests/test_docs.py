@@ -15,6 +15,7 @@ from tests.manual import PAGES, ROOT, blocks, python_of
 COMMAND = re.compile(
     r"^(?: {4}|.*&& |(?:mpirun|srun) .*? )?(?:\.venv/bin/)?plugrl-async ([^#\n]*)", re.M
 )
+ROAD = ROOT / "docs/offline.md"  # its Python needs what its commands make
 
 
 def commands():
@@ -43,7 +44,7 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if python_of([p], ray=False)], ids=lambda p: p.name
+    "page", [p for p in PAGES if p != ROAD and python_of([p], ray=False)], ids=lambda p: p.name
 )
 def test_the_python_runs(page, policy_server, env_host):
     """Blocks that start Ray run in test_cluster.py. Servers of ours stand in for the local ones."""
@@ -57,3 +58,17 @@ def test_the_python_runs(page, policy_server, env_host):
     assert set(re.findall(r"([\w.]+):\d{4}", script)) <= {"127.0.0.1"}
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
+
+
+@pytest.mark.keeps_descriptors
+def test_the_road_from_a_model_to_a_clone(run):
+    scores = []
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", ROAD.read_text(), re.S):
+        if language == "python":
+            exec(block, {})
+            continue
+        summaries = [run(*shlex.split(x)) for x in COMMAND.findall(block.replace("\\\n", " "))]
+        scores += [
+            x["evaluation"]["overall"]["mean_return"] for x in summaries if "evaluation" in x
+        ]
+    assert len(scores) == 2 and min(scores) > 50  # a random policy gets 22
