@@ -17,8 +17,7 @@ _MODELS |= dict.fromkeys((".pt2", ".pt", ".pth"), ("torch", "torch"))
 @dataclass(kw_only=True)
 class PolicyOptions:
     policy: str | None = None
-    """A saved model (SB3's .zip, .onnx or torch's .pt2), or a module:callable that maps a
-    PolicyRequest to actions. Default: random actions."""
+    """A saved model (.zip, .onnx, .pt2), or module:callable of a PolicyRequest. Default: random."""
     policy_kwargs: tuple[str, ...] = ()
     """Arguments for a policy given as code: words such as gain=2, or a JSON object."""
     policy_stats: str | None = None
