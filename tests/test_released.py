@@ -80,6 +80,8 @@ def test_a_released_run_is_resumed_and_its_datasets_become_shards(released, run,
     job = *UNEVEN, "--num-procs", 2, "--runner.seed", 0, "--exp-name", "old"
     old = run(*job, "--num-steps", 100, env=released)
     assert open_dataset("set-v0").total_steps == old["env_steps"]
+    for _ in range(2):
+        assert run(*job, "--num-steps", 100, "--resume")["env_steps"] == old["env_steps"]
     whole = run(*job, "--num-steps", 300, "--resume")
     assert 600 <= whole["env_steps"] == open_dataset("set-v0").total_steps < 600 + old["env_steps"]
     assert spawn("convert", "set-v0", "shards-v0").wait(60) == 0

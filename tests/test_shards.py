@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from gymnasium import spaces
+from minari.data_collector import EpisodeBuffer
 
 from plugrl_async import open_dataset
 from plugrl_async._base.spaces import Tree
@@ -208,3 +209,17 @@ def test_ids_follow_the_place_below_minaris_root(monkeypatch, tmp_path):
 def test_claimed_seeds_never_overlap(tmp_path):
     claims = [(0, 4), (100, 4), (0, 4), (2, 96), (50, 1)]
     assert [claim_seeds(tmp_path, *claim, 0) for claim in claims] == [0, 100, 4, 104, 50]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_dataset_of_minaris_own_becomes_shards(load):  # noqa: F811
+    seen, steps = np.ones((3, 4), np.float32), ([0, 1], [1.0, 1.0], [False, True], [False, False])
+    buffers = [
+        EpisodeBuffer(None, seed, None, seen * k, *steps) for k, seed in enumerate((1, 2**64 - 1))
+    ]
+    original = minari.create_dataset_from_buffers(
+        "theirs-v0", buffers, "CartPole-v1", data_format="arrow"
+    )
+    assert main(["convert", "theirs-v0", "set-v0"]) == 0
+    assert about(load(), "seed") == [1, 2**64 - 1] and load().env_spec.id == "CartPole-v1"
+    np.testing.assert_equal([x.observations for x in load()], [x.observations for x in original])

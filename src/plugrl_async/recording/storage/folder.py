@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from filelock import BaseFileLock, FileLock, Timeout
+
 from plugrl_async.errors import StorageError
 from plugrl_async.recording.files import replace_text
 
@@ -94,6 +96,16 @@ def make_folder(folder: Path) -> None:
         raise StorageError(
             f"{folder} holds other files, such as {strangers[0]!r}. Name a new or empty folder."
         )
+
+
+def lock_alone(folder: Path) -> BaseFileLock:
+    """For the minari format, which has one writer. The lock goes when the process does."""
+    lock = FileLock(folder / ".lock", thread_local=False)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise StorageError(f"Another run is writing to {folder}. Name another folder.") from None
+    return lock
 
 
 def minari_root() -> Path:

@@ -11,13 +11,17 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from filelock import FileLock, Timeout
 from gymnasium import spaces
 
 from plugrl_async._base.spaces import Leaf, Tree
-from plugrl_async.errors import StorageError
 from plugrl_async.recording.storage.episodes import Episode, RowLayout
-from plugrl_async.recording.storage.folder import Metadata, Origin, make_folder, writable
+from plugrl_async.recording.storage.folder import (
+    Metadata,
+    Origin,
+    lock_alone,
+    make_folder,
+    writable,
+)
 from plugrl_async.recording.storage.infos import stack_infos
 from plugrl_async.recording.storage.writer import Writer
 
@@ -32,25 +36,16 @@ class MinariWriter(Writer):
     def __init__(self, folder: Path, layout: RowLayout, origin: Origin) -> None:
         super().__init__(folder, layout)
         self.scratch = folder / ".open"
-        self._own_lock = FileLock(folder / ".lock", thread_local=False)
-        try:
-            with writable(folder):
-                make_folder(folder)
-                self._lock()
+        with writable(folder):
+            make_folder(folder)
+            self._own_lock = lock_alone(folder)
+            try:
                 self._open(origin)
-        except BaseException:
-            self._own_lock.release()
-            raise
+            except BaseException:
+                self._own_lock.release()
+                raise
         self._continued: list[int] = []
         self._counted_bytes = 0
-
-    def _lock(self) -> None:
-        try:
-            self._own_lock.acquire(timeout=0)
-        except Timeout:
-            raise StorageError(
-                f"Another run is writing to {self.folder}. Name another folder."
-            ) from None
 
     def _open(self, origin: Origin) -> None:
         both = self.layout.observations.space, self.layout.actions.space

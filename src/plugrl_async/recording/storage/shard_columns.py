@@ -17,6 +17,7 @@ _LARGE = 1024  # values
 _MOST_FRAMES = 16
 _TYPES = {"rewards_sum": pa.float64(), "ended_at": pa.float64()}
 _TYPES |= dict.fromkeys(("ending", "env", "run"), pa.string())
+_TYPES |= dict.fromkeys(("seed", "env_seed"), pa.uint64())  # Minari draws them with 64 bits
 INDEX = pa.schema(
     (name, _TYPES.get(name, pa.int64()))
     for name in ("id", "shard", "episode", "row", *About._fields)

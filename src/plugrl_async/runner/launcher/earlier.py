@@ -34,7 +34,7 @@ class Earlier:
         with suppress(FileNotFoundError, ValueError):
             summary = json.loads((folder / "summary.json").read_bytes())
         # It may be left from another run of the same name.
-        return cls(config, summary if summary.get("run_id") == config.get("run_id") else {})
+        return cls(config, summary if config.get("run_id") in (None, summary.get("run_id")) else {})
 
     @property
     def attempt(self) -> int:

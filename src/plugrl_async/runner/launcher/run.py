@@ -53,7 +53,7 @@ def execute(runner: Runner, family: str) -> None:
             start = plan_start(runner, family, folder, world)
         progress = Progress(runner, folder, world, display, stop, start)
         orders = None if start.is_done or progress.no_room else start.orders()
-        if orders is not None:
+        if orders is not None or not start.config["attempt"]:
             with _writing(folder):
                 write_json(folder / "client_config.json", start.config, durable=True)
         if mpi is not None:

@@ -78,8 +78,10 @@ def _read_dataset(runner: Runner, world: int) -> list[dict[str, Any]]:
     with datasets.writable(folder):
         datasets.make_folder(folder)
         parts = {path: datasets.read_metadata(path) for path in datasets.datasets_in(folder)}
-    for path, metadata in parts.items():
-        datasets.check_format(path, metadata, runner.dataset_format)
+        for path, metadata in parts.items():
+            datasets.check_format(path, metadata, runner.dataset_format)
+            if runner.dataset_format == "minari":
+                datasets.lock_alone(path).release()  # now, rather than once the envs are built
     if runner.dataset_format == "minari" and world > 1 and folder in parts:
         raise ConfigError(
             f"{folder} is one process's dataset. Name another folder. In --dataset-format shards, "
