@@ -30,6 +30,10 @@ os.environ["SDL_VIDEODRIVER"] = "dummy"
 run_loop(asyncio.sleep(0))  # libuv opens a pipe for good with its first loop
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks through torch, and the leak checks make many
+
+
 @pytest.fixture(autouse=True)
 def nothing_left_behind(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

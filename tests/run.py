@@ -16,14 +16,14 @@ CONTRACT = [f"tests/test_{name}.py" for name in ("contract", "engine", "infos")]
 LIFE = [f"tests/test_{name}.py" for name in ("handover", "interrupts", "faults", "lifecycle")]
 # Each suite: its pip commands, and its tests.
 SUITES = {
-    None: ([["-e", ".[test]"]], ["-n", "2"]),
+    None: ([["-e", ".[test]"]], ["-n", "3", "--dist", "worksteal"]),
     "oldest-gymnasium": (
         [["-e", ".", "gymnasium==1.1.0", *PYTEST]],
         [*CONTRACT, "-k", "not (portable or process or alone or zero_copy)"],
     ),
     "newest-python": (  # whichever runs this file
         [["-e", ".", *PYTEST]],
-        [*CONTRACT, *LIFE, "-k", "not (portable or remote or zero_copy or one_thread)"],
+        [*CONTRACT, *LIFE, "-k", "not (portable or remote or alone or zero_copy or one_thread)"],
     ),
     "d4rl": ([["-e", ".[d4rl]", *PYTEST]], ["tests/robots/test_d4rl.py"]),
     "robomimic": ([["-e", ".[robomimic]", *PYTEST]], ["tests/robots/test_robomimic.py"]),

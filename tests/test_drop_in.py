@@ -24,6 +24,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 import plugrl_async
 from plugrl_async import collect, make_vec
 from plugrl_async.errors import CallTimeout, ConfigError, EnvError, NotReady, WorkerDied
+from tests.awkward import Jammed
 from tests.test_contract import assert_same
 from tests.test_lifecycle import HEAD, output_of, script
 from tests.toys import Counter, Faulty, Runs, Scripted, until
@@ -74,12 +75,6 @@ def test_misuse_raises_our_class_and_gymnasiums(engine):
     refused(theirs.AlreadyPendingCallError, envs.step_async, [0])
     envs.close()
     refused(theirs.ClosedEnvironmentError, envs.reset)
-
-
-class Jammed(LookupError):
-    def __init__(self, joint, *, angle):
-        super().__init__(f"{joint} is stuck")
-        self.angle = angle
 
 
 @pytest.mark.parametrize("backend", ["process", "thread", "inline"])

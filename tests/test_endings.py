@@ -22,17 +22,8 @@ from tests.conftest import descriptors, logged, summary_of
 from tests.leaks import living
 from tests.toys import Counter, Faulty, Runs, until
 
-JOB = "--env.factory", "tests.test_endings:Chatty", "--num-envs", 2, "--inference-ms", 5, "--json"
+JOB = "--env.factory", "tests.awkward:Chatty", "--num-envs", 2, "--inference-ms", 5, "--json"
 STORED = *JOB, "--dataset", "set", "--dataset-format", "shards"
-
-
-class Chatty(Counter):
-    def __init__(self):
-        super().__init__(10**9)
-
-    def step(self, action):
-        print("step", flush=True)
-        return super().step(action)
 
 
 def await_steps(beyond=0):
@@ -102,14 +93,8 @@ def test_an_env_that_never_finishes_an_episode_ends_the_run(engine):
             envs.step([0 if t % 150 else 99])
 
 
-class Brittle(Counter):
-    def step(self, action):
-        assert self.t < 2
-        return super().step(action)
-
-
 def test_a_run_with_only_faults_is_not_finished(spawn):
-    process = spawn("--env.factory", "tests.test_endings:Brittle", "--num-steps", 9, "--json")
+    process = spawn("--env.factory", "tests.awkward:Brittle", "--num-steps", 9, "--json")
     assert "No episode was finished" in summary_of(process, 1)["error"]
 
 
@@ -177,13 +162,8 @@ def test_idle_connections_neither_pile_up_nor_keep_a_scraper_out(stack):
     assert until(lambda: descriptors() - before <= 60 + http.MOST_CONNECTIONS, 5)
 
 
-class Reaching(Counter):
-    def step(self, action):
-        return *super().step(action)[:4], {"success": 1.0}
-
-
 def test_success_has_one_meaning_and_no_rate_where_there_is_no_notion(spawn):
-    process = spawn("eval", "--env.factory", "tests.test_endings:Reaching", "--num-episodes", 2)
+    process = spawn("eval", "--env.factory", "tests.awkward:Reaching", "--num-episodes", 2)
     assert "100% [" in process.communicate(timeout=100)[0] and logged(process, "Ended")
     assert json.loads(next(Path().glob("runs/*/summary.json")).read_text())["success_rate"] == 1
     episode = {"seed": 0, "task": "pole", "return": 1.0, "success": None, "normalized": None}

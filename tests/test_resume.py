@@ -12,23 +12,14 @@ from plugrl_async.runner.base import Runner
 from plugrl_async.runner.launcher.disk import DiskWatch
 from tests.conftest import logged, summary_of
 from tests.test_dataset import UNEVEN, about, assert_no_repeats, assert_whole
-from tests.toys import Counter, Gate, until
+from tests.toys import until
 
 RESUMED = "--exp-name", "week", "--resume", "--runner.seed", 0
 
 
-class Halting(Counter):
-    """In its twentieth episode it waits, until the file `go` is there."""
-
-    def step(self, action):
-        if self.episode == 20:
-            Gate("go").wait()
-        return super().step(action)
-
-
 @pytest.mark.parametrize("kind", ["minari", "shards"])
 def test_a_killed_run_goes_on_to_exactly_its_total(spawn, run, kind):
-    job = "--env.factory", "tests.test_resume:Halting", "--num-envs", 2, "--num-procs", 2, *RESUMED
+    job = "--env.factory", "tests.awkward:Halting", "--num-envs", 2, "--num-procs", 2, *RESUMED
     job += "--dataset", "set", "--dataset-format", kind, "--num-episodes", 101, "--exact-episodes"
     process = spawn(*job)
     until(lambda: any(Path("set").glob("**/data/metadata.json")) and len(open_dataset("set")))

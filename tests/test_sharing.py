@@ -3,40 +3,20 @@
 import os
 import re
 import sys
-import threading
 import warnings
 from ctypes.util import find_library
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
 
 from plugrl_async import check_env
 from plugrl_async.errors import ConfigError, EnvError
+from tests.awkward import Alone, Bound, Camera, InThread, Unseeded
 from tests.conftest import needs_gl
 from tests.toys import Counter, Faulty, Masked, Runs
-
-
-class Camera(gym.Wrapper):
-    """Draws from its third step on, and raises when it is told to."""
-
-    def __init__(self, name):
-        super().__init__(gym.make(name, render_mode="rgb_array", width=48, height=48))
-        self.observation_space = gym.spaces.Box(0, 255, (48, 48, 3), np.uint8)
-        self.action_space, self.t = gym.spaces.Discrete(2), 0
-
-    def reset(self, **kwargs):
-        self.env.reset(seed=0)
-        return np.zeros((48, 48, 3), np.uint8), {}
-
-    def step(self, action):
-        assert not action
-        self.env.step(np.full(self.env.action_space.shape, 0.1))
-        self.t += 1
-        return self.render() if self.t > 2 else np.zeros((48, 48, 3), np.uint8), 0, False, False, {}
 
 
 @needs_gl
@@ -87,42 +67,11 @@ def test_a_simulator_with_one_world_is_warned_of_only_where_envs_share_a_process
         engine([partial(Runs, load)] * 2, num_workers=2).reset(seed=0)
 
 
-WORLD = {"t": 0}
-LOCAL = threading.local()
-
-
-class InGlobal(Counter):
-    def step(self, action):
-        WORLD["t"] += 1
-        return super().step(WORLD["t"])
-
-
-class InThread(Counter):
-    def __init__(self):
-        super().__init__(render_mode="rgb_array")
-        LOCAL.ink = 9
-
-    def render(self):
-        return super().render() + getattr(LOCAL, "ink", 0)
-
-
-class Unseeded(Counter):
-    def step(self, action):
-        return super().step(self.clock.random())
-
-
-class Alone(Counter):
-    def __init__(self):
-        super().__init__()
-        WORLD["t"] += 1
-        assert WORLD["t"] == 1, "one per process"
-
-
 @pytest.mark.parametrize(
     ("kind", "answers", "options", "says"),
     [
         (Masked, (True, True, True), {}, "default settings"),
-        (InGlobal, (True, False, True), {"num_workers": 8}, "step 1, its observation differed"),
+        (Bound, (True, True, False), {"handover": False}, "failed on another thread.*Unprintable"),
         (InThread, (True, True, False), {"handover": False}, "rendered frames differed on another"),
         (Unseeded, (False, None, None), {"num_workers": 8}, "self.np_random"),
         (Alone, (True, False, True), {"num_workers": 8}, "failed beside a twin.*one per process"),
@@ -143,12 +92,7 @@ def test_the_check_refuses_bad_input_and_a_broken_env():
         check_env(Faulty, steps=1000)
 
 
-@pytest.mark.skipif(not find_library("EGL"), reason="needs EGL")
-def test_the_check_finds_that_egl_stays_with_its_thread(run):
-    found = run("check", "mujoco-v1", "--env.name", "Hopper-v5", "--env.render", "--steps", 3)
-    assert found["flags"] == "--handover off" and "EGLError" in found["findings"]["hands_over"]
-
-
 def test_the_check_command_names_flags(run):
-    found = run("check", "--env.factory", "tests.test_sharing:InGlobal", "--num-envs", 6)
+    found = run("check", "--env.factory", "tests.awkward:InGlobal", "--num-envs", 6)
     assert (found["shares_worker"], found["flags"]) == (False, "--num-workers 6")
+    assert "step 1, its observation differed" in found["findings"]["shares_worker"]

@@ -5,7 +5,6 @@ Each helper has a mark in its environment, which its descendants inherit.
 
 import ctypes
 import os
-import secrets
 import signal
 import sys
 from contextlib import suppress
@@ -14,7 +13,7 @@ FORK_VARIABLE = "PLUGRL_ASYNC_FORK"  # a template holds room in it for the mark 
 
 
 def new_mark() -> str:
-    return secrets.token_hex(8)
+    return os.urandom(8).hex()
 
 
 def variable_of(mark: str) -> dict[str, str]:
