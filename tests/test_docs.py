@@ -62,6 +62,7 @@ def test_the_python_runs(page, policy_server, env_host):
 
 @pytest.mark.keeps_descriptors
 def test_the_road_from_a_model_to_a_clone(run):
+    pytest.importorskip("torch").set_num_threads(1)  # more would spin beside the other tests
     scores = []
     for language, block in re.findall(r"```(\w+)\n(.*?)```", ROAD.read_text(), re.S):
         if language == "python":

@@ -139,7 +139,6 @@ class Net(torch.nn.Module):
         return 3 * obs["grid"][:, :, 0] + obs["gear"][:, None], obs["grid"].sum()
 
 
-@pytest.mark.keeps_descriptors
 @pytest.mark.parametrize("name", ["net.pt2", "net.onnx"])
 @pytest.mark.parametrize("any_batch", [True, False])
 def test_exported_networks(name, any_batch):

@@ -37,6 +37,7 @@ def _load(path: Path, device: str, samples: bool, rng: np.random.Generator) -> M
     # The envs need the other cores.
     threads = int(os.environ.get("OMP_NUM_THREADS") or max(1, usable_cores() // 4))
     if path.suffix.lower() == ".onnx":
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it would report to its makers
         from plugrl_async.server.models.onnx_model import OnnxModel
 
         return OnnxModel(path, device, threads, samples, rng)
