@@ -10,6 +10,7 @@ from plugrl_async import open_dataset
 from plugrl_async.cli.main import main
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.launcher.disk import DiskWatch
+from plugrl_async.runner.launcher.display import summary_text
 from tests.conftest import logged, summary_of
 from tests.test_dataset import UNEVEN, about, assert_no_repeats, assert_whole
 from tests.toys import until
@@ -55,6 +56,13 @@ def test_without_a_dataset_the_summary_covers_every_attempt(run):
     assert whole["success_rate"] is None and main(["report", "runs/week"]) == 0
     assert json.loads(Path("runs/week/rollout/proc_000/manifest.json").read_text())["seed"] == 4
     assert run(*UNEVEN[:4], *RESUMED[:2], "--num-steps", 10)["env_steps"] < 100  # a new run
+
+
+def test_a_run_that_had_a_dataset_resumes_without_one(run):
+    first = run(*UNEVEN, *RESUMED, "--num-steps", 100)
+    whole = run(*UNEVEN[:4], *RESUMED, "--num-steps", 400)
+    assert whole["env_steps"] >= 400 and whole["saved_steps"] == first["saved_steps"] > 0
+    assert f"{first['saved_steps']:,} steps\n" in summary_text(whole)
 
 
 def test_a_size_cap_and_a_floor_end_the_run_cleanly(run):

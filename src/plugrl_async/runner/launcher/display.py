@@ -105,7 +105,8 @@ def summary_text(summary: Mapping[str, Any]) -> str:
         )
     if summary["saved_episodes"]:
         rows["Saved"] = f"{summary['saved_episodes']:,} episodes, {summary['saved_steps']:,} steps"
-        rows["Saved"] += f". The dataset has {summary['dataset_bytes'] / 1e6:,.1f} MB"
+        if "dataset_bytes" in summary:  # a resumed run may have stored only in earlier attempts
+            rows["Saved"] += f". The dataset has {summary['dataset_bytes'] / 1e6:,.1f} MB"
     rows["Run folder"] = summary["run_dir"]
     lines = [*(f"{label:<12}{text}" for label, text in rows.items()), *summary["notes"]]
     if tasks := task_rows(summary):
