@@ -34,7 +34,7 @@ def _cgroup_limit(controller: str, *files: str) -> float:
     return limit
 
 
-def _own_limit(name: str) -> float:
+def own_limit(name: str) -> float:
     if sys.platform == "win32":
         return math.inf
     import resource
@@ -53,7 +53,7 @@ def free_memory() -> float:
 def check_fits(envs: int, workers: int = 0, collectors: int = 1) -> None:
     """Refuse at once what would run out of memory or processes. Each collector has that many."""
     processes = collectors * (1 + workers)
-    allowed = min(_cgroup_limit("pids", "pids.max"), _own_limit("RLIMIT_NPROC"))
+    allowed = min(_cgroup_limit("pids", "pids.max"), own_limit("RLIMIT_NPROC"))
     if processes > allowed:
         raise ConfigError(
             f"This needs {processes:,} processes, and {allowed:,.0f} are allowed. Use fewer "
@@ -62,7 +62,7 @@ def check_fits(envs: int, workers: int = 0, collectors: int = 1) -> None:
     each = envs * _ENV_BYTES + workers * _WORKER_BYTES
     needed, free = collectors * (each + _COLLECTOR_BYTES) - _COLLECTOR_BYTES, free_memory()
     if collectors == 1:
-        free = min(free, _own_limit("RLIMIT_AS") * (1 + workers))
+        free = min(free, own_limit("RLIMIT_AS") * (1 + workers))
     if needed > free:
         raise ConfigError(
             f"{collectors * envs:,} envs in {processes:,} processes need at least "

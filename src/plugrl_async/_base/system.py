@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from plugrl_async._base.limits import CGROUPS, MEMBERSHIP, cgroup_folders
+from plugrl_async._base.limits import CGROUPS, MEMBERSHIP, cgroup_folders, own_limit
 
 T = TypeVar("T")
 
@@ -39,12 +39,8 @@ def cgroup_quota(root: Path = CGROUPS, membership: Path = MEMBERSHIP) -> float:
 
 def free_descriptors() -> float:
     """How many more files this process may open."""
-    if sys.platform == "win32":
-        return math.inf
-    import resource
-
-    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return math.inf if soft == resource.RLIM_INFINITY else soft - len(os.listdir("/dev/fd"))
+    allowed = own_limit("RLIMIT_NOFILE")
+    return allowed if allowed == math.inf else allowed - len(os.listdir("/dev/fd"))
 
 
 def allow_descriptors(more: int) -> None:
@@ -77,16 +73,23 @@ def run_loop(main: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine on uvloop, or where that is missing on a loop that can watch sockets."""
     import asyncio
 
+    if _loop_is_running():
+        return _run_in_thread(main)
     factory: Any = asyncio.SelectorEventLoop
     if sys.platform != "win32":
         from uvloop import new_event_loop as factory
-    with suppress(RuntimeError):
-        asyncio.get_running_loop()
-        factory = None
-    if factory is None:
-        return _run_in_thread(main)
     with asyncio.Runner(loop_factory=factory) as runner:
         return runner.run(main)
+
+
+def _loop_is_running() -> bool:
+    import asyncio
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _run_in_thread(main: Coroutine[Any, Any, T]) -> T:

@@ -67,7 +67,7 @@ class Family:
 
 
 def wrappers_of(family: Family) -> list[Callable[[Any], Any]]:
-    """None for a family that has an option of its own by that name."""
+    """What `wrappers` names. Empty for a family that has an option of its own by that name."""
     if family.__dataclass_fields__["wrappers"] is not Family.__dataclass_fields__["wrappers"]:
         return []
     given: Any = [family.wrappers] if isinstance(family.wrappers, str) else family.wrappers

@@ -133,12 +133,12 @@ class AsyncVecEnv(SubprocVecEnv):
         delivery, table = self._latest.delivery, self._latest.delivery.table
         dones, infos = delivery.ended()[ids], []
         timed_out = (delivery.truncated & ~delivery.terminated).tolist()
+        last_rows = delivery.last_rows()
         for i, done in zip(ids.tolist(), dones.tolist()):
             info = delivery.info(i)
             if done:
                 self.reset_infos[i], info = info, dict(delivery.last_info(i))
-                row = table.final_rows[i] if table.same_step else table.rows.shown[i]
-                info["terminal_observation"] = table.observation_at(row)
+                info["terminal_observation"] = table.observation_at(last_rows[i])
                 if delivery.restarted[i]:
                     info["restarted"] = True
             infos.append({**info, "TimeLimit.truncated": timed_out[i]})

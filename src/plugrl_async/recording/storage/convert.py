@@ -12,7 +12,7 @@ from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import ConfigError
 from plugrl_async.recording.files import plain
 from plugrl_async.recording.storage.episodes import About, Episode, Piece, RowLayout
-from plugrl_async.recording.storage.folder import Origin, dataset_id, format_of, writable
+from plugrl_async.recording.storage.folder import ID_KEY, Origin, dataset_id, format_of, writable
 from plugrl_async.recording.storage.formats import open_writer
 from plugrl_async.recording.storage.infos import info_at, info_text
 from plugrl_async.recording.storage.opening import open_dataset
@@ -33,7 +33,7 @@ def convert(source: Path, target: Path, kind: str | None) -> Any:
         draft = target.absolute().with_name(f".{target.absolute().name[:200]}.converting")
         kept = {key: value for key, value in metadata.items() if key not in _OF_THE_FILES}
         kept |= {key: sorted(value) for key, value in kept.items() if isinstance(value, set)}
-        kept.pop("plugrl_async_id", None)
+        kept.pop(ID_KEY, None)
         shutil.rmtree(draft, ignore_errors=True)
         try:
             _copy(storage, draft, kind, plain(kept), dataset_id(target))
@@ -47,8 +47,6 @@ def convert(source: Path, target: Path, kind: str | None) -> Any:
 
 def _copy(storage: Any, folder: Path, kind: str, metadata: dict[str, Any], name: str) -> None:
     trees = Tree(storage.observation_space), Tree(storage.action_space)
-    if trees[1].opaque:
-        raise ConfigError("A dataset needs an action space made of arrays.")
     numbers = range(storage.total_episodes)
     layout = RowLayout(*trees, infos=any(x["infos"] for x in _sample_of_runs(storage)))
     with closing(open_writer(kind, folder, layout, Origin(metadata=metadata, name=name))) as writer:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plugrl_async._base.spaces import Tree
+from plugrl_async.errors import ConfigError
 
 WHOLE = ("terminated", "time_limit")
 """The endings of an episode that ran its course. Others: stopped, fault, reset and continued."""
@@ -47,6 +48,8 @@ class Episode(NamedTuple):
 
 class RowLayout:
     def __init__(self, observations: Tree, actions: Tree, infos: bool) -> None:
+        if actions.opaque:
+            raise ConfigError("A dataset needs an action space made of arrays.")
         self.observations, self.actions, self.infos = observations, actions, infos
         self.has_objects = infos or bool(observations.opaque)
         self.observed = {f"o{k}": x for k, x in enumerate(observations.leaves) if not x.opaque}

@@ -23,7 +23,7 @@ VERSION_KEY = "plugrl_async_format"
 VERSIONS = {"minari": 1, "shards": 2}
 RUNS_KEY = "plugrl_async_runs"  # by run id: what each has stored, and its `setups`
 COUNTS = ("episodes", "whole_episodes", "steps")
-_ID_KEY = "plugrl_async_id"
+ID_KEY = "plugrl_async_id"
 _MINARI_VERSION = "0.5.4"  # the release whose metadata this module writes
 _MINARI_ID = re.compile(r"(?:[-\w][-\w/]*[-\w]+/)?[-\w]+-v\d+")
 
@@ -151,7 +151,7 @@ class Metadata:
                 )
         if origin.name or minari_root().resolve() in folder.resolve().parents:
             self.values["dataset_id"] = origin.name or dataset_id(folder)
-        self.values.setdefault(_ID_KEY, secrets.token_hex(8))
+        self.values.setdefault(ID_KEY, secrets.token_hex(8))
         if self._run_id is not None:
             blank: Any = dict.fromkeys(COUNTS, 0) | {"setups": []}
             run = self.values.setdefault(RUNS_KEY, {}).setdefault(self._run_id, blank)
@@ -174,7 +174,7 @@ class Metadata:
     def reload(self) -> dict[str, Any]:
         """Raises `FileNotFoundError` if the dataset is gone, or another has taken its place."""
         values = read_metadata(self._folder) if self._path.exists() else {}
-        if values.get(_ID_KEY) != self.values[_ID_KEY]:
+        if values.get(ID_KEY) != self.values[ID_KEY]:
             raise FileNotFoundError("its folder was removed or replaced")
         self.values = values
         return values

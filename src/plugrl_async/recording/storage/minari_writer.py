@@ -84,7 +84,8 @@ class MinariWriter(Writer):
             rows = np.frombuffer(piece.data, dtype)
             for name, column in columns.items():
                 column[at : at + len(rows)] = rows[name]
-            at, objects = at + len(rows), objects + piece.objects
+            at += len(rows)
+            objects += piece.objects
         return columns | {"objects": objects}
 
     def _write_part(self, rows: Any, about: Mapping[str, Any]) -> None:

@@ -11,7 +11,6 @@ from gymnasium.envs.registration import EnvSpec
 
 from plugrl_async import __version__
 from plugrl_async.envs.gym import Classic
-from plugrl_async.errors import ConfigError
 from plugrl_async.recording.dataset import DatasetTap
 from plugrl_async.recording.files import as_text, plain
 from plugrl_async.recording.stats import Stats
@@ -30,8 +29,7 @@ _PACKAGES = ("gymnasium", "numpy", "ale-py", "mujoco", "gymnasium-robotics", "ro
 def start_dataset(
     runner: Runner, place: Place, pool: Pool, stats: Stats, evaluating: bool
 ) -> tuple[DatasetTap, Writer]:
-    if pool.actions.opaque:
-        raise ConfigError("A dataset needs an action space made of arrays.")
+    layout = RowLayout(pool.table.tree, pool.actions, runner.dataset_infos)
     folder, attempt, name = runner.dataset, runner._attempt, as_text(place.folder.name)
     assert folder is not None
     divided = place.world > 1 or process_folder(folder, 0).exists()
@@ -41,7 +39,6 @@ def start_dataset(
     policy = runner._policy()
     setup |= {"policy": policy, "versions": _versions()}
     about = {"env_spec": _env_spec(runner), "algorithm_name": as_text(policy["name"])}
-    layout = RowLayout(pool.table.tree, pool.actions, runner.dataset_infos)
     origin = Origin(attempt.run_id, plain(setup), about)
     writer = open_writer(runner.dataset_format, folder, layout, origin)
     spots, size = factories.spots(runner, place.rank, place.world), pool.table.size
