@@ -1,6 +1,5 @@
 """`skip="auto"` leaves stragglers behind, and waits for the rest."""
 
-import time
 from functools import partial
 from pathlib import Path
 
@@ -32,16 +31,23 @@ def test_any_number_of_stragglers_is_left_and_loses_nothing(make, gate, held):
         assert (rewards == steps * infos["valid"]).all()
 
 
-def test_it_plans_to_leave_only_as_many_as_have_been_slow(engine):
-    class Clock:
-        """Stands in for the time that steps took."""
+@pytest.fixture
+def clock(monkeypatch):
+    class Clock(Tap):
+        """Stands in for all time: what each step took, and so how long the caller waited."""
 
-        slow = 0
-        accepted = congested = staticmethod(lambda *_: False)
+        now, seconds = 1.0, 0.0005
 
         def delivered(self, delivery):
-            delivery.rows.seconds[:] = np.where(np.arange(20) < self.slow, 0.05, 0.0002)
+            delivery.rows.seconds[:] = self.seconds
+            self.now += np.max(self.seconds)
 
+    clock = Clock()
+    monkeypatch.setattr("plugrl_async.vector.auto_skip.monotonic", lambda: clock.now)
+    return clock
+
+
+def test_it_plans_to_leave_only_as_many_as_have_been_slow(engine, clock):
     def plan(calls):
         for _ in range(calls):
             envs.send(np.zeros(20, int))
@@ -50,27 +56,22 @@ def test_it_plans_to_leave_only_as_many_as_have_been_slow(engine):
         return leave
 
     envs = engine([LONG] * 20, skip="auto", backend="thread")
-    envs.source.taps.insert(0, clock := Clock())
+    envs.source.taps.insert(0, clock)
     envs.reset()
     assert plan(20) == 0
-    clock.slow = 1
+    clock.seconds = [0.05, *[0.0005] * 19]
     assert 0 < plan(20) <= 8
-    clock.slow = 0
+    clock.seconds = 0.0005
     assert plan(800) == 0
 
 
-def test_a_wave_of_slow_resets_does_not_make_it_wait_for_the_next(engine):
-    class Wave(Tap):
-        def delivered(self, delivery):
-            delivery.rows.seconds[:] = 1000
-
+def test_a_wave_of_slow_resets_does_not_make_it_wait_for_the_next(engine, clock):
     envs = engine([LONG] * 4, skip="auto", backend="thread")
+    envs.source.taps.insert(0, clock)
     envs.reset()
-    for taps in ([], [Wave()]):
-        envs.source.taps[:0] = taps
+    for clock.seconds in (0.0005, 1000):
         envs.send([0] * 4)
         envs.recv(4)
-        time.sleep(0.15)  # until the usual step is due to be learned again
     assert envs.quorum(None, 4, 1, None).patience < 100
 
 
