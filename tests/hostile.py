@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 from plugrl_async.errors import ProtocolError
 from plugrl_async.protocol import codec, frames, messages
+from plugrl_async.protocol.actions import ActionReader
 from plugrl_async.protocol.spaces import describe, from_header, rebuild, to_header
 from plugrl_async.protocol.turns import Turns
 
@@ -70,7 +71,7 @@ def read_everything(frame):
         lambda m: turns.accept_feedback(messages.read_feedback(m)),
         lambda m: rebuild(m, 1 << 16),
         *(
-            lambda m, s=s: messages.read_action(m, np.arange(2), np.ones(2, bool), s)
+            lambda _, s=s: ActionReader(s).read(frame, np.arange(2), np.ones(2, bool))
             for s in ACTION_SPACES
         ),
     ]

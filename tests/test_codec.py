@@ -12,7 +12,8 @@ from gymnasium import spaces
 
 from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import ConfigError, ProtocolError
-from plugrl_async.protocol import codec, messages
+from plugrl_async.protocol import codec
+from plugrl_async.protocol.actions import ActionReader, write_action
 from plugrl_async.protocol.observation import WireFormat
 from plugrl_async.protocol.spaces import from_header, to_header
 from tests import hostile
@@ -117,12 +118,33 @@ DISCRETE, BOX, _ = hostile.ACTION_SPACES
 )
 def test_malformed_actions_are_named(message, space, says):
     with pytest.raises(ProtocolError, match=says):
-        messages.read_action(message, np.arange(2), np.ones(2, bool), space)
+        ActionReader(space).read(codec.encode(message), np.arange(2), np.ones(2, bool))
+
+
+def test_an_answer_of_a_known_form_gets_the_same_checks(monkeypatch):
+    reader, ids, real = ActionReader(BOX), np.arange(2), np.ones(2, bool)
+    values = np.ones((1, 2, 2), np.float32)
+    reader.read(write_action(ids, values, 0.5), ids, real)
+    with monkeypatch.context() as patch:
+        patch.delattr(codec, "decode")
+        actions, seconds = reader.read(write_action(ids, 2 * values, 0.25), ids, real)
+        assert (actions == 2).all() and seconds == 0.25
+        with pytest.raises(ProtocolError, match="NaN"):
+            reader.read(write_action(ids, values * np.nan, 0.5), ids, real)
+    frame = write_action(ids, values, 0.5)
+    for k in range(len(frame)):  # whatever byte differs, a reader that has seen nothing agrees
+        changed, outcomes = frame[:k] + bytes([frame[k] ^ 1]) + frame[k + 1 :], []
+        for each in (reader, ActionReader(BOX)):
+            try:
+                outcomes.append(repr(each.read(changed, ids, real)))
+            except ProtocolError as error:
+                outcomes.append(str(error))
+        assert outcomes[0] == outcomes[1]
 
 
 def test_actions_are_cast_not_clipped_and_masked_rows_are_ignored():
     message = {"message_type": "action", "data": {"action": np.array([[[np.nan] * 2, [5.0, 0.5]]])}}
-    actions = messages.read_action(message, np.arange(2), np.array([False, True]), BOX)
+    actions = ActionReader(BOX).read(codec.encode(message), np.arange(2), np.arange(2) == 1)[0]
     assert actions.tolist() == [[[5, 0.5]]] and actions.dtype == np.float32
 
 

@@ -15,7 +15,7 @@ from websockets.protocol import State
 from plugrl_async._base import network
 from plugrl_async.client.options import ClientOptions
 from plugrl_async.errors import ConfigError, ServerError
-from plugrl_async.protocol import codec, messages
+from plugrl_async.protocol import messages
 from plugrl_async.protocol.spaces import structure_header, to_header
 
 WARN_AFTER = 30.0
@@ -119,7 +119,7 @@ class Link:
             logger.warning(f"Waited {waited:.0f} s for {self._awaited()}")
             self._warn_after = waited + min(waited, 600)
 
-    async def receive(self, awaited: Callable[[], str]) -> dict[str, Any]:
+    async def receive(self, awaited: Callable[[], str]) -> bytes:
         """The next message, however long it takes. `awaited` explains a long wait."""
         self._awaited, self._since, self._warn_after = awaited, time.monotonic(), WARN_AFTER
         try:
@@ -130,7 +130,7 @@ class Link:
             self._awaited = None
         if isinstance(frame, str):
             raise ServerError(f"The server reported an error: {frame[:2000]!r}")
-        return codec.decode(frame)
+        return frame
 
     def check(self) -> None:
         if self._socket.state is State.CLOSED:

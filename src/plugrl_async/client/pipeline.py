@@ -22,7 +22,8 @@ from plugrl_async.client.options import ClientOptions
 from plugrl_async.client.plan import Group, Plan, make_plan
 from plugrl_async.client.receipts import Receipts
 from plugrl_async.errors import ConfigError, ProtocolError
-from plugrl_async.protocol import messages
+from plugrl_async.protocol import codec, messages
+from plugrl_async.protocol.actions import ActionReader
 from plugrl_async.protocol.observation import WireFormat
 from plugrl_async.protocol.spaces import check_action_space
 from plugrl_async.recording.stats import Stats
@@ -61,7 +62,7 @@ class Pipeline:
         self._should_stop, self._replan, self._wanted = should_stop, replan_steps, wanted
         self._source.refuse_wild_rewards(if_restarting=True)
         self._wire = WireFormat(self._table.tree, text)
-        self._receipts = Receipts(stats)
+        self._reader, self._receipts = ActionReader(envs.single_action_space), Receipts(stats)
         self._all = np.ones(envs.num_envs, bool)
         self._owed = np.zeros(envs.num_envs, bool)
         self._link: Link | None = None
@@ -160,7 +161,7 @@ class Pipeline:
         link = self._link = await self._until_stopped(opening, 0)
         try:
             greeting = await self._until_stopped(link.receive(lambda: "the server's metadata."), 0)
-            metadata = messages.read_metadata(greeting)
+            metadata = messages.read_metadata(codec.decode(greeting))
             self._check_horizon(metadata.action_horizon)
             plan = make_plan(metadata, self._options, self._table.size, self._envs.skip)
             logger.info(f"Connected to {self._url} ({metadata.description}): {plan.describe()}.")
@@ -321,11 +322,10 @@ class Pipeline:
         await self._flush()
         sent = time.perf_counter()
         reply = await self._until_stopped(link.receive(lambda: self._explain_wait(slots)))
-        space = self._envs.single_action_space
-        actions = messages.read_action(reply, slots.indices, slots.real, space)
+        actions, seconds = self._reader.read(reply, slots.indices, slots.real)
         self._receipts.confirmed()
         self._answered = True
-        stats.exchanged(sent - began, time.perf_counter() - sent, reply["data"], link.latency)
+        stats.exchanged(sent - began, time.perf_counter() - sent, seconds, link.latency)
         if self._replan:
             self._check_horizon(len(actions))
             actions = actions[: self._replan]

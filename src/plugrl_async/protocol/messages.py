@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from plugrl_async.errors import ProtocolError
 from plugrl_async.protocol import frames
@@ -61,8 +60,8 @@ def read_features(data: Mapping[str, Any]) -> frozenset[str]:
 
 
 def read_metadata(message: Mapping[str, Any]) -> Metadata:
-    _expect_type(message, "metadata")
-    data = _map(message.get("data", {}), "metadata.data")
+    expect_type(message, "metadata")
+    data = read_map(message.get("data", {}), "metadata.data")
     features, horizon = read_features(data), data.get("action_horizon")
     if horizon is not None and not (isinstance(horizon, (int, np.integer)) and horizon >= 1):
         raise ProtocolError(f"metadata.action_horizon must be 1 or more, not {brief(horizon)}.")
@@ -78,64 +77,7 @@ def read_metadata(message: Mapping[str, Any]) -> Metadata:
     )
 
 
-def read_action(
-    message: Mapping[str, Any], env_indices: np.ndarray, real: np.ndarray, space: Any
-) -> np.ndarray:
-    """The actions for the real rows, as [horizon, rows, ...] in the space's dtype."""
-    _expect_type(message, "action")
-    data = _map(message.get("data"), "action.data")
-    if "env_ids" in data:
-        _check_echo(data["env_ids"], env_indices)
-    action, shape = data.get("action"), tuple(space.shape)
-    if not isinstance(action, np.ndarray) or action.dtype.kind not in "biuf":
-        raise ProtocolError(f"action must be an array of numbers, not {brief(action)}.")
-    if not shape and action.ndim == 3 and action.shape[2] == 1:
-        action = action[:, :, 0]  # a discrete action with action_dim 1
-    if action.shape[1:] != (len(env_indices), *shape) or not len(action):
-        raise ProtocolError(
-            f"action has shape {list(action.shape)}, but {len(env_indices)} rows of {space} need "
-            f"{['horizon', len(env_indices), *shape]}. Check the policy's action size."
-        )
-    if 0 in real.tobytes():
-        action = action.compress(real, 1)
-    return check_actions(action, space)
-
-
-def _check_echo(ids: Any, env_indices: np.ndarray) -> None:
-    if isinstance(ids, np.ndarray) and ids.ndim == 1:
-        if ids.dtype is env_indices.dtype and ids.tobytes() == env_indices.tobytes():
-            return
-        ids = ids.tolist()
-    flat = isinstance(ids, list) and all(isinstance(i, (int, np.integer)) for i in ids)
-    if not flat or ids != env_indices.tolist():
-        raise ProtocolError(
-            f"The action's env_ids ({ids[:8] if flat else brief(ids)}) are not the "
-            f"{len(env_indices)} env_indices of the infer ({env_indices[:8].tolist()})."
-        )
-
-
-def check_actions(action: np.ndarray, space: Any) -> np.ndarray:
-    """Cast to the space's dtype. Values outside a Box pass: PlugRL never clips."""
-    cast, finite = action, _finite(action)
-    if action.dtype != space.dtype:
-        with np.errstate(all="ignore"):
-            cast = action.astype(space.dtype)
-        finite = finite and _finite(cast)
-    if not finite:
-        raise ProtocolError("action holds NaN or infinity. The policy may have diverged.")
-    if not isinstance(space, spaces.Box):
-        low = getattr(space, "start", 0)
-        count = 2 if isinstance(space, spaces.MultiBinary) else getattr(space, "nvec", None)
-        high = low + (space.n if count is None else count)
-        if (outside := (cast != action) | (cast < low) | (cast >= high)).any():
-            raise ProtocolError(
-                f"The action {action[outside][0]} is outside {space}. Check that the policy was "
-                "made for this env."
-            )
-    return cast
-
-
-def _finite(array: np.ndarray) -> bool:
+def finite(array: np.ndarray) -> bool:
     return array.dtype.kind != "f" or 0 not in np.isfinite(array).tobytes()
 
 
@@ -144,8 +86,8 @@ def unpack_frames(message: dict[str, Any], unpacker: frames.FrameUnpacker) -> di
     if frames.KEY not in message:
         return message
     rows, shapes = unpacker.unpack(packed := message[frames.KEY]), packed.get("shapes")
-    obs = _map(message.get("data"), "data")
-    images = _map(_map(obs.get("obs", obs), "The observation").get("images"), "images")
+    obs = read_map(message.get("data"), "data")
+    images = read_map(read_map(obs.get("obs", obs), "The observation").get("images"), "images")
     names = [name for name, image in images.items() if image is None]
     if not (
         isinstance(shapes, list)
@@ -159,7 +101,7 @@ def unpack_frames(message: dict[str, Any], unpacker: frames.FrameUnpacker) -> di
 
 
 def read_infer(message: Mapping[str, Any]) -> Infer:
-    _expect_type(message, "infer")
+    expect_type(message, "infer")
     indices, mask = _rows(message)
     if not len(indices):
         raise ProtocolError("An infer needs at least one row.")
@@ -169,21 +111,21 @@ def read_infer(message: Mapping[str, Any]) -> Infer:
 
 
 def read_feedback(message: Mapping[str, Any]) -> Feedback:
-    _expect_type(message, "feedback")
+    expect_type(message, "feedback")
     indices, mask = _rows(message)
     count = len(indices)
-    data = _map(message.get("data"), "feedback.data")
+    data = read_map(message.get("data"), "feedback.data")
     if data.keys() != {"obs", "rewards", "terminated", "truncated", "info"}:
         raise ProtocolError(
             "feedback.data needs exactly obs, rewards, terminated, truncated, info."
         )
     rewards = _column(data, "rewards", "f", count)
-    if not (_finite(rewards) or _finite(rewards[mask])):
+    if not (finite(rewards) or finite(rewards[mask])):
         raise ProtocolError("rewards holds NaN or infinity.")
-    info = _map(data["info"], "info")
+    info = read_map(data["info"], "info")
     if "episode" in info:
         for key, kinds in (("r", "f"), ("l", "iu"), ("s", "b"), ("mask", "b")):
-            if key in _map(info["episode"], "info.episode"):
+            if key in read_map(info["episode"], "info.episode"):
                 _column(info["episode"], key, kinds, count)
     return Feedback(
         env_indices=indices,
@@ -198,11 +140,11 @@ def read_feedback(message: Mapping[str, Any]) -> Feedback:
 
 
 def check_observation(value: Any, rows: int) -> dict[str, Any]:
-    obs = _map(value, "The observation")
+    obs = read_map(value, "The observation")
     if obs.keys() != {"images", "states", "text"}:
         raise ProtocolError("An observation needs exactly images, states and text.")
     for group, rank, form in (("images", 4, "uint8 [n,h,w,c]"), ("states", 2, "numbers [n,d]")):
-        for name, array in _map(obs[group], group).items():
+        for name, array in read_map(obs[group], group).items():
             if not (
                 isinstance(name, str)
                 and isinstance(array, np.ndarray)
@@ -221,13 +163,13 @@ def check_observation(value: Any, rows: int) -> dict[str, Any]:
     return {**obs, "text": text}
 
 
-def _expect_type(message: Mapping[str, Any], expected: str) -> None:
+def expect_type(message: Mapping[str, Any], expected: str) -> None:
     kind = message.get("message_type")
     if not isinstance(kind, str) or kind != expected:
         raise ProtocolError(f"Expected a message of type {expected!r}, but got {brief(kind)}.")
 
 
-def _map(value: Any, name: str) -> dict[Any, Any]:
+def read_map(value: Any, name: str) -> dict[Any, Any]:
     if not isinstance(value, dict):
         raise ProtocolError(f"{name} must be a map, not {brief(value)}.")
     return value

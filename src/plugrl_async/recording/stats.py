@@ -3,7 +3,7 @@
 import time
 from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -168,11 +168,8 @@ class Stats(Tap):
             listener(Episode(i, int(self._numbers[i]), length, total, success, score, info))
         self._numbers[i] += 1
 
-    def exchanged(
-        self, sending: float, waiting: float, reply: Mapping[str, Any], ping: float
-    ) -> None:
-        """Split one round trip between the network and the server."""
-        told = reply.get("server_seconds")
+    def exchanged(self, sending: float, waiting: float, told: Any, ping: float) -> None:
+        """Split one round trip between the network and the server, which `told` its share."""
         server = min(waiting, told) if isinstance(told, float) and told >= 0 else waiting - ping
         self.server_wait += max(0.0, server)
         self.network += sending + waiting - max(0.0, server)

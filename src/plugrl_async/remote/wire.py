@@ -11,7 +11,7 @@ from plugrl_async import errors
 from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import InvalidAction, ProtocolError
 from plugrl_async.protocol import codec
-from plugrl_async.protocol.messages import check_actions
+from plugrl_async.protocol.actions import check_actions
 from plugrl_async.vector.shared.batching import object_column
 
 VERSION = 1

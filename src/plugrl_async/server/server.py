@@ -22,6 +22,7 @@ from plugrl_async._base.keywords import read_keywords
 from plugrl_async._base.loading import load_callable
 from plugrl_async.errors import ProtocolError, ServerError
 from plugrl_async.protocol import codec, frames, messages
+from plugrl_async.protocol.actions import write_action
 from plugrl_async.protocol.spaces import from_header, structure_from_header
 from plugrl_async.protocol.turns import Turns
 from plugrl_async.server.deadline import Deadline
@@ -148,9 +149,7 @@ class PolicyServer:
                 actions = await self._users(self._act, policy, memory, infer, slots, number, random)
             if pause := options.inference_ms + options.inference_ms_per_row * len(slots):
                 await asyncio.to_thread(time.sleep, pause / 1000)  # finer than the loop's timers
-            data: dict[str, Any] = {"env_ids": infer.env_indices, "action": actions}
-            data["server_seconds"] = time.perf_counter() - began
-            await client.send(codec.encode({"message_type": "action", "data": data}))
+            await client.send(write_action(infer.env_indices, actions, time.perf_counter() - began))
             deadline.start()
             frame = await client.recv()
             deadline.stop()
