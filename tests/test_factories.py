@@ -30,6 +30,9 @@ LARGE = {
     "names": lambda: [f"{k:0200}" for k in range(20_000)],
     "small arrays": lambda: {k: np.full(500, k) for k in range(1000)},
     "objects": lambda: {"tasks": [Task([k]) for k in range(20_000)]},
+    "records": lambda: [{"text": f"{k:0200}", "score": k / 7} for k in range(20_000)],
+    "column of text": lambda: np.array([f"{k:0200}" for k in range(20_000)], object),
+    "short lists": lambda: Task([[f"{j} {k:0200}" for k in range(100)] for j in range(100)]),
 }
 
 
@@ -65,6 +68,26 @@ def test_what_cannot_change_is_one_object_and_the_rest_is_copied(engine):
 
     results = engine(holding(data, 3), num_workers=1).call("use", change)
     assert len({*results}) == 1 and results[0][2:] == (299, 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "place"),
+    [
+        ("records", lambda data: (data[7], "text")),
+        ("records", lambda data: (data[7], "score")),
+        ("column of text", lambda data: (data, 7)),
+        ("short lists", lambda data: (data.goal[7], 7)),
+    ],
+)
+def test_values_are_held_once_even_inside_what_each_env_may_change(engine, kind, place):
+    def replace(data):
+        holder, key = place(data)
+        value, holder[key] = holder[key], None
+        return value, id(value)
+
+    data = LARGE[kind]()
+    results = engine(holding(data, 3), num_workers=1).call("use", replace)
+    assert len({*results}) == 1 and results[0][0] == replace(data)[0]
 
 
 def test_one_object_stays_one_object(engine):

@@ -23,7 +23,9 @@ _LARGE_ARRAY, _LARGE_ARRAY_IN_PART = 1 << 14, 1 << 7  # bytes
 # From this length on, a value is a part.
 _LONG: dict[type, int] = dict.fromkeys((list, tuple, dict, set, frozenset), 200)
 _LONG |= dict.fromkeys((str, bytes), 1 << 12)
+_LARGE_FACTORY = 1 << 16  # bytes. From this size on, all that a factory holds is in parts
 _ALIGNMENT = 64
+_ATOMS = frozenset((str, bytes, int, float))
 _CONSTANT = (
     *(str, bytes, tuple, frozenset, complex, range, Enum, np.dtype, np.generic),
     *(type, FunctionType, BuiltinFunctionType, ModuleType),
@@ -33,9 +35,10 @@ _CONSTANT = (
 class Packer:
     def __init__(self, factories: Sequence[Callable[[], Any]]) -> None:
         # Whatever has its id or address in a key is kept, so that nothing else can get it.
-        self._spans: dict[tuple[int, int], tuple[Span, np.ndarray]] = {}
+        self._spans: dict[Any, tuple[Span, np.ndarray]] = {}
         self._parts: dict[int, tuple[Part, set[int], Any]] = {}
         self._contiguous: dict[int, tuple[np.ndarray, Any]] = {}
+        self.in_large_factories: dict[int, Any] = {}
         self._size = 0
         by_id: dict[int, Pickled] = {}
         for k, factory in enumerate(factories):
@@ -59,24 +62,34 @@ class Packer:
         return region
 
     def _pickle(self, factory: Any) -> Pickled:
-        pickler = _PartPickler(self, _LARGE_ARRAY)
-        data = pickler.pickle(factory)
-        changeable = [pickler.changeable(), *(self._parts[key][1] for key in pickler.parts)]
+        pickler = _PartPickler(self, factory)
+        if len(data := pickler.pickle(factory)) >= _LARGE_FACTORY:
+            self.in_large_factories |= pickler.changeable()
+            pickler = _PartPickler(self, factory)
+            data = pickler.pickle(factory)
+        changeable = [{*pickler.changeable()}, *(self._parts[key][1] for key in pickler.parts)]
         if pickler.parts and _overlap(changeable):  # one object would arrive as two
             whole = _Pickler(self, _LARGE_ARRAY_IN_PART)
             return Pickled(whole.pickle(factory), whole.arrays)
         return Pickled(data, pickler.arrays, [self._parts[key][0] for key in pickler.parts])
 
     def add_part(self, value: Any) -> None:
-        if id(value) not in self._parts:
-            pickler = _Pickler(self, _LARGE_ARRAY_IN_PART)
-            data, changeable = pickler.pickle(value), pickler.changeable()
-            part = Part(self.span_of(data), pickler.arrays, changeable <= {id(value)})
-            self._parts[id(value)] = part, changeable - {id(value)}, pickler
+        if id(value) in self._parts:
+            return
+        pickler = _Pickler(self, _LARGE_ARRAY_IN_PART)
+        data, atoms = pickler.pickle(value), None
+        inner = pickler.changeable().keys() - {id(value)}
+        if inner or type(value) not in _LONG:
+            pickler = _AtomPickler(self, _LARGE_ARRAY_IN_PART)
+            data, atoms = pickler.pickle(value), self.span_of(pickle.dumps(pickler.atoms, 5))
+            inner = pickler.changeable().keys() - {id(value)}
+        self._parts[id(value)] = Part(self.span_of(data), pickler.arrays, atoms), inner, pickler
 
     def span_of(self, buffer: Any) -> Span:
+        """A pickle goes by its content, as an object may give a new list each time it is asked."""
         data = np.frombuffer(buffer, np.uint8)
-        if (key := (data.ctypes.data, len(data))) not in self._spans:
+        key = buffer if type(buffer) is bytes else (data.ctypes.data, len(data))
+        if key not in self._spans:
             self._spans[key] = (self._size, self._size + len(data)), data
             self._size += len(data) + -len(data) % _ALIGNMENT
         return self._spans[key][0]
@@ -110,10 +123,10 @@ class _Pickler(pickling.Pickler):
         self.dump(value)
         return self._file.getvalue()
 
-    def changeable(self) -> set[int]:
-        """The ids of the pickled objects that an env could change."""
+    def changeable(self) -> dict[int, Any]:
+        """The pickled objects that an env could change, by id."""
         memo: Any = self.memo
-        return {key for key, (_, x) in memo.copy().items() if not isinstance(x, _CONSTANT)}
+        return {key: x for key, (_, x) in memo.copy().items() if not isinstance(x, _CONSTANT)}
 
     def reducer_override(self, value: Any) -> Any:
         if reduced := attaching.reduce_shared(value):
@@ -132,13 +145,31 @@ class _Pickler(pickling.Pickler):
         return super().reducer_override(value)
 
 
-class _PartPickler(_Pickler):
+class _AtomPickler(_Pickler):
+    """Sets strings and numbers apart, so that every env's copy of a part can hold the same ones."""
+
     def __init__(self, packer: Packer, large: int) -> None:
-        self.parts: dict[int, int] = {}  # from a value's id to its persistent id
+        self.atoms: list[Any] = []
+        self._places: dict[int, int] = {}
         super().__init__(packer, large)
 
     def persistent_id(self, value: Any) -> int | None:
-        if type(value) not in _LONG or len(value) < _LONG[type(value)]:
+        if type(value) not in _ATOMS:
+            return None
+        if (place := self._places.setdefault(id(value), len(self.atoms))) == len(self.atoms):
+            self.atoms.append(value)
+        return place
+
+
+class _PartPickler(_Pickler):
+    def __init__(self, packer: Packer, factory: Any) -> None:
+        self.parts: dict[int, int] = {}  # from a value's id to its persistent id
+        self._factory = factory
+        super().__init__(packer, _LARGE_ARRAY)
+
+    def persistent_id(self, value: Any) -> int | None:
+        long = type(value) in _LONG and len(value) >= _LONG[type(value)]
+        if not long and (id(value) not in self.packer.in_large_factories or value is self._factory):
             return None
         self.packer.add_part(value)
         return self.parts.setdefault(id(value), len(self.parts))

@@ -17,11 +17,11 @@ Span = tuple[int, int]  # a start and a stop in the region that holds the large 
 
 @dataclass(frozen=True)
 class Part:
-    """A long string or container, pickled apart from the factories that hold it."""
+    """A large string, container or object, pickled apart from the factories that hold it."""
 
     data: Span
     arrays: list[Span]
-    flat: bool  # nothing inside it can change
+    atoms: Span | None  # its strings and numbers, by persistent id; None if it holds no more
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Pickled:
 class Loader:
     def __init__(self, arena: Arena, region: Region | None) -> None:
         self._arena, self._region = arena, region
-        self._flat: dict[Span, Any] = {}
+        self._once: dict[Span, Any] = {}
 
     def load(self, factory: Pickled) -> Any:
         if self._region is None or not (factory.arrays or factory.parts):
@@ -45,19 +45,18 @@ class Loader:
         return _Unpickler(factory.data, buffers, parts).load()
 
     def _load_part(self, part: Part, memory: memoryview) -> Any:
-        if part.data not in self._flat:
-            buffers = [memory[start:stop] for start, stop in part.arrays]
-            value = pickle.loads(memory[slice(*part.data)], buffers=buffers)
-            if not part.flat:
-                return value
-            self._flat[part.data] = value
-        return copy.copy(self._flat[part.data])
+        if (shared := part.atoms or part.data) not in self._once:
+            self._once[shared] = pickle.loads(memory[slice(*shared)])
+        if part.atoms is None:
+            return copy.copy(self._once[shared])
+        buffers = [memory[start:stop] for start, stop in part.arrays]
+        return _Unpickler(memory[slice(*part.data)], buffers, self._once[shared]).load()
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, buffers: list[memoryview], parts: list[Any]) -> None:
+    def __init__(self, data: Any, buffers: list[memoryview], apart: list[Any]) -> None:
         super().__init__(io.BytesIO(data), buffers=buffers)
-        self._parts = parts
+        self._apart = apart
 
     def persistent_load(self, index: int) -> Any:
-        return self._parts[index]
+        return self._apart[index]
