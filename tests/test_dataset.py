@@ -94,6 +94,17 @@ def test_every_step_is_stored_and_the_same_seeded_command_adds_new_episodes(run,
     assert data.spec.dataset_id == "set-v0" and "set-v0" in minari.list_local_datasets()
 
 
+def test_a_name_without_a_version_is_listed_by_minari(run, load, job):
+    steps = 0
+    for procs in (1, 2):
+        steps += run(*job, "--dataset", "mine", "--num-procs", procs, "--num-steps", 20)[
+            "env_steps"
+        ]
+        listed = minari.list_local_datasets()
+        assert "mine/proc_000-v0" in listed and open_dataset("mine").total_steps == steps
+        assert sum(load(name).total_steps for name in listed) == steps
+
+
 def test_what_was_reported_as_saved_survives_sigkill(spawn, run, load, job, kind):
     process = spawn(*job, "--inference-ms", 5)
     saved = int(logged(process, r"([\d,]+) saved \| disk full in")[1].replace(",", ""))

@@ -149,7 +149,7 @@ def test_convert_there_and_back_and_inspect(run, load, capsys):  # noqa: F811
     assert (
         main(["convert", "set-v0", "shards-v0"]) == main(["convert", "shards-v0", "back-v0"]) == 0
     )
-    assert main(["convert", "set-v0", "back-v0"]) == 2
+    assert main(["convert", "set-v0", "back-v0"]) == main(["convert", "set-v0", "back"]) == 2
     first, last = load(), load("back-v0")
     np.testing.assert_equal([*map(vars, last)], [*map(vars, first)])
     assert all(about(first, key) == about(last, key) for key in About._fields)

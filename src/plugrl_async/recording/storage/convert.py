@@ -12,7 +12,14 @@ from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import ConfigError
 from plugrl_async.recording.files import plain
 from plugrl_async.recording.storage.episodes import About, Episode, Piece, RowLayout
-from plugrl_async.recording.storage.folder import ID_KEY, Origin, dataset_id, format_of, writable
+from plugrl_async.recording.storage.folder import (
+    ID_KEY,
+    Origin,
+    breaks_listing,
+    dataset_id,
+    format_of,
+    writable,
+)
 from plugrl_async.recording.storage.formats import open_writer
 from plugrl_async.recording.storage.infos import info_at, info_text
 from plugrl_async.recording.storage.opening import open_dataset
@@ -30,6 +37,8 @@ def convert(source: Path, target: Path, kind: str | None) -> Any:
     with writable(target):
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise ConfigError(f"{target} exists already. Name a new folder.")
+        if breaks_listing(target):
+            raise ConfigError(f"Minari cannot list a name without a version. Name it {target}-v0.")
         draft = target.absolute().with_name(f".{target.absolute().name[:200]}.converting")
         kept = {key: value for key, value in metadata.items() if key not in _OF_THE_FILES}
         kept |= {key: sorted(value) for key, value in kept.items() if isinstance(value, set)}

@@ -38,9 +38,21 @@ class Origin:
     name: str | None = None  # Minari's id, if the folder will be moved
 
 
-def process_folder(folder: Path, rank: int) -> Path:
-    """In the minari format, each process of a run has a dataset of its own."""
-    return folder / f"proc_{rank:03d}-v0"
+def folder_to_write(folder: Path, kind: str, rank: int, world: int) -> Path:
+    """In the minari format, each process of a run has a dataset of its own inside `folder`.
+
+    So has any new dataset whose own name Minari could not list.
+    """
+    apart = kind == "minari" and world > 1
+    unlisted = breaks_listing(folder) and not (folder / "data").is_dir()
+    if apart or unlisted or (folder / "proc_000-v0").exists():
+        return folder / f"proc_{rank * apart:03d}-v0"
+    return folder
+
+
+def breaks_listing(folder: Path) -> bool:
+    """Whether `minari list local` would fail on a dataset there, as its name has no version."""
+    return _is_below_root(folder) and not re.search(r".-v\d+$", folder.resolve().name)
 
 
 def datasets_in(folder: Path) -> list[Path]:
@@ -112,10 +124,14 @@ def minari_root() -> Path:
     return Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari" / "datasets")
 
 
+def _is_below_root(folder: Path) -> bool:
+    return minari_root().resolve() in folder.resolve().parents
+
+
 def dataset_id(folder: Path) -> str:
     """Minari lists a dataset only if its id is its path below Minari's root."""
     folder, root = folder.resolve(), minari_root().resolve()
-    if root not in folder.parents:  # then take the root to be where the user's folder lies
+    if not _is_below_root(folder):  # then take the root to be where the user's folder lies
         root = folder.parents[bool(re.fullmatch(r"proc_\d+-v0", folder.name))]
         while (root / "namespace_metadata.json").exists() and root != root.parent:
             root = root.parent
@@ -149,7 +165,7 @@ class Metadata:
                     f"The dataset in {folder} has another {key.replace('_', ' ')} than this env. "
                     "Name another folder."
                 )
-        if origin.name or minari_root().resolve() in folder.resolve().parents:
+        if origin.name or _is_below_root(folder):
             self.values["dataset_id"] = origin.name or dataset_id(folder)
         self.values.setdefault(ID_KEY, secrets.token_hex(8))
         if self._run_id is not None:

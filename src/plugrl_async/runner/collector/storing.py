@@ -15,7 +15,7 @@ from plugrl_async.recording.dataset import DatasetTap
 from plugrl_async.recording.files import as_text, plain
 from plugrl_async.recording.stats import Stats
 from plugrl_async.recording.storage.episodes import RowLayout
-from plugrl_async.recording.storage.folder import Origin, process_folder
+from plugrl_async.recording.storage.folder import Origin, folder_to_write
 from plugrl_async.recording.storage.formats import open_writer
 from plugrl_async.recording.storage.writer import Writer
 from plugrl_async.runner import factories
@@ -32,9 +32,7 @@ def start_dataset(
     layout = RowLayout(pool.table.tree, pool.actions, runner.dataset_infos)
     folder, attempt, name = runner.dataset, runner._attempt, as_text(place.folder.name)
     assert folder is not None
-    divided = place.world > 1 or process_folder(folder, 0).exists()
-    if runner.dataset_format == "minari" and divided:
-        folder = process_folder(folder, place.rank)
+    folder = folder_to_write(folder, runner.dataset_format, place.rank, place.world)
     setup = {"run": name, "family": attempt.family, "env": env_options(runner)}
     policy = runner._policy()
     setup |= {"policy": policy, "versions": _versions()}

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import re
 import secrets
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -87,12 +86,11 @@ def _read_dataset(runner: Runner, world: int) -> list[dict[str, Any]]:
             f"{folder} is one process's dataset. Name another folder. In --dataset-format shards, "
             "any number of processes can add to one."
         )
-    alone = world == 1 or runner.dataset_format == "shards"
-    listed = datasets.minari_root().resolve() in folder.resolve().parents
-    if alone and listed and not re.search(r".-v\d+$", folder.resolve().name):
-        logger.warning(
-            f"`minari list local` fails on a folder whose name has no version. Name it {folder}-v0."
-        )
+    if datasets.breaks_listing(folder) and folder in parts:
+        logger.warning(f"`minari list local` fails on {folder}. Rename it to {folder}-v0.")
+    elif datasets.breaks_listing(folder):
+        first = datasets.folder_to_write(folder, runner.dataset_format, 0, world)
+        logger.info(f"Minari needs a version in a name, so it lists {datasets.dataset_id(first)}.")
     return list(parts.values())
 
 
