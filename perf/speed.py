@@ -9,7 +9,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from perf import core, datasets, families, skipping
+from perf import core, datasets, families, serving, skipping
 from perf.families import MAIN_JOB, envpool
 from perf.harness import ROOT, Command, compete, entry, ratio, save
 from perf.wire import cpu_share
@@ -176,6 +176,7 @@ SUITES = (
     native,
     *skipping.SUITES,
     *families.SUITES,
+    *serving.SUITES,
     datasets.shards,
     datasets.million,
     atari,

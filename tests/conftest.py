@@ -97,10 +97,10 @@ def in_thread(serve, stop, port=0):
 
 @pytest.fixture
 def policy_server(stack):
-    def start(policy=None, hook=None, **options):
+    def start(policy=None, hook=None, agent=None, **options):
         if isinstance(policy, str):  # as on the command line
             options["policy"], policy = policy, None
-        server = PolicyServer(ServerOptions(**options), policy, hook)
+        server = PolicyServer(ServerOptions(**options), policy, hook, agent)
         return stack.enter_context(in_thread(server.serve, server.stop))
 
     return start

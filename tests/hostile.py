@@ -8,7 +8,7 @@ from gymnasium import spaces
 from plugrl_async.errors import ProtocolError
 from plugrl_async.protocol import codec, frames, messages
 from plugrl_async.protocol.actions import ActionReader
-from plugrl_async.protocol.spaces import describe, from_header, rebuild, to_header
+from plugrl_async.protocol.spaces import actions_from_header, describe, rebuild, to_header
 from plugrl_async.protocol.turns import Turns
 
 ACTION_SPACES = spaces.Discrete(3), spaces.Box(-1, 1, (2,)), spaces.MultiDiscrete([2, 3])
@@ -56,13 +56,13 @@ def seed_frames():
         packed_infer(),
     ]
     return [bytes(codec.encode(e)) for e in examples] + [
-        to_header(s).encode() for s in ACTION_SPACES
+        "".join(to_header(s)).encode() for s in ACTION_SPACES
     ]
 
 
 def read_everything(frame):
     with suppress(ProtocolError):
-        from_header(frame.decode("latin-1"))
+        actions_from_header([frame.decode("latin-1")])
     message, turns = codec.decode(frame), Turns()
     readers = [
         messages.read_metadata,

@@ -36,6 +36,13 @@ def unpack(frame):
     return msgpack.unpackb(frame, object_hook=hook)
 
 
+def split(info, rows):
+    """An info for each env. Every map must hold an array, and every array have a row for each."""
+    assert any(isinstance(value, np.ndarray) for value in info.values()) or [*info] == ["episode"]
+    parts = [split(value, rows) if isinstance(value, dict) else value for value in info.values()]
+    return [dict(zip(info, row)) for row in zip(*parts, strict=True)]
+
+
 class PlainServer:
     """`meddle(server, link, exchange)` runs before each action, and returns true to hang up."""
 
@@ -115,7 +122,8 @@ class PlainServer:
             data["obs"].keys() == {"images", "states", "text"}
             and data["obs"]["text"].dtype.kind == "U"
         )
-        assert data["info"].keys() <= {"episode"} and data["rewards"].dtype == np.float32
+        assert data["rewards"].dtype == np.float32
+        assert not ids or len(split(data["info"], len(ids))) == len(ids)
         assert data["obs"]["states"]["obs"].shape == (len(ids), 4) and (ids or not data["info"])
         assert ids == slots or not self.metadata.get("lockstep")
         for k, i in enumerate(ids):
@@ -134,6 +142,7 @@ class PlainServer:
                     sum(range(int(after[1]) + 1)),
                 )
             else:  # a restart marker
+                assert self.metadata.get("lockstep")
                 assert data["truncated"][k] and (after == before).all() and not episode["mask"]
             last[i] = None if done else after
             self.transitions[connection, i].append((steps, bool(done)))

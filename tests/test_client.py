@@ -5,13 +5,15 @@ from functools import partial
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 from plugrl_async import collect
-from plugrl_async.client import link
+from plugrl_async.client import framing, link
+from plugrl_async.client.pipeline import Pipeline
 from plugrl_async.errors import ConfigError, EnvError, ProtocolError, ServerError
-from tests.plain_server import PlainServer, pack
+from tests.plain_server import PlainServer, pack, split
 from tests.relay import Relay, free_port
-from tests.toys import Counter, Faulty, until
+from tests.toys import Counter, Faulty, Sampled, until
 
 REUSE = ["reuse-feedback-obs"]
 FNS = [
@@ -172,7 +174,7 @@ def test_a_half_open_link_is_noticed(logs):
     assert summary["reconnects"] >= 1 and summary["reason"] == "server stopped"
 
 
-def test_a_slow_restart_trips_no_timer_and_ends_its_episode_as_truncated(gate):
+def test_a_slow_restart_trips_no_timer_and_invents_no_step(gate):
     class BreaksOnce(Faulty):
         def __init__(self):
             super().__init__(length=99)
@@ -194,8 +196,8 @@ def test_a_slow_restart_trips_no_timer_and_ends_its_episode_as_truncated(gate):
         threading.Thread(target=open_after_an_empty_feedback, daemon=True).start()
         summary = collect([BreaksOnce], server.url, on_error="restart", stuck_timeout=1.0)
     assert (summary["reconnects"], summary["restarts"], summary["lost_episodes"]) == (0, 1, 1)
-    assert server.transitions[1, 0] == [(1, False), (1, False), (0, True)]
-    assert len(server.transitions[1, 1]) >= 3  # the same env, under a fresh index
+    assert server.transitions[1, 0] == [(1, False), (1, False)]
+    assert len(server.transitions) == 2 and server.steps >= 5  # it goes on under a fresh index
 
 
 def test_an_env_failure_ends_a_wait_for_the_server(gate):
@@ -211,3 +213,106 @@ def test_an_env_failure_ends_a_wait_for_the_server(gate):
 
     with PlainServer(meddle=meddle) as server, pytest.raises(EnvError, match="Env 1 raised"):
         collect([Counter, Breaks], server.url, num_workers=2)
+
+
+class CrashesOnce(Faulty):
+    def __init__(self, trap):
+        super().__init__("kill", length=99)
+        self.crashed = trap
+
+    def step(self, action):
+        if self.t == 4 and not self.crashed.exists():
+            self.crashed.touch()
+            self.commit()
+        return super().step(action)
+
+
+@pytest.mark.parametrize("lockstep", [False, True])
+def test_a_dead_worker_gives_a_plain_server_no_invented_row(tmp_path, logs, lockstep):
+    fns = [partial(CrashesOnce, tmp_path / "crashed")] * 4
+    with PlainServer(40, features=REUSE, lockstep=lockstep) as server:
+        summary = collect(fns, server.url, on_error="restart", num_workers=1)
+    invented = sum(not steps for chain in server.transitions.values() for steps, _ in chain)
+    assert (summary["lost_episodes"], summary["reconnects"], invented) == (4, 0, 4 * lockstep)
+    assert "".join(logs).count("never happened") == lockstep
+
+
+@pytest.mark.parametrize("indices", [65_536, 12])
+def test_chunks_that_always_stall_stay_linked_and_are_not_lost(gate, logs, monkeypatch, indices):
+    class OneStepAtATime(Counter):
+        def step(self, action):
+            result = super().step(action)
+            gate.close()
+            return result
+
+    class Patient(PlainServer):
+        def _read_feedback(self, feedback, *state):
+            super()._read_feedback(feedback, *state)
+            if not len(feedback["env_indices"]):
+                gate.open()
+
+    def let_the_last_step_finish(pipeline):
+        gate.open()
+        return wind_down(pipeline)
+
+    wind_down = Pipeline._wind_down
+    monkeypatch.setattr(Pipeline, "_wind_down", let_the_last_step_finish)
+    monkeypatch.setattr(framing, "MAX_ENVS", indices)
+    with Patient(10**9) as server:
+        fns = [partial(OneStepAtATime, 99, gate)]
+        summary = collect(fns, server.url, stuck_timeout=0.02, num_steps=15)
+        until(lambda: len(server.closes) > summary["reconnects"])
+    assert (summary["env_steps"], summary["possibly_lost_steps"]) == (server.steps, 0)
+    assert {index for _, index in server.transitions} == {0}
+    assert max(infer["env_indices"].max() for infer in server.infers) < indices
+    assert summary["reconnects"] == (indices == 12)
+    assert "".join(logs).count("--stuck-timeout") == 1
+
+
+@pytest.mark.parametrize("forward", [True, False])
+def test_a_plain_server_gets_the_envs_own_infos_where_they_make_arrays(forward):
+    class Talkative(Counter):
+        def step(self, action):
+            info = {"t": self.t + 1, "on": np.True_, "goal": {"at": [1.5, action]}, "say": "so"}
+            info |= {"thing": object(), "ragged": [[1], []], "empty": {}, "episode": "mine"}
+            return *super().step(action)[:4], info | ({"odd": 1} if action % 2 else {})
+
+    with PlainServer(12) as server:
+        collect([Talkative] * 4, server.url, backend="thread", forward_infos=forward)
+    for feedback in server.feedbacks:
+        after, info = feedback["data"]["obs"]["states"]["obs"], feedback["data"]["info"]
+        for (_, t, action, _), row in zip(after, split(info, len(after)), strict=True):
+            assert row.pop("episode")["mask"] == (t == 3)
+            assert row.pop("_odd", False) == row.pop("odd", 0) == action % 2 * forward
+            said = {key: value for key, value in row.items() if key[0] != "_"}
+            goal = {"at": [1.5, action], "_at": True}
+            np.testing.assert_equal(
+                said, {"t": t, "on": True, "goal": goal, "say": "so"} if forward else {}
+            )
+
+
+@pytest.mark.parametrize(
+    ("metadata", "error", "says"),
+    [
+        ({"lockstep": True, "num_envs": 1}, ConfigError, "1 env slots in all"),
+        ({"lockstep": True, "action_dim": 7}, ConfigError, "action_dim is 7"),
+        ({"lockstep": True, "num_envs": 2, "exchanges": 0}, ServerError, "too few env slots"),
+        ({"action_dim": 7, "meddle": lambda *_: True}, ServerError, "action_dim is 7"),
+    ],
+)
+def test_a_server_that_cannot_serve_these_envs_is_an_error(metadata, error, says):
+    with PlainServer(**metadata) as server, pytest.raises(error, match=says):
+        collect([Counter] * 2, server.url, backend="thread")
+
+
+def test_a_server_that_misstates_its_action_dim_is_still_used(logs):
+    with PlainServer(3, action_dim=7) as server:
+        assert collect([Counter], server.url, backend="thread")["env_steps"] == 3
+    assert "action_dim is 7" in "".join(logs)
+
+
+def test_nested_actions_are_refused_for_a_plain_server():
+    with PlainServer() as server, pytest.raises(ConfigError, match="one array per action"):
+        collect(
+            [partial(Sampled, spaces.Tuple([spaces.Discrete(2)]))], server.url, backend="thread"
+        )

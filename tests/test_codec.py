@@ -15,7 +15,7 @@ from plugrl_async.errors import ConfigError, ProtocolError
 from plugrl_async.protocol import codec
 from plugrl_async.protocol.actions import ActionReader, write_action
 from plugrl_async.protocol.observation import WireFormat
-from plugrl_async.protocol.spaces import from_header, to_header
+from plugrl_async.protocol.spaces import actions_from_header, to_header
 from tests import hostile
 
 
@@ -127,7 +127,7 @@ def test_an_answer_of_a_known_form_gets_the_same_checks(monkeypatch):
     reader.read(write_action(ids, values, 0.5), ids, real)
     with monkeypatch.context() as patch:
         patch.delattr(codec, "decode")
-        actions, seconds = reader.read(write_action(ids, 2 * values, 0.25), ids, real)
+        (actions,), seconds = reader.read(write_action(ids, 2 * values, 0.25), ids, real)
         assert (actions == 2).all() and seconds == 0.25
         with pytest.raises(ProtocolError, match="NaN"):
             reader.read(write_action(ids, values * np.nan, 0.5), ids, real)
@@ -144,16 +144,16 @@ def test_an_answer_of_a_known_form_gets_the_same_checks(monkeypatch):
 
 def test_actions_are_cast_not_clipped_and_masked_rows_are_ignored():
     message = {"message_type": "action", "data": {"action": np.array([[[np.nan] * 2, [5.0, 0.5]]])}}
-    actions = ActionReader(BOX).read(codec.encode(message), np.arange(2), np.arange(2) == 1)[0]
+    actions = ActionReader(BOX).read(codec.encode(message), np.arange(2), np.arange(2) == 1)[0][0]
     assert actions.tolist() == [[[5, 0.5]]] and actions.dtype == np.float32
 
 
 def test_action_spaces_fit_a_header():
-    assert [from_header(to_header(space)) for space in hostile.ACTION_SPACES] == [
+    assert [actions_from_header(to_header(space)) for space in hostile.ACTION_SPACES] == [
         *hostile.ACTION_SPACES
     ]
     long = spaces.Box(-np.arange(1.0, 900), np.inf, dtype=np.float64)
-    assert from_header(to_header(long)) == spaces.Box(-1, np.inf, (899,), np.float64)
+    assert actions_from_header(to_header(long)) == spaces.Box(-1, np.inf, (899,), np.float64)
 
 
 def test_any_space_of_arrays_maps_onto_the_wire():

@@ -16,9 +16,7 @@ def test_the_ppo_example_learns():
 
 def test_the_served_example_learns(spawn):
     example = ROOT / "examples/served_ppo.py"
-    server = spawn(
-        "serve-policy", "--port", 0, "--policy", f"{example}:act", "--hook", f"{example}:learn"
-    )
+    server = spawn("serve-policy", "--port", 0, "--agent", f"{example}:PPO")
     port = logged(server, r"ws://127.0.0.1:(\d+)")[1]
     summary = summary_of(
         spawn("classic-v1", "--num-envs", 64, "--skip", 0.1, "--server-port", port, "--json")

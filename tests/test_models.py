@@ -2,6 +2,7 @@
 
 import shutil
 import warnings
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -17,12 +18,16 @@ from plugrl_async import collect
 from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import ConfigError, ServerError
 from plugrl_async.protocol.observation import WireFormat
+from plugrl_async.server.actions import Actions
+from plugrl_async.server.agent import AgentRequest
 from plugrl_async.server.models.loading import load_model
-from plugrl_async.server.models.model import Mismatch
 from plugrl_async.server.options import PolicyOptions, ServerOptions
-from plugrl_async.server.policy import PolicyRequest, RandomPolicy, load_code
+from plugrl_async.server.policy import PolicyRequest, load_code
 from plugrl_async.server.server import PolicyServer
-from tests.toys import Counter, Sampled
+from plugrl_async.server.structure import Structure
+from plugrl_async.server.user_code import Mismatch
+from plugrl_async.wrappers import ActionMaskInInfo
+from tests.toys import Counter, Masked, Sampled, Steered, until
 
 torch.set_num_threads(1)
 BOX = spaces.Box(-1, 1, (2,), np.float32)
@@ -43,14 +48,17 @@ def env_of(observation_space, action_space):
 def ask(path, observation_space, action_space, rows=5, **options):
     """A batch of observations, and the actions that a server's model gives them on the wire."""
     model = load_model(Path(path), PolicyOptions(**options), np.random.default_rng(0))
-    policy = model.policy_for(observation_space, action_space)
+    model.observation_space, model.action_space = observation_space, action_space
+    model.start()
     batch = gym.vector.utils.batch_space(observation_space, rows)
     batch.seed(0)
     tree, ids = Tree(observation_space), np.arange(rows)
     columns = tree.columns(observations := batch.sample(), "", (rows,))
     obs = WireFormat(tree).observe(columns, ids, ids)
     obs["images"] = {key: image.array() for key, image in obs["images"].items()}
-    return observations, policy(PolicyRequest(obs, np.ones(rows, bool), ids, 0, 1, action_space))
+    structure, real = Structure(observation_space), np.ones(rows, bool)
+    request = AgentRequest(structure.nest(structure.leaves(obs)), real, ids, real, {}, ids)
+    return observations, model.act(request)
 
 
 def test_eval_gives_the_scores_of_sb3_itself_with_the_statistics_beside_the_model(run):
@@ -124,14 +132,35 @@ def test_a_mismatch_ends_that_client_before_any_step(policy_server, engine):
     ]
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "policy", "says"),
-    [(RecurrentPPO, "MlpLstmPolicy", "a state for each env"), (MaskablePPO, "MlpPolicy", "masks")],
-)
-def test_a_model_that_needs_more_than_observations_is_refused(algorithm, policy, says):
-    algorithm(policy, "CartPole-v1", device="cpu").save("model")
-    with pytest.raises(ConfigError, match=says):
-        PolicyServer(ServerOptions(policy="model"))
+def test_a_recurrent_model_has_a_state_for_each_env(policy_server):
+    model, batches = RecurrentPPO("MlpLstmPolicy", Steered(), device="cpu", seed=0), []
+    model.policy.action_net.weight.data *= 30
+    model.save("model")
+    url = policy_server("model", batches.append, policy_mode="deterministic")
+    fns = [partial(Steered, n, delays=[0, 0.002]) for n in (3, 5, 7)]
+    steps = collect(fns, url, skip=0.5, num_steps=60, backend="thread")["env_steps"]
+    until(lambda: sum(len(done.env_ids) for done in batches) == steps)
+    states, matters = {}, 0
+    for done in batches:
+        for env, obs, action in zip(done.env_ids, done.obs["states"]["obs"], done.actions[0]):
+            start = np.array([obs[1] == 0])
+            expected, states[env] = model.predict(obs, states.get(env), start, deterministic=True)
+            np.testing.assert_allclose(action, expected, atol=1e-5)
+            matters += abs(action - model.predict(obs, deterministic=True)[0]) > 1e-3
+    assert matters > steps / 3
+
+
+def test_a_maskable_model_gets_the_masks(policy_server):
+    class Quiet(Masked):
+        def step(self, action):
+            return *super().step(action)[:4], {}
+
+    MaskablePPO("MlpPolicy", Masked(), device="cpu").save("model")
+    url = policy_server("model")
+    with pytest.raises(ServerError, match="ActionMaskInInfo"):
+        collect([Quiet], url, backend="thread")
+    for make in (Masked, lambda: ActionMaskInInfo(Quiet())):  # they raise on a forbidden action
+        assert collect([make] * 3, url, num_steps=60, backend="thread")["env_steps"] >= 60
 
 
 class Net(torch.nn.Module):
@@ -165,11 +194,13 @@ def test_exported_networks(name, any_batch):
 
 
 def test_noise():
-    still = np.zeros((1, 4000, 2), np.float32)
-    random = RandomPolicy(BOX, np.random.default_rng(0))
-    assert random.add_noise(still, 0, 0.1).std() == pytest.approx(0.1, 0.05)
-    assert random.add_noise(still, 0, 9).max() == 1
-    assert random.add_noise(still, 0.25, 0).any(2).mean() == pytest.approx(0.25, 0.1)
+    def still_with(**noise):
+        actions = Actions(BOX, PolicyOptions(**noise), np.random.default_rng(0))
+        return actions.read(np.zeros((4000, 2), np.float32), 4000)[0]
+
+    assert still_with(action_noise=0.1).std() == pytest.approx(0.1, 0.05)
+    assert still_with(action_noise=9).max() == 1
+    assert still_with(epsilon=0.25).any(2).mean() == pytest.approx(0.25, 0.1)
 
 
 def constant(request, action):

@@ -13,7 +13,8 @@ from websockets.sync.client import connect
 from plugrl_async import StopServing, collect
 from plugrl_async.errors import ServerError
 from plugrl_async.protocol import codec
-from plugrl_async.server.policy import RandomPolicy
+from plugrl_async.protocol.spaces import to_header
+from plugrl_async.server.actions import RandomPolicy
 from tests import hostile
 from tests.conftest import logged
 from tests.test_client import FNS
@@ -109,7 +110,8 @@ RUDE = {
 @pytest.mark.parametrize("reason", RUDE)
 def test_a_bad_client_is_closed_with_a_reason_and_others_go_on(policy_server, reason):
     url = policy_server(discrete_actions=3, max_message_mb=2, feedback_timeout=2)
-    with connect(url, proxy=None) as good, connect(url, proxy=None) as bad:
+    ours = {"PlugRL-Action-Space": to_header(spaces.Discrete(3))[0]}
+    with connect(url, proxy=None) as good, connect(url, proxy=None, additional_headers=ours) as bad:
         with pytest.raises(ConnectionClosed) as closed:
             for message in RUDE[reason]:
                 bad.send(codec.encode(message) if isinstance(message, dict) else message)

@@ -36,7 +36,7 @@ class Gate:
         self.path.touch()
 
     def close(self):
-        self.path.unlink()
+        self.path.unlink(missing_ok=True)
 
 
 class Counter(gym.Env):

@@ -15,9 +15,13 @@ if TYPE_CHECKING:
     from plugrl_async.remote.host import serve_envs as serve_envs
     from plugrl_async.remote.vector_env import RemoteVectorEnv as RemoteVectorEnv
     from plugrl_async.runner.base import Runner as Runner
+    from plugrl_async.server.agent import Agent as Agent
+    from plugrl_async.server.agent import AgentRequest as AgentRequest
+    from plugrl_async.server.agent import AgentSteps as AgentSteps
     from plugrl_async.server.memory import Transitions as Transitions
     from plugrl_async.server.policy import PolicyRequest as PolicyRequest
-    from plugrl_async.server.server import StopServing as StopServing
+    from plugrl_async.server.server import serve_agent as serve_agent
+    from plugrl_async.server.user_code import StopServing as StopServing
     from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping as AsyncVectorEnvWithSkipping
     from plugrl_async.vector.engine import make_vec as make_vec
     from plugrl_async.vector.env import Batch as Batch
@@ -38,7 +42,11 @@ _HOMES = {
     "serve_envs": "remote.host",
     "make_ray_vec": "remote.cluster",
     "EpisodeRecord": "vector.episodes",
-    "StopServing": "server.server",
+    "Agent": "server.agent",
+    "AgentRequest": "server.agent",
+    "AgentSteps": "server.agent",
+    "serve_agent": "server.server",
+    "StopServing": "server.user_code",
     "PolicyRequest": "server.policy",
     "Transitions": "server.memory",
 }

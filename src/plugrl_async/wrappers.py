@@ -1,7 +1,7 @@
-"""Vector wrappers that keep statistics, and count only real rows.
+"""Vector wrappers that keep statistics and count only real rows, and one for action masks.
 
-They take the arguments of Gymnasium's wrappers of the same names, which would count dummies. They
-work with `step`, with `send` and `recv`, and so with `Stream`.
+The former take the arguments of Gymnasium's wrappers of the same names, which would count dummies.
+They work with `step`, with `send` and `recv`, and so with `Stream`.
 """
 
 import time
@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Wrapper, spaces
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers.utils import RunningMeanStd
@@ -19,12 +19,32 @@ from gymnasium.wrappers.utils import RunningMeanStd
 from plugrl_async.errors import ConfigError
 from plugrl_async.vector.env import Batch
 
-__all__ = ["NormalizeObservation", "NormalizeReward", "RecordEpisodeStatistics", "transitions"]
+__all__ = [
+    "ActionMaskInInfo",
+    "NormalizeObservation",
+    "NormalizeReward",
+    "RecordEpisodeStatistics",
+    "transitions",
+]
 
 
 def transitions(infos: dict[str, Any]) -> np.ndarray:
     """Which rows of a step are real transitions: not dummies, resets or restart markers."""
     return infos["valid"] & ~infos["reset_only"] & ~infos["restarted"]
+
+
+class ActionMaskInInfo(Wrapper):
+    """For a single env. It puts `action_masks()` into every info, under "action_mask"."""
+
+    def reset(self, **options: Any) -> Any:
+        return self._with_mask(self.env.reset(**options))
+
+    def step(self, action: Any) -> Any:
+        return self._with_mask(self.env.step(action))
+
+    def _with_mask(self, result: tuple[Any, ...]) -> tuple[Any, ...]:
+        mask = np.array(self.env.get_wrapper_attr("action_masks")(), bool)
+        return *result[:-1], {**result[-1], "action_mask": mask}
 
 
 class _RowWrapper(VectorWrapper):

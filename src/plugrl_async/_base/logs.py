@@ -10,6 +10,11 @@ from loguru import logger
 FORMAT = "{time:HH:mm:ss} {level: <7} {message}"
 
 
+def progress_pause(age: float) -> float:
+    """Seconds between the progress lines of a run that is `age` seconds old."""
+    return min(60.0, max(5.0, age / 20))
+
+
 def log_to_stderr(write: Callable[[str], Any] | None = None) -> None:
     logger.remove()
     sink = write or (lambda line: print(line, end="", file=sys.stderr, flush=True))

@@ -1,10 +1,12 @@
 """What every socket of ours has in common: addresses, TLS, keepalive and backoff."""
 
 import ipaddress
+import os
 import random
+import re
 import socket
 import ssl
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,27 @@ from typing import Any
 from plugrl_async.errors import ConfigError
 
 API_KEY_VARIABLE = "PLUGRL_API_KEY"
+
+
+def read_secret(variable: str, given: str | None = None) -> str | None:
+    """A key or token, from the environment unless it is given. No error shows it."""
+    if not (secret := given or os.environ.get(variable)):
+        return None
+    if not ((secret := secret.strip()) and secret.isascii() and secret.isprintable()):
+        name = "The token" if given else variable
+        raise ConfigError(f"{name} must be one line of ASCII, and not blank.")
+    return secret
+
+
+def without_secrets(url: str) -> str:
+    return re.sub(r"(?s)(?<=//).*@|\?.*", "", url)
+
+
+def host_to_bind(host: str) -> str:
+    """The system would take a blank one for every interface."""
+    if not (host := host.strip().removeprefix("[").removesuffix("]").strip()):
+        raise ConfigError("The host to listen on is blank. Use 127.0.0.1, or 0.0.0.0 for all.")
+    return host
 
 
 def is_loopback(host: str) -> bool:
@@ -25,7 +48,7 @@ def url_for(host: str, port: int | None) -> str:
     """`host` may be a whole ws:// or wss:// URL. `port` is used if it has none."""
     from urllib.parse import urlsplit
 
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host.strip(), host.strip())
     if "://" not in host:
         host = f"ws://[{host}]" if host.count(":") > 1 and "[" not in host else f"ws://{host}"
     try:
@@ -37,7 +60,8 @@ def url_for(host: str, port: int | None) -> str:
         if parts.port == 0:
             raise ValueError("the port must be from 1 to 65535")
     except ValueError as error:
-        raise ConfigError(f"The address {host!r} cannot be used: {error}.") from None
+        why = "it is malformed" if "@" in host else error  # which may quote a part of it
+        raise ConfigError(f"The address {without_secrets(host)!r} cannot be used: {why}.") from None
     return parts.geturl()
 
 
@@ -67,11 +91,17 @@ def server_tls(cert: Path | str | None, key: Path | str | None) -> ssl.SSLContex
 
 
 def listen(host: str, port: int) -> socket.socket:
+    host = host_to_bind(host)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family)
-    except (OSError, OverflowError) as error:
+    except (OSError, OverflowError, TypeError) as error:
         raise ConfigError(f"Cannot listen on {host}:{port}: {error}. Pick another port.") from None
+
+
+def url_of(listener: socket.socket, tls: bool = False) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"{'wss' if tls else 'ws'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 def keep_alive(sock: Any) -> None:
@@ -81,6 +111,16 @@ def keep_alive(sock: Any) -> None:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in settings:
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+async def close_or_abort(connection: Any, closing: Awaitable[None]) -> None:
+    """A frozen peer reads nothing, so even a close may never be written."""
+    import asyncio
+
+    try:
+        await asyncio.wait_for(closing, 3.0)
+    except TimeoutError:
+        connection.transport.abort()
 
 
 def close_reason(text: str) -> str:

@@ -43,7 +43,7 @@ class Leaf:
 
     def as_array(self, value: Any, root: str) -> np.ndarray:
         try:
-            return _to_numpy(value)
+            return to_numpy(value)
         except (ValueError, TypeError, RuntimeError) as error:
             raise Misfit(f"{self.name(root)} is not an array: {error}") from None
 
@@ -126,13 +126,13 @@ class Tree:
         ]
 
 
-def _to_numpy(value: Any) -> np.ndarray:
+def to_numpy(value: Any) -> np.ndarray:
     """Also for arrays that are on another device, need gradients, or have a dtype NumPy lacks."""
     try:
         array = np.asarray(value)
     except (TypeError, RuntimeError):
         if isinstance(value, (list, tuple)):
-            return np.asarray([*map(_to_numpy, value)])
+            return np.asarray([*map(to_numpy, value)])
         if hasattr(value, "detach"):  # torch
             value = value.detach().cpu()
             return np.asarray(value.float() if "bfloat" in str(value.dtype) else value)

@@ -6,34 +6,23 @@ from typing import Annotated, Literal
 
 import tyro
 
+from plugrl_async._base.flags import check_above
 from plugrl_async._base.loading import require
 from plugrl_async.errors import StorageError
-from plugrl_async.runner.options import EngineOptions, check_above
+from plugrl_async.runner.options import EngineOptions
 from plugrl_async.server.options import ServerOptions
 
 
 @dataclasses.dataclass(kw_only=True)
 class ServePolicy(ServerOptions):
-    """Serve a policy over the PlugRL protocol, until Ctrl-C."""
+    """Serve an agent or a policy over the PlugRL protocol, until Ctrl-C."""
 
     def start(self) -> None:
-        import signal
-
-        from loguru import logger
-
-        from plugrl_async._base import network
-        from plugrl_async._base.system import run_loop
+        from plugrl_async._base.streams import forgive_streams
         from plugrl_async.server.server import PolicyServer
 
-        check_above(0, self, "", "action_dim", "discrete_actions", "max_message_mb")
-        check_above(0, self, "", "feedback_timeout", "ping_timeout")
-        server, sock = PolicyServer(self), network.listen(self.host, self.port)
-        url = f"{'wss' if self.tls_cert else 'ws'}://{self.host}:{sock.getsockname()[1]}"
-        logger.info(
-            f"Serving {self.policy or 'a random policy'} on {url}. Messages may have up to "
-            f"{self.max_message_mb:g} MiB."
-        )
-        run_loop(server.serve_until_signal(sock, signal.SIGINT, signal.SIGTERM))
+        forgive_streams()
+        PolicyServer(self).run()
 
 
 class ServeEnvs(EngineOptions):

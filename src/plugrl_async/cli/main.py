@@ -16,7 +16,7 @@ Step many envs without waiting for the slowest, and stream them to a PlugRL serv
   plugrl-async bench FAMILY [options]       measure an env here, and recommend flags
   plugrl-async check FAMILY [options]       find out whether an env can share a worker
   plugrl-async run FILE [FAMILY] [options]  start your own Runner
-  plugrl-async serve-policy [options]       serve a policy
+  plugrl-async serve-policy [options]       serve a policy, or an agent that learns
   plugrl-async serve-envs FAMILY [options]  serve envs to a RemoteVectorEnv
   plugrl-async report RUN                   draw a run as one HTML page
   plugrl-async inspect DATASET              say what a dataset holds, and verify it

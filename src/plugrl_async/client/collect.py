@@ -51,13 +51,13 @@ def collect(
             raise ConfigError(f"The engine exists already, so {sorted(options)} cannot apply.")
         stats.attach(envs)
         stack.callback(envs.source.taps.remove, stats)
-        envs.reset(seed=seed)
+        infos = envs.reset(seed=seed)[1]
 
         def should_stop() -> bool:
             return bool(stop and stop.is_set()) or stats.reached(num_steps, num_episodes, duration)
 
         pipeline = Pipeline(
-            envs, url, client, stats, should_stop, text=text, replan_steps=replan_steps
+            envs, url, client, stats, should_stop, infos=infos, text=text, replan_steps=replan_steps
         )
         reason = run_loop(pipeline.run())
     return {**summarize([stats.snapshot()]), "reason": reason}

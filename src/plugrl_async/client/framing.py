@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from plugrl_async.client.infos import ShownInfos, step_infos
 from plugrl_async.client.plan import Group, Plan
 from plugrl_async.protocol import codec, frames
+from plugrl_async.protocol.messages import ENV_INFO
 from plugrl_async.protocol.observation import WireFormat, picture_packer
+from plugrl_async.protocol.turns import MAX_ENVS
 from plugrl_async.recording.stats import TOTALS, Stats
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.table import Table
@@ -24,7 +27,10 @@ class Slots(NamedTuple):
 
 
 class Framer:
-    def __init__(self, table: Table, wire: WireFormat, stats: Stats, plan: Plan) -> None:
+    def __init__(
+        self, table: Table, wire: WireFormat, stats: Stats, plan: Plan, infos: ShownInfos
+    ) -> None:
+        self._infos, self.used_up = infos, False
         self._table, self._wire, self._stats, self._plan = table, wire, stats, plan
         self._indices = table.everyone.copy()  # for compact batches
         self._unused_index = table.size
@@ -34,7 +40,6 @@ class Framer:
         self._no_observation = codec.Encoded(
             codec.encode(wire.observe(table.rows.obs, nobody, nobody))
         )
-        self.late: list[dict[str, Any]] = []
 
     def slots(self, group: Group, chosen: np.ndarray) -> Slots:
         """`chosen` is a mask over all envs."""
@@ -52,6 +57,8 @@ class Framer:
     def infer(self, slots: Slots) -> bytes:
         envs, rows = slots.envs, self._table.rows
         message = self._head("infer", slots, self._stats.chunks.take(envs))
+        if self._plan.info_keys:
+            message[ENV_INFO] = self._infos.of(envs[slots.real])
         if self._plan.reuse:
             message["reuse"] = reuse = self._reusable.take(envs) & slots.real
             if 0 not in reuse.tobytes():
@@ -64,23 +71,30 @@ class Framer:
     def feedback(self, delivery: Delivery, group: Group, fed: np.ndarray) -> bytes:
         """For the envs in the mask `fed`."""
         message = self._feedback(delivery, slots := self.slots(group, fed), fed)
-        if not self.late:
-            return self._encode(message, message["data"]["obs"], slots.envs)
-        message, self.late = _concatenate([*self.late, message]), []
-        return codec.encode(message)
+        if self._plan.info_keys:
+            message[ENV_INFO] = step_infos(delivery, fed.nonzero()[0], self._plan.info_keys)
+        elif self._plan.forwards_infos and len(slots.envs):
+            own = step_infos(delivery, slots.envs, None)
+            own.pop("_episode", None)
+            message["data"]["info"] = own | message["data"]["info"]
+        return self._encode(message, message["data"]["obs"], slots.envs)
 
-    def postpone(self, delivery: Delivery, fed: np.ndarray) -> None:
-        """Keep these envs' feedback for the next turn, and go on under fresh wire indices.
+    def give_up(self, ids: np.ndarray) -> None:
+        """These envs go on under fresh indices. To the server, the old ones never finish a step."""
+        self._indices[ids], self._reusable[ids] = self._fresh(len(ids)), False
 
-        For results that come after an empty feedback: the protocol then wants an infer, but not
-        from an index that still owes feedback. The server sees one chain end and another begin.
-        """
-        slots = self._compact(fed)
-        if count := len(slots.envs):
-            self.late.append(_concatenate([self._feedback(delivery, slots, fed)]))
-            self._indices[slots.envs] = self._unused_index + np.arange(count)
-            self._unused_index += count
-            self._reusable[slots.envs] = False
+    def spare_slots(self, envs: np.ndarray) -> Slots:
+        """For an infer that only takes the protocol's turn. Its indices are never fed back."""
+        self._reusable[envs] = False
+        return Slots(envs, self._fresh(len(envs)), self._table.all[: len(envs)])
+
+    def _fresh(self, count: int) -> np.ndarray:
+        self._unused_index += count
+        # A server keeps something for every index until the connection closes.
+        self.used_up = self._unused_index > max(
+            MAX_ENVS - 3 * self._table.size, 2 * self._table.size
+        )
+        return np.arange(self._unused_index - count, self._unused_index)
 
     def _encode(self, message: dict[str, Any], obs: dict[str, Any], envs: np.ndarray) -> bytes:
         if self._packer is not None:
@@ -104,15 +118,19 @@ class Framer:
         if flags[4].tobytes() != real.tobytes():  # some were delivered, and yet are masked
             flags, steps, rewards = flags & real, steps * real, np.where(real, rewards, 0)
         terminated, truncated, restarted = flags[0], flags[1], flags[3]
+        if (
+            self._table.offline is not None
+        ):  # after a lost host, an env answers one action with a reset
+            restarted = restarted | flags[2]
         info = {"steps": steps, "restarted": restarted} if self._plan.step_info else {}
         shown, chunks = rows.shown.take(envs), stats.chunks.take(envs)
         self._reusable |= fed
-        if delivery.any_ended or self.late or not info:
+        if delivery.any_ended or not info:
             self._reusable &= ~delivery.ended()
             ended = (terminated | truncated).nonzero()[0]
             shown[ended] = delivery.last_rows().take(envs.take(ended))
             chunks[ended] = stats.last_chunks.take(envs.take(ended))
-            if len(ended) or self.late or not info:
+            if len(ended) or not info:
                 totals = np.zeros(len(envs), TOTALS)
                 totals[ended] = stats.last_totals.take(envs.take(ended))
                 info["episode"] = {name: totals[name] for name in ("r", "l", "s", "mask")}
@@ -125,14 +143,3 @@ class Framer:
             "info": info if len(envs) else {},
         }
         return message
-
-
-def _concatenate(parts: list[Any]) -> Any:
-    """Join messages row-wise into one that no longer reads the shared rows."""
-    if isinstance(parts[0], str):
-        return parts[0]
-    if isinstance(parts[0], dict):
-        parts = [part for part in parts if part]  # an empty feedback has no info
-        keys = [key for key in (parts[0] if parts else ()) if all(key in part for part in parts)]
-        return {key: _concatenate([part[key] for part in parts]) for key in keys}
-    return np.concatenate([p.array() if isinstance(p, codec.Gather) else p for p in parts])

@@ -1,7 +1,6 @@
 """One WebSocket connection to a PlugRL server, and what each way of losing it means."""
 
 import asyncio
-import os
 import ssl
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,10 +12,11 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 from websockets.protocol import State
 
 from plugrl_async._base import network
+from plugrl_async._base.spaces import Tree
 from plugrl_async.client.options import ClientOptions
-from plugrl_async.errors import ConfigError, ServerError
+from plugrl_async.errors import ServerError
 from plugrl_async.protocol import messages
-from plugrl_async.protocol.spaces import structure_header, to_header
+from plugrl_async.protocol.spaces import to_header
 
 WARN_AFTER = 30.0
 _SMALL = 1 << 16  # bytes
@@ -47,15 +47,13 @@ class Link:
         limit: float | None,
     ) -> "Link":
         """Keep trying, for `limit` seconds or for ever."""
-        headers = {}
-        if key := os.environ.get(network.API_KEY_VARIABLE, "").strip():
-            if not (key.isascii() and key.isprintable()):
-                raise ConfigError(f"{network.API_KEY_VARIABLE} must be one line of ASCII.")
-            headers["Authorization"] = f"Api-Key {key}"
-        if described := to_header(action_space):
-            headers[messages.ACTION_SPACE_HEADER] = described
-        if described := structure_header(observation_space):
-            headers[messages.OBSERVATION_HEADER] = described
+        headers = [(messages.OBSERVATION_HEADER, x) for x in to_header(observation_space, True)]
+        actions = to_header(action_space)
+        if len(actions) == 1 or not Tree(action_space).bare:  # older servers read one value
+            headers += [(messages.ACTION_SPACE_HEADER, value) for value in actions]
+        if key := network.read_secret(network.API_KEY_VARIABLE):
+            headers.append(("Authorization", f"Api-Key {key}"))
+        shown = network.without_secrets(url)
         settings = network.connect_options(url, options.tls_ca, options.ping_timeout)
         began = time.monotonic()
         report_at = began
@@ -67,24 +65,26 @@ class Link:
                 )
             except ssl.SSLCertVerificationError as error:
                 raise ServerError(
-                    f"{url} has a certificate that is not trusted ({error.verify_message}). "
+                    f"{shown} has a certificate that is not trusted ({error.verify_message}). "
                     "Name its authority with --tls-ca."
                 ) from None
             except (OSError, EOFError, WebSocketException) as error:
                 if isinstance(error, InvalidStatus) and error.response.status_code in (401, 403):
                     raise ServerError(
-                        f"{url} refused us with HTTP {error.response.status_code}. Check the key "
+                        f"{shown} refused us with HTTP {error.response.status_code}. Check the key "
                         f"in {network.API_KEY_VARIABLE}."
                     ) from None
                 why, delay, now = str(error) or type(error).__name__, next(delays), time.monotonic()
+                if isinstance(error, InvalidStatus) and error.response.status_code == 503:
+                    why += ". It may have reached its --max-connections"
                 if limit is not None and now >= began + limit:
                     raise ServerError(
-                        f"No server answered at {url} within {limit:g} s ({why}). Start it, check "
-                        "--server-host and --server-port, or raise --connect-timeout."
+                        f"No server answered at {shown} within {limit:g} s ({why}). Start it, "
+                        "check --server-host and --server-port, or raise --connect-timeout."
                     ) from None
                 if now >= report_at + 5:
                     report_at = now + 55
-                    logger.info(f"Waiting for {url}: {why}")
+                    logger.info(f"Waiting for {shown}: {why}")
                 await asyncio.sleep(delay if limit is None else min(delay, began + limit - now, 1))
             else:
                 network.keep_alive(socket.transport.get_extra_info("socket"))
@@ -141,10 +141,7 @@ class Link:
         return self._socket.latency
 
     async def close(self) -> None:
-        try:
-            await asyncio.wait_for(self._socket.close(), 3.0)
-        except TimeoutError:  # a frozen peer reads nothing, so even the close cannot be written
-            self._socket.transport.abort()
+        await network.close_or_abort(self._socket, self._socket.close())
 
 
 def _meaning(closed: ConnectionClosed) -> Exception:

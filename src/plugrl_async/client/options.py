@@ -14,7 +14,9 @@ class ClientOptions:
     batching: Literal["auto", "padded", "compact"] = "auto"
     """How skipped envs travel: as masked dummies, or not at all. auto pads if the server can."""
     min_batch: int = 1
-    """The fewest rows in an infer. Set it to the server's --mini-infer-batch-size."""
+    """The fewest rows in an infer. All processes' together must reach --mini-infer-batch-size."""
+    forward_infos: bool = True
+    """Send a plain PlugRL server the envs' own info keys, where they make arrays."""
     connect_timeout: float = 60.0
     """Seconds allowed for the first connection. Reconnects have no limit."""
     ping_timeout: float = 300.0
@@ -35,5 +37,7 @@ class ClientOptions:
             raise ConfigError(f"--batching is auto, padded or compact, not {self.batching!r}.")
         if self.min_batch > num_envs:
             raise ConfigError(
-                f"--min-batch {self.min_batch} needs at least that many envs, not {num_envs}."
+                f"--min-batch {self.min_batch} needs at least that many envs, not {num_envs}. "
+                "A server counts the rows of all its connections, so divide its "
+                "--mini-infer-batch-size by the number of processes."
             )

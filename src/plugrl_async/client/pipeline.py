@@ -7,7 +7,7 @@ acts on an earlier connection's action, and its result is recorded but never fed
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from itertools import cycle
 from typing import Any, TypeVar
 
@@ -17,11 +17,12 @@ from loguru import logger
 
 from plugrl_async._base import network
 from plugrl_async.client.framing import Framer, Slots
+from plugrl_async.client.infos import ShownInfos
 from plugrl_async.client.link import Disconnected, Link, ServerStopped
 from plugrl_async.client.options import ClientOptions
-from plugrl_async.client.plan import Group, Plan, make_plan
+from plugrl_async.client.plan import Group, Plan, check_fit, make_plan
 from plugrl_async.client.receipts import Receipts
-from plugrl_async.errors import ConfigError, ProtocolError
+from plugrl_async.errors import ConfigError, ProtocolError, ServerError
 from plugrl_async.protocol import codec, messages
 from plugrl_async.protocol.actions import ActionReader
 from plugrl_async.protocol.observation import WireFormat
@@ -48,11 +49,12 @@ class Pipeline:
         stats: Stats,
         should_stop: Callable[[], bool],
         *,
+        infos: Mapping[str, Any] | None = None,
         text: str | Sequence[str] = "",
         replan_steps: int | None = None,
         wanted: np.ndarray | None = None,
     ) -> None:
-        """`envs` has been reset. `wanted` is a live mask of the envs that still need actions."""
+        """`envs` has been reset, which gave `infos`. `wanted` masks the envs that need actions."""
         if envs.autoreset_mode is not AutoresetMode.SAME_STEP:
             raise ConfigError("Streaming needs envs with autoreset_mode='SameStep'.")
         options.check_client(envs.num_envs)
@@ -70,7 +72,9 @@ class Pipeline:
         self._timeout: asyncio.Timeout  # ends the run, once it is stopping and a wait overruns
         self._grace: float | None = None  # of the wait that is under way
         self._unsent: list[bytes] = []  # a feedback that will leave with the next infer
-        self._answered = False
+        self._infos = ShownInfos(envs.num_envs, infos or {})
+        self._answered = False  # on this connection
+        self._said: set[str] = set()
         self._plan: Plan
         self._framer: Framer
 
@@ -159,20 +163,34 @@ class Pipeline:
         spaces = self._envs.single_observation_space, self._envs.single_action_space
         opening = Link.open(self._url, self._options, *spaces, delays, limit)
         link = self._link = await self._until_stopped(opening, 0)
+        doubt, lockstep = None, False
         try:
             greeting = await self._until_stopped(link.receive(lambda: "the server's metadata."), 0)
             metadata = messages.read_metadata(codec.decode(greeting))
             self._check_horizon(metadata.action_horizon)
+            if doubt := check_fit(metadata, self._table.size, self._source.actions):
+                self._warn_once(doubt)
             plan = make_plan(metadata, self._options, self._table.size, self._envs.skip)
-            logger.info(f"Connected to {self._url} ({metadata.description}): {plan.describe()}.")
-            if plan.lockstep:
+            shown = network.without_secrets(self._url)
+            logger.info(f"Connected to {shown} ({metadata.description}): {plan.describe()}.")
+            if lockstep := plan.lockstep:
                 link.never_give_up()  # reconnecting would end its run
-            self._plan, self._framer = plan, Framer(self._table, self._wire, self._stats, plan)
+            self._infos.want(plan.info_keys)
+            self._plan = plan
+            self._framer = Framer(self._table, self._wire, self._stats, plan, self._infos)
             self._stats.lockstep = plan.lockstep
             # As a task of its own, each wake-up resumes it without passing through its callers.
             await asyncio.create_task(self._converse())
             return None
         except (Disconnected, ServerStopped) as ending:
+            if doubt and not self._answered:
+                raise ServerError(f"The server closed before its first action. {doubt}") from None
+            unserved = isinstance(ending, ServerStopped) and self._stats.first_step is None
+            if lockstep and unserved and not self._options.reconnect_on_server_stop:
+                raise ServerError(
+                    "The server stopped before its first action. It may have too few env slots "
+                    "free: the envs of all clients must add up to its num_envs."
+                ) from None
             return ending
         finally:
             await link.close()
@@ -184,10 +202,11 @@ class Pipeline:
         if not plan.padded:  # one infer for all needs no empty feedback after it
             slots = self._table.everyone
             group = Group(self._all, slots, 0 if plan.lockstep else len(slots))
-        await self._fill(group, postpone=False)
+        await self._wait(self._quorum(group, self._idle(group), self._options.min_batch), None)
+        self._take(group.members)
         await self._exchange(group, self._askable(group))
         order = order if plan.padded else cycle(plan.groups)
-        while not self._winding_down:
+        while not (self._winding_down or self._framer.used_up):
             group = next(order)
             while self._wanted is not None and not (self._has_work(group) or self._stopping()):
                 group = next(order)
@@ -197,11 +216,13 @@ class Pipeline:
             if not in_time and not plan.padded:
                 group = Group(self._all, self._table.everyone, self._table.size)
             self._feed_back(group)
-            if not plan.padded:
-                await self._fill(group, postpone=True)
+            if not plan.padded and self._idle(group) < self._options.min_batch:
+                await self._outlast_stall(group)
             await self._exchange(group, self._askable(group))
         await self._wind_down()
         await self._flush()
+        if not self._winding_down:
+            raise Disconnected("restarts and stalls have used up its env indices")
 
     async def _wind_down(self) -> None:
         """Feed back what is still running. Each infer here only asks for a receipt."""
@@ -210,13 +231,13 @@ class Pipeline:
         everyone = Group(self._all, table.everyone, table.size)
         groups = plan.groups if plan.padded else [everyone]
         for group in groups:
-            if not (self._owed & group.members).any() and not self._framer.late:
+            if not (self._owed & group.members).any():
                 continue
             # Not all the idle ones: some hold an action that came after the stop.
             idle = self._feed_back(group)
             if plan.lockstep or (not plan.padded and idle.sum() < self._options.min_batch):
                 return
-            await self._exchange(group, idle)
+            await self._ask(self._framer.slots(group, idle))
         if not self._owed.any():
             self._receipts.release_held()  # a clean close makes our server pass them on
             self._receipts.confirmed()
@@ -244,9 +265,9 @@ class Pipeline:
     def _gather(self, group: Group) -> Awaitable[bool]:
         """Wait until the group may ship. False if the server's feedback timer comes first."""
         live = group.members if self._wanted is None else group.members & self._live()
-        idle = count(live > self._table.pending)
+        idle, rows = count(live > self._table.pending), self._options.min_batch
         timeout = None if self._plan.lockstep else self._options.stuck_timeout
-        return self._wait(self._quorum(group, idle, 1, self._envs.max_lag), timeout)
+        return self._wait(self._quorum(group, idle, rows, self._envs.max_lag), timeout)
 
     async def _wait(self, quorum: Quorum, timeout: float | None) -> bool:
         """Wait for envs, but look up now and then for a stop or a lost connection."""
@@ -262,20 +283,30 @@ class Pipeline:
                 return False
         return True
 
-    async def _fill(self, group: Group, postpone: bool) -> None:
-        """Wait until an infer for the group has enough rows."""
-        idle = count(group.members > self._table.pending)
-        if postpone and idle >= self._options.min_batch:
-            return
+    def _idle(self, group: Group) -> int:
+        return count(group.members > self._table.pending)
+
+    async def _outlast_stall(self, group: Group) -> None:
+        """The protocol wants an infer, but the envs still owe feedback for their last actions.
+
+        So once they have finished, an infer under spare indices takes the turn. They are then fed
+        back as usual, and the server can link their steps.
+        """
+        rows = self._options.min_batch
+        if not self._winding_down:
+            self._warn_once(
+                "Too few envs finished within --stuck-timeout, which costs an unused inference "
+                "each time. Shorten the chunks, or raise it with the server's feedback timeout."
+            )
         await self._flush()
-        await self._wait(self._quorum(group, idle, self._options.min_batch), None)
-        delivery, fed = self._take(group.members)
-        if postpone:
-            self._framer.postpone(delivery, fed)
+        await self._wait(self._quorum(group, self._idle(group), rows), None)
+        await self._ask(self._framer.spare_slots(group.envs[:rows]))
+        self._feed_back(group)
 
     def _take(self, among: np.ndarray, counts_lag: bool = False) -> tuple[Delivery, np.ndarray]:
         """Deliver what has finished. Also returns the mask of the envs that owe feedback for it."""
         delivery = self._source.take(among, counts_lag)
+        self._infos.note(delivery)
         fed = delivery.mask & self._owed
         self._owed ^= fed
         if fed.tobytes() != delivery.mask.tobytes():
@@ -293,13 +324,33 @@ class Pipeline:
         stats.skipped += count(group.members & self._table.pending)
         if not self._source.refuses_wild_rewards:
             _check_rewards(delivery.rewards())
-        self._unsent.append(self._framer.feedback(delivery, group, fed))
+        told = fed if self._plan.step_info else self._without_markers(delivery, fed)
+        self._unsent.append(self._framer.feedback(delivery, group, told))
         held = delivery.steps() if self._plan.step_info else 0
         if self._plan.step_info and delivery.any_ended:
             held = held * ~delivery.ended()
         self._receipts.fed_back(fed, held)
         stats.network += time.perf_counter() - began
         return delivery.mask
+
+    def _without_markers(self, delivery: Delivery, fed: np.ndarray) -> np.ndarray:
+        """A plain server would train on them."""
+        if 1 not in (markers := fed & (delivery.restarted | delivery.reset_only)).tobytes():
+            return fed
+        if self._plan.lockstep:
+            self._warn_once(
+                "A lockstep server needs a row of every env in every step. So it gets each restart "
+                "as a truncated step with reward 0, which never happened. To rule that out, pass "
+                "--on-error raise."
+            )
+            return fed
+        self._framer.give_up(markers.nonzero()[0])
+        return fed ^ markers
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            logger.warning(text)
 
     async def _flush(self) -> None:
         assert self._link is not None
@@ -308,40 +359,45 @@ class Pipeline:
             await self._until_stopped(self._link.send(frames))
         self._stats.sent_bytes += sum(map(len, frames))
 
-    async def _exchange(self, group: Group, asking: np.ndarray) -> None:
-        """Send an infer, and start the envs on its answer."""
-        link, stats = self._link, self._stats
+    async def _ask(self, slots: Slots) -> list[np.ndarray]:
+        """Send an infer. Returns the chunks of its real rows, for each leaf of the action."""
+        link, stats, began = self._link, self._stats, time.perf_counter()
         assert link is not None
-        while self._source.congested() and not self._stopping():
-            await self._flush()  # and wait here, because owing an infer runs no timer on the server
-            await asyncio.sleep(0.01)
-            stats.disk_wait += 0.01
-        began = time.perf_counter()
-        slots = self._framer.slots(group, asking)
         self._unsent.append(self._framer.infer(slots))
         await self._flush()
         sent = time.perf_counter()
         reply = await self._until_stopped(link.receive(lambda: self._explain_wait(slots)))
-        actions, seconds = self._reader.read(reply, slots.indices, slots.real)
+        chunks, seconds = self._reader.read(reply, slots.indices, slots.real)
         self._receipts.confirmed()
         self._answered = True
         stats.exchanged(sent - began, time.perf_counter() - sent, seconds, link.latency)
+        return chunks
+
+    async def _exchange(self, group: Group, asking: np.ndarray) -> None:
+        """Send an infer, and start the envs on its answer."""
+        while self._source.congested() and not self._stopping():
+            await self._flush()  # and wait here, because owing an infer runs no timer on the server
+            await asyncio.sleep(0.01)
+            self._stats.disk_wait += 0.01
+        chunks = await self._ask(self._framer.slots(group, asking))
         if self._replan:
-            self._check_horizon(len(actions))
-            actions = actions[: self._replan]
+            self._check_horizon(len(chunks[0]))
+            chunks = [chunk[: self._replan] for chunk in chunks]
         if self._stopping() or not len(ids := asking.nonzero()[0]):
             return
         self._owed |= asking
         if group.members is not self._all:
-            self._start(group, ids, actions)
+            self._start(group, ids, chunks)
             return
         # The first infer is for all groups. Started apart, they finish in their order.
         for part in self._plan.groups:
-            self._start(part, ids[part.members[ids]], actions[:, part.members[ids]])
+            own = part.members[ids]
+            self._start(part, ids[own], [chunk[:, own] for chunk in chunks])
 
-    def _start(self, group: Group, ids: np.ndarray, chunk: np.ndarray) -> None:
-        columns, horizon = (chunk[0], 0) if len(chunk) == 1 else (chunk, len(chunk))
-        self._source.submit(ids, [columns], horizon, group.may_skip)
+    def _start(self, group: Group, ids: np.ndarray, chunks: list[np.ndarray]) -> None:
+        if (horizon := len(chunks[0])) == 1:
+            chunks, horizon = [chunk[0] for chunk in chunks], 0
+        self._source.submit(ids, chunks, horizon, group.may_skip)
 
     def _check_horizon(self, horizon: int | None) -> None:
         if self._replan and horizon and self._replan > horizon:
@@ -356,8 +412,9 @@ class Pipeline:
             return "an action. A lockstep server answers once all its env slots are filled."
         return (
             f"an action for {rows} rows. The server may be learning, or waiting for another "
-            f"client that is idle, or started with a --mini-infer-batch-size above {rows} (then "
-            "pass the same number as --min-batch)."
+            f"client that is idle, or started with a --mini-infer-batch-size above {rows}. It "
+            "counts the rows of all connections, so pass --min-batch with that number divided by "
+            "the number of processes, rounded up."
         )
 
 

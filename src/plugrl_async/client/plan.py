@@ -1,11 +1,14 @@
 """How the envs are grouped and batched for one server."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from gymnasium import spaces
 from loguru import logger
 
+from plugrl_async._base.spaces import Tree
 from plugrl_async.client.options import ClientOptions
 from plugrl_async.errors import ConfigError
 from plugrl_async.protocol import frames, messages
@@ -35,6 +38,8 @@ class Plan:
     reuse: bool
     step_info: bool
     packed_frames: bool
+    info_keys: tuple[str, ...]  # that the server has asked for
+    forwards_infos: bool  # all that the envs return, as PlugRL's own client does
     lockstep: bool
     auto: bool  # how many envs are skipped varies
 
@@ -49,14 +54,40 @@ class Plan:
         )
 
 
+def check_fit(metadata: messages.Metadata, num_envs: int, actions: Tree) -> str | None:
+    """Raises if the server cannot serve these envs. Returns a doubt, if there is only that."""
+    if not actions.bare and messages.NESTED_ACTIONS not in metadata.features:
+        raise ConfigError(
+            f"This server sends one array per action, which {actions.space} is not. Use "
+            "`plugrl-async serve-policy`, or wrap the env to take a single Box or Discrete action."
+        )
+    if metadata.lockstep and num_envs > (metadata.num_envs or num_envs):
+        raise ConfigError(
+            f"The server has {metadata.num_envs} env slots in all, so {num_envs} envs do not fit. "
+            "Lower --num-envs, or start the server with more."
+        )
+    width = sum(math.prod(leaf.shape) for leaf in actions.leaves)
+    choices = actions.space.n if isinstance(actions.space, spaces.Discrete) else None
+    if metadata.action_dim in (None, width, choices):
+        return None
+    doubt = (
+        f"The server's action_dim is {metadata.action_dim}, but {actions.space} has {width}. "
+        "Check that its policy was made for this env."
+    )
+    if metadata.lockstep:  # where a first infer would claim slots, and a failure end the run
+        raise ConfigError(doubt)
+    return doubt  # a server only reads the number off its policy, and may be wrong
+
+
 def make_plan(
     metadata: messages.Metadata, options: ClientOptions, num_envs: int, skip: float | str
 ) -> Plan:
-    can_pad = messages.MASKED_SLOTS in metadata.features and not metadata.lockstep
+    features = metadata.features
+    can_pad = {messages.MASKED_SLOTS, messages.STEP_INFO} <= features and not metadata.lockstep
     if options.batching == "padded" and not can_pad and not metadata.lockstep:
         raise ConfigError(
-            f"--batching padded needs a server with the feature {messages.MASKED_SLOTS}: this one "
-            "would train on the dummies. Use --batching compact."
+            f"--batching padded needs a server with the features {messages.MASKED_SLOTS} and "
+            f"{messages.STEP_INFO}: this one would train on the dummies. Use --batching compact."
         )
     padded = can_pad and options.batching != "compact"
     count = 1 if metadata.lockstep else min(options.pipeline, num_envs // options.min_batch)
@@ -76,13 +107,14 @@ def make_plan(
             f"--skip {skip:g} rounds down to no env in a group of {len(groups[0].slots)}. Raise "
             "--skip or --num-envs, or lower --pipeline or --min-batch."
         )
-    features = metadata.features
     return Plan(
         groups,
         padded,
         messages.REUSE in features,
         messages.STEP_INFO in features,
         frames.FEATURE in features,
+        metadata.info_keys,
+        options.forward_infos and messages.STEP_INFO not in features,
         metadata.lockstep,
         auto,
     )

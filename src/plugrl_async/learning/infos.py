@@ -42,6 +42,12 @@ def join(size: int, parts: Sequence[tuple[np.ndarray, Mapping[str, Any]]]) -> di
     return batching.merge(size, rows)  # a key has several types
 
 
+def of_steps(infos: dict[str, Any], finals: dict[str, Any], ended: np.ndarray) -> dict[str, Any]:
+    """In same-step mode, a row that has `ended` shows a reset's info, and its step's is final."""
+    sources = ((~ended).nonzero()[0], infos), (ended.nonzero()[0], finals)
+    return join(len(ended), [(rows, select(source, rows)) for rows, source in sources])
+
+
 @dataclass(eq=False)
 class _Batch:
     env_ids: np.ndarray  # in ascending order

@@ -47,9 +47,7 @@ class Results:
             for k in ends.tolist():
                 column[k] = leaf.pick(infos["final_obs"][k], "final_obs")
         if self.infos or infos["final_info"]:
-            sources = ((~ended).nonzero()[0], self.infos), (ends, infos["final_info"])
-            parts = [(rows, info_rows.select(source, rows)) for rows, source in sources]
-            self.infos = info_rows.join(len(ended), parts)
+            self.infos = info_rows.of_steps(self.infos, infos["final_info"], ended)
 
     def keep(self, real: np.ndarray) -> None:
         if 0 in real.tobytes():

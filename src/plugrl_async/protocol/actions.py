@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import ProtocolError
 from plugrl_async.protocol import codec
 from plugrl_async.protocol.codec import brief
@@ -21,7 +22,10 @@ _BEFORE_SECONDS = codec.encode({"server_seconds": 0.0})[1 : -_SECONDS.size]
 _MAX_FORMS = 16
 
 
-def write_action(env_ids: np.ndarray, action: np.ndarray, seconds: float) -> bytes:
+def write_action(
+    env_ids: np.ndarray, action: np.ndarray | list[np.ndarray], seconds: float
+) -> bytes:
+    """A Dict or Tuple action is a list, with an array for each leaf."""
     data = {"env_ids": env_ids, "action": action, "server_seconds": seconds}
     return codec.encode({"message_type": "action", "data": data})
 
@@ -38,11 +42,11 @@ class _Form(NamedTuple):
 
 class ActionReader:
     def __init__(self, space: Any) -> None:
-        self._space = space
+        self._tree, self._space = Tree(space), space
         self._forms: dict[bytes, _Form] = {}  # by the env indices that were asked for
 
     def read(self, frame: bytes, env_indices: np.ndarray, real: np.ndarray) -> tuple[Any, Any]:
-        """The real rows' actions, [horizon, rows, ...], and what the server says of its time."""
+        """The real rows' actions, [horizon, rows, ...] for each leaf, and the server's time."""
         form = self._forms.get(asked := env_indices.tobytes())
         if (
             form is not None
@@ -53,14 +57,26 @@ class ActionReader:
             action = np.ndarray(form.shape, form.dtype, frame, len(form.head))
             seconds = _SECONDS.unpack_from(frame, form.size - _SECONDS.size)[0]
         else:
-            message = codec.decode(frame)
-            action = _read_array(message, env_indices, self._space)
-            seconds = message["data"].get("server_seconds")
+            data = _read_data(codec.decode(frame), env_indices)
+            seconds = data.get("server_seconds")
+            if not self._tree.bare:
+                return self._read_leaves(data.get("action"), real), seconds
+            action = _read_array(data.get("action"), len(real), self._space)
             if len(self._forms) < _MAX_FORMS and isinstance(seconds, float):
                 self._learn(asked, frame, write_action(env_indices, action, seconds), action)
-        if 0 in real.tobytes():
-            action = action.compress(real, 1)
-        return check_actions(action, self._space), seconds
+        return [_real_rows(action, real, self._space)], seconds
+
+    def _read_leaves(self, action: Any, real: np.ndarray) -> list[np.ndarray]:
+        leaves = self._tree.leaves
+        if type(action) is not list or len(action) != len(leaves):
+            raise ProtocolError(f"action must list {len(leaves)} arrays, not {brief(action)}.")
+        columns = [
+            _real_rows(_read_array(column, len(real), leaf.space), real, leaf.space)
+            for column, leaf in zip(action, leaves)
+        ]
+        if len({*map(len, columns)}) > 1:
+            raise ProtocolError("The parts of action have different horizons.")
+        return columns
 
     def _learn(self, asked: bytes, frame: bytes, ours: bytes, action: np.ndarray) -> None:
         if frame == ours:
@@ -69,20 +85,28 @@ class ActionReader:
             self._forms[asked] = _Form(head, len(frame), stop, action.shape, action.dtype)
 
 
-def _read_array(message: Mapping[str, Any], env_indices: np.ndarray, space: Any) -> np.ndarray:
+def _read_data(message: Mapping[str, Any], env_indices: np.ndarray) -> dict[Any, Any]:
     expect_type(message, "action")
     data = read_map(message.get("data"), "action.data")
     if "env_ids" in data:
         _check_echo(data["env_ids"], env_indices)
-    action, shape = data.get("action"), tuple(space.shape)
+    return data
+
+
+def _real_rows(action: np.ndarray, real: np.ndarray, space: Any) -> np.ndarray:
+    return check_actions(action.compress(real, 1) if 0 in real.tobytes() else action, space)
+
+
+def _read_array(action: Any, rows: int, space: Any) -> np.ndarray:
+    shape = tuple(space.shape)
     if not isinstance(action, np.ndarray) or action.dtype.kind not in "biuf":
         raise ProtocolError(f"action must be an array of numbers, not {brief(action)}.")
     if not shape and action.ndim == 3 and action.shape[2] == 1:
         action = action[:, :, 0]  # a discrete action with action_dim 1
-    if action.shape[1:] != (len(env_indices), *shape) or not len(action):
+    if action.shape[1:] != (rows, *shape) or not len(action):
         raise ProtocolError(
-            f"action has shape {list(action.shape)}, but {len(env_indices)} rows of {space} need "
-            f"{['horizon', len(env_indices), *shape]}. Check the policy's action size."
+            f"action has shape {list(action.shape)}, but {rows} rows of {space} need "
+            f"{['horizon', rows, *shape]}. Check the policy's action size."
         )
     return action
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from plugrl_async.protocol.codec import brief
 MASKED_SLOTS = "masked-slots"
 REUSE = "reuse-feedback-obs"
 STEP_INFO = "step-info"
+NESTED_ACTIONS = "nested-actions"
+ENV_INFO = "env_info"  # the key of the infos that a server has asked for
 ACTION_SPACE_HEADER = "PlugRL-Action-Space"
 OBSERVATION_HEADER = "PlugRL-Observation-Structure"
 
@@ -21,6 +24,7 @@ RESYNC = "plugrl-server-resync"
 FEEDBACK_TIMEOUT = "Feedback timeout"
 INTERNAL_ERROR = "Internal server error."
 
+_NO_OBSERVATION = {"images": {}, "states": {}, "text": np.zeros(0, "U1")}
 _TO_BOOL = bytes([0] + 255 * [1])
 
 
@@ -29,6 +33,9 @@ class Metadata:
     features: frozenset[str]
     lockstep: bool
     action_horizon: int | None
+    action_dim: int | None
+    num_envs: int | None  # the slots of a lockstep server
+    info_keys: tuple[str, ...]
     description: str
 
 
@@ -38,6 +45,7 @@ class Infer:
     mask: np.ndarray
     reuse: np.ndarray
     obs: dict[str, Any]  # the rows that are not reused
+    infos: dict[Any, Any] | None  # of the real rows, if the client sent any
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,8 @@ class Feedback:
     truncated: np.ndarray
     restarted: np.ndarray
     steps: np.ndarray | None
+    infos: dict[Any, Any]  # the envs' own, for the real rows
+    returns: np.ndarray | None  # of the episodes that have ended, if the client tells them
 
 
 def read_features(data: Mapping[str, Any]) -> frozenset[str]:
@@ -68,13 +78,21 @@ def read_metadata(message: Mapping[str, Any]) -> Metadata:
     named = (
         f"{key} {brief(data[key])}" for key in ("server", "algorithm", "policy") if key in data
     )
-    lockstep = data.get("lockstep")
+    lockstep, keys = data.get("lockstep"), data.get("info_keys")
+    keys = keys if isinstance(keys, list) else []
     return Metadata(
         features=features,
         lockstep=isinstance(lockstep, (int, np.bool_)) and bool(lockstep),
         action_horizon=None if horizon is None else int(horizon),
+        action_dim=_count(data.get("action_dim")),
+        num_envs=_count(data.get("num_envs")),
+        info_keys=tuple(key for key in keys if isinstance(key, str)),
         description=", ".join(named),
     )
+
+
+def _count(value: Any) -> int | None:
+    return int(value) if isinstance(value, (int, np.integer)) and value > 0 else None
 
 
 def finite(array: np.ndarray) -> bool:
@@ -107,10 +125,12 @@ def read_infer(message: Mapping[str, Any]) -> Infer:
         raise ProtocolError("An infer needs at least one row.")
     reuse = _flags(message, "reuse", len(indices), False)
     obs = check_observation(message.get("data"), len(indices) - reuse.tobytes().count(1))
-    return Infer(indices, mask, reuse, obs)
+    infos = read_map(message[ENV_INFO], ENV_INFO) if ENV_INFO in message else None
+    return Infer(indices, mask, reuse, obs, infos)
 
 
-def read_feedback(message: Mapping[str, Any]) -> Feedback:
+def read_feedback(message: Mapping[str, Any], extended: bool = True) -> Feedback:
+    """`extended`: the client knows our extensions. Else its `info` has its envs' own keys."""
     expect_type(message, "feedback")
     indices, mask = _rows(message)
     count = len(indices)
@@ -123,26 +143,61 @@ def read_feedback(message: Mapping[str, Any]) -> Feedback:
     if not (finite(rewards) or finite(rewards[mask])):
         raise ProtocolError("rewards holds NaN or infinity.")
     info = read_map(data["info"], "info")
-    if "episode" in info:
-        for key, kinds in (("r", "f"), ("l", "iu"), ("s", "b"), ("mask", "b")):
-            if key in read_map(info["episode"], "info.episode"):
-                _column(info["episode"], key, kinds, count)
+    if info and _rows_in(info) != count:
+        raise ProtocolError(
+            f"info cannot be split over {count} envs. Send an array of as many rows."
+        )
+    extended = extended or "mask" in message
+    ours = info if extended else {}
     return Feedback(
         env_indices=indices,
         mask=mask,
         obs=check_observation(data["obs"], count),
         rewards=rewards,
-        terminated=_column(data, "terminated", "b", count),
-        truncated=_column(data, "truncated", "b", count),
-        restarted=_flags(info, "restarted", count, False),
-        steps=_column(info, "steps", "iu", count) if "steps" in info else None,
+        terminated=_flags(data, "terminated", count, False),
+        truncated=_flags(data, "truncated", count, False),
+        restarted=_flags(ours, "restarted", count, False),
+        steps=_column(ours, "steps", "iu", count) if "steps" in ours else None,
+        infos=read_map(message.get(ENV_INFO, {}), ENV_INFO) if extended else info,
+        returns=_returns(info["episode"], count, extended) if "episode" in info else None,
     )
+
+
+def _rows_in(info: dict[Any, Any]) -> int | None:
+    """As PlugRL's servers count: by its first array, at most one map down."""
+    for value in info.values():
+        for part in value.values() if isinstance(value, dict) else [value]:
+            if isinstance(part, np.ndarray):
+                return len(part) if part.ndim else None
+    return 1
+
+
+def _returns(episode: Any, count: int, strict: bool) -> np.ndarray | None:
+    """With NaN for the rows that do not count."""
+    try:
+        for key, kinds in (("r", "f"), ("l", "iu"), ("s", "b")):
+            if key in read_map(episode, "info.episode"):
+                _column(episode, key, kinds, count)
+        counts = _flags(episode, "mask", count, True)
+    except ProtocolError:
+        if strict:
+            raise
+        return None  # the env has a key of that name
+    return np.where(counts, episode["r"], np.nan) if "r" in episode else None
 
 
 def check_observation(value: Any, rows: int) -> dict[str, Any]:
     obs = read_map(value, "The observation")
     if obs.keys() != {"images", "states", "text"}:
         raise ProtocolError("An observation needs exactly images, states and text.")
+    if not rows:  # arrays without rows may have any dtype, and say nothing of the observation
+        groups = (read_map(obs[group], group).values() for group in ("images", "states"))
+        for array in chain(*groups, [obs["text"]]):
+            if not (
+                array == [] if type(array) is list else getattr(array, "shape", ())[:1] == (0,)
+            ):
+                raise ProtocolError(f"The observation must have n=0 rows, not {brief(array)}.")
+        return _NO_OBSERVATION
     for group, rank, form in (("images", 4, "uint8 [n,h,w,c]"), ("states", 2, "numbers [n,d]")):
         for name, array in read_map(obs[group], group).items():
             if not (

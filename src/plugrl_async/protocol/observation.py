@@ -96,15 +96,15 @@ class WireFormat:
     def leaves_of(self, obs: dict[str, Any]) -> list[np.ndarray]:
         """Undo `observe`: a column for each leaf, with the env's own shape and dtype."""
         parts: dict[int, list[np.ndarray]] = {}
-        fields = self._images + self._states
+        fields, rows = self._images + self._states, len(obs["text"])
         sent = [*obs["images"].values(), *obs["states"].values()]
         for field in fields:  # another client may have its own name for its only array
             array = sent[0] if len(sent) == len(fields) == 1 else obs[field.group].get(field.name)
             if array is None or math.prod(array.shape[1:]) != field.size:
                 raise Misfit(f"{field.group}[{field.name!r}] of {field.size} values was not sent")
-            parts.setdefault(field.leaf, []).append(array.reshape(len(array), -1))
+            parts.setdefault(field.leaf, []).append(array.reshape(rows, field.size))
         return [
-            np.concatenate(parts[k], 1).reshape(-1, *leaf.shape).astype(leaf.dtype, copy=False)
+            _joined(parts[k]).reshape(rows, *leaf.shape).astype(leaf.dtype, copy=False)
             if k in parts
             else obs["text"]
             for k, leaf in enumerate(self._tree.leaves)
@@ -119,6 +119,10 @@ class WireFormat:
             "states": {name: state[0] for name, state in obs["states"].items()},
             "text": str(obs["text"][0]),
         }
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
 
 
 def _fields(k: int, leaf: Leaf) -> list[Field]:

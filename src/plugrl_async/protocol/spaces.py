@@ -2,16 +2,18 @@
 
 import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import ConfigError, ProtocolError
 
 _MAX_ELEMENTS = 1 << 26
 _MAX_DEPTH = 16
-_MAX_HEADER = 4000
+_MAX_HEADER, _MAX_VALUES = 4000, 16
 
 
 def describe(space: Any) -> dict[str, Any]:
@@ -105,45 +107,49 @@ def _rebuild(data: Any, budget: list[int], depth: int) -> Any:
 
 
 def check_action_space(space: Any) -> None:
-    if not isinstance(space, tuple(getattr(spaces, kind) for kind in _KINDS[:4])):
+    if not (tree := Tree(space)).leaves or tree.opaque:
         raise ConfigError(
-            f"PlugRL carries one array per action, which {space} is not. Wrap the env to take a "
-            "Box, Discrete, MultiDiscrete or MultiBinary action."
+            f"PlugRL carries actions as arrays, which those of {space} are not. Wrap the env to "
+            "take Box, Discrete, MultiDiscrete or MultiBinary actions, or a Dict or Tuple of them."
         )
 
 
-def to_header(space: Any) -> str | None:
-    """An action space as an HTTP header value. A long Box keeps only its common bounds."""
+def to_header(space: Any, widest: bool = False) -> list[str]:
+    """A space as the values of a repeated HTTP header. There are none if it is too long.
+
+    A long Box keeps only the bounds that all its elements have, or with `widest` that any has.
+    """
+
+    def shorten(data: dict[str, Any]) -> None:
+        if data["type"] == "Box":
+            low, high = np.asarray(data["low"]), np.asarray(data["high"])
+            bounds = (low.min(), high.max()) if widest else sorted([low.max(), high.min()])
+            data["low"], data["high"] = (bound.item() for bound in bounds)
+        for part in data.get("spaces", ()):
+            shorten(part)
+
+    def text() -> str:  # without spaces, which the end of a value would lose
+        compact = json.dumps(data, default=np.ndarray.tolist, separators=(",", ":"))
+        return compact.replace(" ", "\\u0020")
+
     data = describe(space)
-    text = json.dumps(data, default=np.ndarray.tolist)
-    if len(text) > _MAX_HEADER and isinstance(space, spaces.Box):
-        low, high = sorted([space.low.max().item(), space.high.min().item()])
-        text = json.dumps({**data, "low": low, "high": high})
-    return text if len(text) <= _MAX_HEADER else None
+    if len(text()) > _MAX_HEADER:
+        shorten(data)
+    whole = text()
+    values = [whole[k : k + _MAX_HEADER] for k in range(0, len(whole), _MAX_HEADER)]
+    return values if len(values) <= _MAX_VALUES else []
 
 
-def structure_header(space: Any) -> str | None:
-    """An observation space as an HTTP header value, without its bounds."""
-
-    def bare(data: dict[str, Any]) -> dict[str, Any]:
-        data |= {"low": 0, "high": 1} if data["type"] == "Box" else {}
-        return data | {"spaces": [*map(bare, data["spaces"])]} if "spaces" in data else data
-
-    text = json.dumps(bare(describe(space)), separators=(",", ":"))
-    return text if len(text) <= _MAX_HEADER else None
-
-
-def structure_from_header(text: str) -> Any:
+def from_header(values: Sequence[str], max_elements: int) -> Any:
     try:
-        return rebuild(json.loads(text), 1 << 24)
+        return rebuild(json.loads("".join(values)), max_elements)
     except (ValueError, RecursionError) as error:
-        raise ProtocolError(f"The observation header is malformed: {str(error)[:99]}") from None
+        raise ProtocolError(f"A header's space is malformed: {str(error)[:99]}") from None
 
 
-def from_header(text: str) -> Any:
+def actions_from_header(values: Sequence[str]) -> Any:
     try:
-        space = rebuild(json.loads(text), 1 << 16)
-        check_action_space(space)
-    except (ValueError, RecursionError) as error:
-        raise ProtocolError(f"The action space header is malformed: {str(error)[:99]}") from None
+        check_action_space(space := from_header(values, 1 << 16))
+    except ConfigError as error:
+        raise ProtocolError(f"The action space is refused: {str(error)[:99]}") from None
     return space

@@ -1,6 +1,6 @@
-"""A server's view of one connection: whose turn it is, and what each env owes.
+"""A server's view of one connection: what each env owes, and how much memory they all take.
 
-`accept_*` checks a whole message before it changes anything.
+After a `ProtocolError` the connection must end.
 """
 
 from typing import Any
@@ -11,46 +11,69 @@ from plugrl_async.errors import ProtocolError
 from plugrl_async.protocol.messages import Feedback, Infer
 
 MAX_ENVS = 65_536  # env indices on one connection
+HELD_MESSAGES = 4  # how many of the largest messages all of a connection's envs may come to
 _RECENT = 16
 
 
+def check_size(what: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise ProtocolError(f"{what} would take {size:,} bytes. Raise --max-message-mb.")
+
+
 class Turns:
-    def __init__(self) -> None:
-        self.expects = "infer"
+    def __init__(self, limit: int = 1 << 28) -> None:
+        """`limit` is the most bytes that a message may have, once its reused rows are filled in."""
+        self._limit, self._row_bytes = limit, 0
         self._slots: dict[int, int] = {}  # env index -> dense slot
         self._recent: dict[bytes, np.ndarray] = {}  # the slots of whole messages, which repeat
         self._owes = np.zeros(MAX_ENVS, bool)  # has an action, and has not fed it back
         self._cached = np.zeros(MAX_ENVS, bool)  # its last feedback may be reused
-        self._form: dict[tuple[str, str], Any] | None = None
+        self.form: dict[tuple[str, str], Any] = {}  # the shapes of the first observation
 
     def accept_infer(self, infer: Infer) -> np.ndarray:
         """Returns each row's slot."""
         slots = self._locate(infer.env_indices, infer.obs)
-        self._refuse(infer, self._owes[slots], "asks again before feeding back its last action")
+        self._refuse(
+            infer, self._owes[slots] & infer.mask, "asks again before feeding back its last action"
+        )
         self._refuse(infer, infer.reuse & ~self._cached[slots], "has no observation to reuse")
         real = slots[infer.mask]
         self._owes[real], self._cached[real] = True, False
-        self.expects = "feedback"
         return slots
 
     def accept_feedback(self, feedback: Feedback) -> np.ndarray:
         slots = self._locate(feedback.env_indices, feedback.obs)
-        self._refuse(feedback, ~self._owes[slots], "sends feedback but has no action")
+        self._refuse(
+            feedback, feedback.mask > self._owes[slots], "sends feedback but has no action"
+        )
         real = slots[feedback.mask]
         self._owes[real] = False
         self._cached[real] = ~(feedback.terminated | feedback.truncated)[feedback.mask]
-        self.expects = "infer"
         return slots
 
     def _locate(self, indices: np.ndarray, obs: dict[str, Any]) -> np.ndarray:
-        form = {
-            (group, name): (array.shape[1:], array.dtype)
-            for group in ("images", "states")
-            for name, array in obs[group].items()
-        }
-        if self._form is not None and form != self._form:
-            raise ProtocolError("The observation's keys, shapes or dtypes changed.")
-        self._form = form
+        if len(obs["text"]):
+            self._check_form(obs)
+        elif len(indices) and not self.form:
+            raise ProtocolError(f"Env {indices[0]} has no observation to reuse.")
+        slots = self._slots_of(indices)
+        check_size("This message's observations", len(slots) * self._row_bytes, self._limit)
+        held = len(self._slots) * self._row_bytes
+        check_size("The observations of this connection's envs", held, HELD_MESSAGES * self._limit)
+        return slots
+
+    def _check_form(self, obs: dict[str, Any]) -> None:
+        """Keys may come and go, but for those of the first observation."""
+        form, size = {}, obs["text"].itemsize
+        for group in ("images", "states"):
+            for name, array in obs[group].items():
+                form[group, name], size = array.shape[1:], size + array.nbytes // len(array)
+        form["text", ""] = ()
+        if not self.form.items() <= form.items():
+            raise ProtocolError("The observation lost a key, or a shape changed.")
+        self.form, self._row_bytes = self.form or form, max(self._row_bytes, size)
+
+    def _slots_of(self, indices: np.ndarray) -> np.ndarray:
         known = self._slots
         if len(indices) <= MAX_ENVS:
             if (key := indices.tobytes()) in self._recent:
@@ -64,5 +87,5 @@ class Turns:
 
     @staticmethod
     def _refuse(message: Infer | Feedback, wrong: np.ndarray, what: str) -> None:
-        if 1 in (wrong := wrong & message.mask).tobytes():
+        if 1 in wrong.tobytes():
             raise ProtocolError(f"Env {message.env_indices[wrong][0]} {what}.")

@@ -1,5 +1,6 @@
 """Publish a run's numbers to Prometheus and TensorBoard."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 from prometheus_client import CollectorRegistry, make_wsgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
+from plugrl_async._base.network import host_to_bind
 from plugrl_async.errors import ConfigError
 from plugrl_async.recording.files import as_text
 from plugrl_async.recording.http import serve_http
@@ -33,16 +35,28 @@ _GAUGES = {
 }
 
 
-class Prometheus:
-    def __init__(self, host: str, port: int, run_name: str, view: View) -> None:
-        self._run_name, self._view = as_text(run_name), view
-        registry = CollectorRegistry()
+class MetricsPage(ABC):
+    def __init__(self, host: str, port: int) -> None:
+        registry, host = CollectorRegistry(), host_to_bind(host)
         registry.register(self)  # type: ignore[arg-type]
         try:
             self._server = serve_http(host, port, make_wsgi_app(registry))
         except (OSError, OverflowError) as error:
             raise ConfigError(f"Cannot serve metrics on {host}:{port}: {error}.") from None
         self.url = f"http://{host}:{self._server.server_port}/metrics"
+
+    @abstractmethod
+    def collect(self) -> Iterator[Any]: ...
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class Prometheus(MetricsPage):
+    def __init__(self, host: str, port: int, run_name: str, view: View) -> None:
+        self._run_name, self._view = as_text(run_name), view
+        super().__init__(host, port)
 
     def collect(self) -> Iterator[Any]:
         summary, snapshots = self._view()
@@ -74,10 +88,6 @@ class Prometheus:
                 run, list(zip([*map(str, BUCKETS), "+Inf"], counts.cumsum())), total
             )
             yield histogram
-
-    def close(self) -> None:
-        self._server.shutdown()
-        self._server.server_close()
 
 
 class TensorBoard:

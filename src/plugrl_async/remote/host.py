@@ -1,12 +1,8 @@
 """Expose an engine over WebSocket, to one driving client at a time."""
 
 import asyncio
-import hmac
 import io
-import os
-import signal
 import socket
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
@@ -15,11 +11,11 @@ from typing import Any
 import numpy as np
 from loguru import logger
 from PIL import Image
-from websockets.asyncio.server import ServerConnection, serve
+from websockets.asyncio.server import ServerConnection
 from websockets.exceptions import ConnectionClosed
 
 from plugrl_async._base import network
-from plugrl_async._base.system import run_loop
+from plugrl_async._base.serving import Access, run_server, serving
 from plugrl_async.errors import (
     ConfigError,
     InvalidAction,
@@ -39,6 +35,7 @@ from plugrl_async.vector.shared.rows import count
 from plugrl_async.vector.waiting import Quorum
 
 MAX_CONNECTIONS = 8
+SILENT_SECONDS = 60.0  # after which a client counts as frozen
 _HELLO_SECONDS = 10.0
 _STALLED = 0.005
 _LINGER = 0.002  # for more rows to join a message that is due
@@ -58,6 +55,7 @@ class _Driver:
         self._usable = Quorum(self._ours, None, 1)
         offered = read_features(hello)
         self._packer = ResultPacker(self._table.tree, frames.FEATURE in offered)
+        self._hears_refusals = wire.REFUSALS in offered
 
     async def send(self, message: Mapping[str, Any]) -> None:
         await self.client.send(codec.encode(message))
@@ -76,6 +74,8 @@ class _Driver:
             elif count(table.finished) <= 2:
                 await source.ready_async(Quorum(), _LINGER)
             if (delivery := source.take(self._ours)).mask.any():
+                if not self._hears_refusals and (refusal := delivery.refusal()):
+                    raise refusal  # which detaches it, as it would take the rows for its own reset
                 await self.send(self._packer.pack(delivery))
 
     def _idle(self, request: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -131,7 +131,7 @@ class EnvHost:
         self._envs, self._token, self._allow_shutdown = envs, token, allow_shutdown
         self._driver: _Driver | None = None
         self._wheel = asyncio.Lock()  # held by the driver's handler until it has let go
-        self._open: set[ServerConnection] = set()
+        envs.source.forgive_resets()
         self.stop = asyncio.Event()
         self._hello = {
             "type": "hello",
@@ -149,41 +149,21 @@ class EnvHost:
         self, sock: socket.socket, tls: Any = None, max_message_mb: float = 64.0
     ) -> None:
         source = self._envs.source
-        async with (
-            AsyncExitStack() as stack,
-            serve(
-                self._handle,
-                sock=sock,
-                ssl=tls,
-                origins=[None],  # browsers always send an origin
-                process_request=self._admit,
-                compression=None,
-                max_size=int(max_message_mb * 2**20),
-                max_queue=4,
-                ping_timeout=60,
-                close_timeout=2.0,
-            ),
-        ):
+        authorization = self._token and f"Bearer {self._token}"
+        access = Access(authorization, MAX_CONNECTIONS, max_message_mb, SILENT_SECONDS, tls)
+        async with AsyncExitStack() as stack, serving(self._handle, sock, access):
             failed = stack.enter_context(source.watched())
             stopped = asyncio.ensure_future(self.stop.wait())
             endings: list[Any] = [stopped, failed]
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             stopped.cancel()
             if isinstance(source.failure, Exception) and self._driver is not None:
+                last_words = self._driver.send(wire.error_message(source.failure, fatal=True))
                 with suppress(ConnectionClosed):
-                    await self._driver.send(wire.error_message(source.failure, fatal=True))
+                    await network.close_or_abort(self._driver.client, last_words)
         source.absorb()
 
-    def _admit(self, client: ServerConnection, request: Any) -> Any:
-        offered = "".join(request.headers.get_all("Authorization")).encode(errors="replace")
-        if self._token and not hmac.compare_digest(offered, f"Bearer {self._token}".encode()):
-            return client.respond(401, "A valid token is needed.\n")
-        if len(self._open) >= MAX_CONNECTIONS:
-            return client.respond(503, f"At most {MAX_CONNECTIONS} connections.\n")
-        return None
-
     async def _handle(self, client: ServerConnection) -> None:
-        self._open.add(client)
         try:
             hello = _read(await asyncio.wait_for(client.recv(), _HELLO_SECONDS), "hello")
             name = hello.get("client")
@@ -201,8 +181,6 @@ class EnvHost:
                 await client.send(codec.encode(wire.error_message(error, fatal=True)))
         except (ConnectionClosed, TimeoutError):
             pass
-        finally:
-            self._open.discard(client)
 
     async def _drive(self, driver: _Driver) -> None:
         self._driver = driver
@@ -270,11 +248,11 @@ def serve_envs(
     tls_key: Path | str | None = None,
     **engine_options: Any,
 ) -> None:
-    """Serve envs to `RemoteVectorEnv` clients, until SIGINT, SIGTERM or an allowed shutdown.
+    """Serve envs to `RemoteVectorEnv` clients, until a signal or an allowed shutdown.
 
     `token` defaults to PLUGRL_ENV_TOKEN. `engine_options` go to `AsyncVectorEnvWithSkipping`.
     """
-    token = token or os.environ.get(wire.TOKEN_VARIABLE)
+    host, token = network.host_to_bind(host), network.read_secret(wire.TOKEN_VARIABLE, token)
     if not (token or allow_no_token or network.is_loopback(host)):
         raise ConfigError(
             f"Anyone who can reach {host} could drive these envs. Set {wire.TOKEN_VARIABLE} on "
@@ -286,14 +264,6 @@ def serve_envs(
         network.listen(host, port) as sock,
         AsyncVectorEnvWithSkipping(env_fns, **engine_options) as envs,
     ):
-
-        async def main() -> None:
-            server, loop = EnvHost(envs, token, allow_shutdown), asyncio.get_running_loop()
-            if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    signal.signal(number, lambda *_: loop.call_soon_threadsafe(server.stop.set))
-            url = f"{'wss' if tls else 'ws'}://{host}:{sock.getsockname()[1]}"
-            logger.info(f"Serving {envs.num_envs} envs on {url}.")
-            await server.serve(sock, tls, max_message_mb)
-
-        run_loop(main())
+        server = EnvHost(envs, token, allow_shutdown)
+        logger.info(f"Serving {envs.num_envs} envs on {network.url_of(sock, bool(tls))}.")
+        run_server(server.serve(sock, tls, max_message_mb), server.stop.set)

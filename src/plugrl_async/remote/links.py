@@ -104,9 +104,9 @@ class Links:
             "open_timeout": self._host_timeout,
         }
         link = await connect(url, additional_headers=self._headers, **options)
-        outbox = Outbox()
+        outbox, shown = Outbox(), network.without_secrets(url)
         hello = {"type": "hello", "version": wire.VERSION, "client": self._name}
-        outbox.put_nowait(codec.encode({**hello, "features": [frames.FEATURE]}))
+        outbox.put_nowait(codec.encode({**hello, "features": [frames.FEATURE, wire.REFUSALS]}))
         unpacker = frames.FrameUnpacker(0)  # whoever accepts the host's hello sets the limit
 
         async def write() -> None:
@@ -120,14 +120,16 @@ class Links:
                 message = codec.decode(await link.recv(decode=False))
                 if frames.KEY in message:
                     message[frames.KEY] = unpacker.unpack(message[frames.KEY])
-                self._post(host, {**message, "outbox": outbox, "unpacker": unpacker, "url": url})
+                self._post(host, {**message, "outbox": outbox, "unpacker": unpacker, "url": shown})
         except ConnectionClosed as closed:
             too_large = closed.rcvd is not None and closed.rcvd.code == 1009
             why = f"{closed}. Raise its --max-message-mb"
             self._post(
                 host,
-                ServerError(f"{url}: {why}") if too_large else {"type": "lost", "why": str(closed)},
+                ServerError(f"{shown}: {why}")
+                if too_large
+                else {"type": "lost", "why": str(closed)},
             )
         finally:
             writer.cancel()
-            await link.close()
+            await network.close_or_abort(link, link.close())

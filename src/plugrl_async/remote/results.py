@@ -49,7 +49,7 @@ class ResultPacker:
         finals = np.flatnonzero(delivery.ended() & table.same_step)
         picked = np.concatenate([rows.shown[ids], rows.final_row(finals)])
         extras = {
-            i: {key: extra[key] for key in ("info", "block_info") if key in extra}
+            i: {key: extra[key] for key in ("info", "block_info", "refused") if key in extra}
             for i, extra in delivery.extras.items()
         }
         for i in finals.tolist():

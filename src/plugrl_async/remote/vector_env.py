@@ -1,7 +1,6 @@
 """`RemoteVectorEnv`: the envs of one or several hosts as one vector env."""
 
 import io
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -51,7 +50,9 @@ class RemoteVectorEnv(SkippingVectorEnv):
         if min(connect_timeout, host_timeout, rejoin_timeout) <= 0:
             raise ConfigError("Timeouts must be above 0.")
         locators = [a if callable(a) else partial(str, network.url_for(a, 8100)) for a in listed]
-        links = Links(locators, token or os.environ.get(wire.TOKEN_VARIABLE), tls_ca, host_timeout)
+        links = Links(
+            locators, network.read_secret(wire.TOKEN_VARIABLE, token), tls_ca, host_timeout
+        )
         rejoin = rejoin_timeout if on_error == "restart" else None
         source = RemoteSource(links, len(listed), connect_timeout, rejoin)
         super().__init__(source, skip, max_lag, dummy, copy, record_episodes)

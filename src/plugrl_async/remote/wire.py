@@ -17,6 +17,8 @@ from plugrl_async.vector.shared.batching import object_column
 VERSION = 1
 TOKEN_VARIABLE = "PLUGRL_ENV_TOKEN"
 MAX_CHUNK = 1024
+REFUSALS = "refused-resets"
+"""A client that offers it hears of a reset that an env refused with the rows, under "refused"."""
 ERRORS: dict[str, type[errors.PlugRLAsyncError]] = {
     "wrong_count": errors.WrongCount,
     "invalid_action": errors.InvalidAction,

@@ -8,10 +8,11 @@ from dataclasses import field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from plugrl_async._base.flags import check_above
 from plugrl_async._base.loading import require
 from plugrl_async.errors import ConfigError
 from plugrl_async.recording.options import RecorderOptions
-from plugrl_async.runner.options import EngineOptions, check_above
+from plugrl_async.runner.options import EngineOptions
 from plugrl_async.runner.options import RunnerOptions as RunnerOptions
 
 if TYPE_CHECKING:

@@ -1,15 +1,15 @@
 """Our own runners: collecting and evaluating over the wire."""
 
-import re
 from collections.abc import Callable
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, Literal
 
+from plugrl_async._base import network
+from plugrl_async._base.flags import check_above
 from plugrl_async._base.loading import require
 from plugrl_async.client.options import ClientOptions
 from plugrl_async.errors import ConfigError
 from plugrl_async.runner.base import Runner
-from plugrl_async.runner.options import check_above
 from plugrl_async.server.options import PolicyOptions, ServerOptions
 
 if TYPE_CHECKING:
@@ -36,14 +36,13 @@ class Collect(PolicyOptions, ClientOptions, Runner):
         return self.server_host is None and self.server_port is None
 
     def check(self) -> None:
-        from plugrl_async._base import network
-
         super().check()
         self.check_client(self.num_envs)
         self.check_policy()
         if self.resume and self.exp_name is None:
             raise ConfigError("--resume needs --exp-name NAME, in the first attempt too.")
         if self._embedded:
+            self.reconnect_on_server_stop = False  # no other run will come
             if (self.runner.replan_steps or 0) > self.action_horizon:
                 raise ConfigError(
                     f"--runner.replan-steps {self.runner.replan_steps} exceeds --action-horizon "
@@ -68,7 +67,7 @@ class Collect(PolicyOptions, ClientOptions, Runner):
     def _policy(self) -> dict[str, Any]:
         if self._embedded:
             return self.describe_policy()
-        return {"name": "remote", "server": re.sub(r"//[^/]*@|\?.*", "//", self._url).rstrip("/")}
+        return {"name": "remote", "server": network.without_secrets(self._url).rstrip("/")}
 
     def _services(self, stack: Any) -> Callable[[], None]:
         if not self._embedded:
@@ -78,13 +77,14 @@ class Collect(PolicyOptions, ClientOptions, Runner):
         given = {option.name: getattr(self, option.name) for option in fields(PolicyOptions)}
         # Our own client is trusted with any size, and a frozen one is not the server's to end.
         options = ServerOptions(**given, seed=self.runner.seed, max_message_mb=2**14)
+        options.max_connections = max(options.max_connections, 2 * self.num_procs)
         server = stack.enter_context(EmbeddedServer(options))
         self._url = server.url
         return server.check
 
     def _notes(self) -> list[str]:
         notes = super()._notes()
-        if self._embedded and self.policy is None:
+        if self._embedded and not (self.policy or self.agent):
             notes.insert(
                 0,
                 "The policy is random, from an embedded server. --server-host and --server-port "
@@ -101,7 +101,7 @@ class Collect(PolicyOptions, ClientOptions, Runner):
         from plugrl_async.client.pipeline import Pipeline
 
         collector = self._collector
-        collector.reset(envs, seed)
+        infos = collector.reset(envs, seed)
         text, replan = collector.texts(), self.runner.replan_steps
         pipeline = Pipeline(
             envs,
@@ -109,6 +109,7 @@ class Collect(PolicyOptions, ClientOptions, Runner):
             self,
             collector.stats,
             should_stop,
+            infos=infos,
             text=text,
             replan_steps=replan,
             wanted=wanted,
@@ -134,6 +135,7 @@ class Evaluate(Collect):
             raise ConfigError(
                 "eval plays a fixed set of episodes, without --resume or --exact-episodes."
             )
+        self.learn = not self._embedded  # so that no checkpoint is overwritten
         if self._embedded and self.policy_mode == "auto" and self.model_file():
             self.policy_mode = "deterministic"
         if self.on_error == "restart":

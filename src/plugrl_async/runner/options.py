@@ -1,8 +1,9 @@
 """The options that every command with envs takes. Its imports stay light, for `--help`."""
 
 from dataclasses import MISSING, Field, dataclass, field
-from typing import Any, Literal, dataclass_transform
+from typing import Literal, dataclass_transform
 
+from plugrl_async._base.flags import check_above
 from plugrl_async._base.limits import check_fits
 from plugrl_async.envs.family import Family, wrappers_of
 from plugrl_async.errors import ConfigError
@@ -81,11 +82,3 @@ class EngineOptions(_Options):
         check_fits(self.num_envs)
         self.env.check()
         wrappers_of(self.env)
-
-
-def check_above(floor: int, options: Any, prefix: str, *names: str) -> None:
-    for name in names:
-        value = getattr(options, name)
-        if value is not None and not value > floor:
-            bound = "above 0" if floor == 0 else "0 or more"
-            raise ConfigError(f"--{prefix}{name.replace('_', '-')} must be {bound}, not {value}.")

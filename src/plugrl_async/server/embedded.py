@@ -20,7 +20,10 @@ _MAX_RESTARTS = 5  # within a minute of one another
 
 
 class EmbeddedServer:
-    """A server that is killed is started again. One that fails by itself ends the run."""
+    """A server that is killed is started again, unless it has an agent, which would start anew.
+
+    One that exits by itself ends the run.
+    """
 
     def __init__(
         self,
@@ -33,6 +36,8 @@ class EmbeddedServer:
         self._listener = network.listen("127.0.0.1", 0)
         self.url = f"ws://127.0.0.1:{self._listener.getsockname()[1]}"
         self._lock = threading.Lock()
+        self._learns = bool(options.agent and options.learn)
+        self._has_failed = False
         self._deaths: list[float] = []
         self._closed = False
         self._start()
@@ -50,28 +55,39 @@ class EmbeddedServer:
         """Call this now and then."""
         with self._lock:
             code = self._helper.exit_code()
-            if self._closed or code in (None, 0):
+            if self._closed or code is None:
                 return
-            said = b""
-            with suppress(OSError):
-                said = self._control.recv(1 << 16)
             now = time.monotonic()
             self._deaths = [at for at in self._deaths if now - at < 60] + [now]
-            if code is not None and (code > 0 or len(self._deaths) > _MAX_RESTARTS):
-                why = said.decode(errors="replace") or f"It {explain_exit(code)}."
-                raise ServerError(f"The embedded server failed. {why}")
+            if code >= 0 or self._learns or len(self._deaths) > _MAX_RESTARTS:
+                raise self._failure(code)
             logger.warning(f"The embedded server {explain_exit(code)}. Starting it again.")
             self._helper.kill()
             self._control.close()
             self._start()
 
+    def _failure(self, code: int) -> ServerError:
+        said, self._has_failed = b"", True
+        with suppress(OSError):
+            said = self._control.recv(1 << 16)
+        why = said.decode(errors="replace") or f"It {explain_exit(code)}."
+        return ServerError(f"The embedded server failed. {why}")
+
     def close(self) -> None:
-        with self._lock:
+        """Waits for an agent to learn what is left and to save, and raises if that fails."""
+        with self._lock, self._control, self._listener:
             self._closed = True
-            self._control.close()
-            self._listener.close()
-            self._helper.exit_code(10.0)  # its hook may still be saving
-            self._helper.kill()
+            try:
+                with suppress(OSError):
+                    self._control.shutdown(socket.SHUT_WR)
+                code = self._helper.exit_code(10.0)  # its hook may still be saving
+                while code is None and self._learns:
+                    logger.info("Waiting for the agent to finish. Ctrl-C twice exits at once.")
+                    code = self._helper.exit_code(60.0)
+                if code and self._learns and not self._has_failed:
+                    raise self._failure(code)
+            finally:
+                self._helper.kill()
 
     def __enter__(self) -> Self:
         return self
@@ -87,21 +103,26 @@ def _main(control: socket.socket, listener: socket.socket, payload: bytes) -> No
     from plugrl_async.server.server import PolicyServer
 
     async def serve() -> None:
-        server = PolicyServer(*pickle.loads(payload))
+        options, *code = pickle.loads(payload)
+        server, over = PolicyServer(options, *code), asyncio.Event()
         loop = asyncio.get_running_loop()
 
         def told_to_stop() -> None:
             loop.remove_reader(control.fileno())
             server.stop()
+            over.set()
 
         loop.add_reader(control.fileno(), told_to_stop)
-        await server.serve(listener)
+        await server.serve(listener.dup(), logs=bool(options.agent))
+        await server.turn_away(listener, over)  # a collector may have been late, or reconnecting
 
     log_to_stderr()
     keep_large_buffers()
     try:
         run_loop(serve())
-    except PlugRLAsyncError as error:
+    except Exception as error:
+        if not (expected := isinstance(error, PlugRLAsyncError)):
+            logger.exception("The embedded server raised.")
         with suppress(OSError):
-            control.sendall(str(error).encode())
+            control.sendall((str(error) if expected else repr(error)).encode(errors="replace"))
         raise SystemExit(1) from None

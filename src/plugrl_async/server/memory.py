@@ -1,13 +1,16 @@
-"""Remember one connection's envs, to reuse observations and to pair transitions."""
+"""Remember one connection's envs for a policy and a hook: to reuse, and to pair transitions."""
 
+from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from plugrl_async.protocol.messages import Feedback, Infer
-
-Flat = dict[Any, np.ndarray]
+from plugrl_async.protocol.turns import Turns
+from plugrl_async.server.actions import Actions
+from plugrl_async.server.columns import Columns, Flat, rows_of, with_reused
 
 
 @dataclass(frozen=True)
@@ -21,38 +24,12 @@ class Transitions:
     connection: int
     env_ids: np.ndarray
     obs: dict[str, Any]
-    actions: np.ndarray  # [horizon, rows, ...]
+    actions: Any  # [horizon, rows, ...]
     steps: np.ndarray  # how many of the chunk's actions ran; 0 if the client did not say
     rewards: np.ndarray
     next_obs: dict[str, Any]
     terminated: np.ndarray
     truncated: np.ndarray
-
-
-class _Store:
-    """Columns by slot, grown on demand."""
-
-    def __init__(self) -> None:
-        self._columns: Flat = {}
-
-    def put(self, slots: np.ndarray, values: Flat, chosen: Any = slice(None)) -> None:
-        size = int(slots.max(initial=-1)) + 1
-        for key, array in values.items():
-            column = self._columns.get(key, array[:0])
-            dtype = np.promote_types(column.dtype, array.dtype)  # text may get longer
-            if len(column) < size or dtype != column.dtype or key not in self._columns:
-                grown = np.zeros((max(size, 2 * len(column)), *array.shape[1:]), dtype)
-                grown[: len(column)] = column
-                column = self._columns[key] = grown
-            column[slots[chosen]] = array[chosen]
-
-    def get(self, slots: np.ndarray) -> Flat:
-        return {key: column[slots] for key, column in self._columns.items()}
-
-
-def _flatten(obs: dict[str, Any], tag: str) -> Flat:
-    arrays = {(tag, g, name): v for g in ("images", "states") for name, v in obs[g].items()}
-    return {**arrays, (tag, "text", ""): obs["text"]}
 
 
 def _nest(flat: Flat, tag: str) -> dict[str, Any]:
@@ -64,32 +41,42 @@ def _nest(flat: Flat, tag: str) -> dict[str, Any]:
 
 
 class EnvMemory:
-    def __init__(self, connection: int, pairing: bool) -> None:
-        self._connection = connection
-        self._pairing = pairing
-        self._seen = _Store()  # the last feedback's observation
-        self._asked = _Store()  # the observation and action that await feedback
-        self._held = _Store()  # the last transition, until its episode is known to go on
+    """It keeps the keys of the connection's first observation. Only the policy sees later ones."""
+
+    def __init__(self, connection: int, pairing: bool, turns: Turns, actions: Actions) -> None:
+        self._actions = actions
+        self._connection, self._pairing, self._turns = connection, pairing, turns
+        self._seen = Columns()  # the last feedback's observation
+        self._asked = Columns()  # the observation and action that await feedback
+        self._held = Columns()  # the last transition, until its episode is known to go on
         self._holding: set[int] = set()
 
-    def observation(self, infer: Infer, slots: np.ndarray) -> dict[str, Any]:
-        """All the rows of an infer, reused ones included."""
-        sent = _flatten(infer.obs, "obs")
-        self._seen.put(slots, {key: array[:0] for key, array in sent.items()}, slice(0))
-        flat = self._seen.get(slots)
-        for key, array in sent.items():
-            flat[key][~infer.reuse] = array
-        if self._pairing:  # now, because the policy may change what it is given
-            self._asked.put(slots, {**flat, "env_ids": infer.env_indices}, infer.mask)
-        return _nest(flat, "obs")
+    def _flatten(self, obs: dict[str, Any], tag: str) -> Flat:
+        return {
+            (tag, group, name): obs[group] if group == "text" else obs[group][name]
+            for group, name in (self._turns.form if len(obs["text"]) else ())
+        }
 
-    def acted(self, infer: Infer, slots: np.ndarray, actions: np.ndarray) -> None:
+    def observation(self, infer: Infer, slots: np.ndarray) -> dict[str, Any]:
+        """All the rows of an infer, reused ones included, in arrays that the policy may change."""
+        flat = with_reused(self._seen, slots, infer.reuse, self._flatten(infer.obs, "obs"))
         if self._pairing:
-            self._asked.put(slots, {"actions": actions.swapaxes(0, 1)}, infer.mask)
+            asked = {**flat, "env_ids": infer.env_indices}
+            self._asked.put(slots[infer.mask], rows_of(asked, infer.mask))
+        if 1 in infer.reuse.tobytes():
+            return _nest(flat, "obs")
+        return deepcopy(infer.obs)
+
+    def acted(self, infer: Infer, slots: np.ndarray, actions: Sequence[np.ndarray]) -> None:
+        if self._pairing:
+            parts = {
+                ("action", k): leaf.swapaxes(0, 1)[infer.mask] for k, leaf in enumerate(actions)
+            }
+            self._asked.put(slots[infer.mask], parts)
 
     def fed_back(self, feedback: Feedback, slots: np.ndarray) -> list[Transitions]:
         mask = feedback.mask
-        self._seen.put(slots, _flatten(feedback.obs, "obs"), slice(None) if mask.all() else mask)
+        self._seen.put(slots[mask], rows_of(self._flatten(feedback.obs, "obs"), mask))
         if not self._pairing or not mask.any():
             return []
         earlier = mask & np.isin(slots, list(self._holding))
@@ -101,8 +88,8 @@ class EnvMemory:
             "truncated": feedback.truncated,
             "steps": np.zeros(len(slots), np.int32) if feedback.steps is None else feedback.steps,
         }
-        self._held.put(slots[real], self._asked.get(slots[real]))
-        self._held.put(slots, {**_flatten(feedback.obs, "next"), **outcome}, real)
+        outcome = rows_of(self._flatten(feedback.obs, "next") | outcome, real)
+        self._held.put(slots[real], self._asked.get(slots[real]) | outcome)
         self._holding.update(slots[real].tolist())
         return complete + self._release(slots[real & (feedback.terminated | feedback.truncated)])
 
@@ -119,7 +106,9 @@ class EnvMemory:
                 connection=self._connection,
                 env_ids=flat["env_ids"],
                 obs=_nest(flat, "obs"),
-                actions=flat["actions"].swapaxes(0, 1),
+                actions=self._actions.nest(
+                    [flat["action", k].swapaxes(0, 1) for k in self._actions.parts]
+                ),
                 steps=flat["steps"],
                 rewards=flat["rewards"],
                 next_obs=_nest(flat, "next"),

@@ -2,10 +2,12 @@
 
 import hashlib
 import os
+import time
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
+from plugrl_async._base.flags import check_above
 from plugrl_async._base.keywords import read_keywords
 from plugrl_async._base.loading import require
 from plugrl_async.errors import ConfigError
@@ -16,6 +18,12 @@ _MODELS |= dict.fromkeys((".pt2", ".pt", ".pth"), ("torch", "torch"))
 
 @dataclass(kw_only=True)
 class PolicyOptions:
+    agent: str | None = None
+    """module:Class of a plugrl_async.Agent, which acts for all collectors at once, and learns."""
+    agent_kwargs: tuple[str, ...] = ()
+    """Its arguments: words such as lr=0.001, or a JSON object."""
+    learn: bool = True
+    """Call the agent's learn and checkpoint. eval never does."""
     policy: str | None = None
     """A saved model (.zip, .onnx, .pt2), or module:callable of a PolicyRequest. Default: random."""
     policy_kwargs: tuple[str, ...] = ()
@@ -40,6 +48,10 @@ class PolicyOptions:
     """Simulated inference time per row."""
 
     def check_policy(self) -> None:
+        if self.agent and self.policy:
+            raise ConfigError("--agent and --policy both choose the actions. Give one of them.")
+        if read_keywords(self.agent_kwargs, "--agent-kwargs") and not self.agent:
+            raise ConfigError("--agent-kwargs is for an --agent.")
         if self.action_horizon < 1:
             raise ConfigError(f"--action-horizon must be 1 or more, not {self.action_horizon}.")
         if not (self.inference_ms >= 0 and self.inference_ms_per_row >= 0):
@@ -59,6 +71,13 @@ class PolicyOptions:
                 raise ConfigError(f"There is no file {model} for --policy.")
             require(*_MODELS[model.suffix.lower()])
 
+    def inference_seconds(self, rows: int) -> float:
+        return (self.inference_ms + self.inference_ms_per_row * rows) / 1000
+
+    def simulate_inference(self, rows: int) -> None:
+        if seconds := self.inference_seconds(rows):
+            time.sleep(seconds)  # finer than an event loop's timers
+
     def model_file(self) -> Path | None:
         if not self.policy:
             return None
@@ -72,13 +91,13 @@ class PolicyOptions:
         names = [
             x.name
             for x in fields(PolicyOptions)
-            if x.name.startswith(("policy_", "eps", "action_"))
+            if x.name.startswith(("policy_", "agent_", "eps", "action_"))
         ]
         given = {k: v for k in names if (v := getattr(self, k)) != getattr(PolicyOptions, k)}
         if model := self.model_file():
             with model.open("rb") as file:
                 given["sha256"] = hashlib.file_digest(file, "sha256").hexdigest()
-        return {"name": self.policy or "random"} | given
+        return {"name": self.policy or self.agent or "random"} | given
 
 
 @dataclass(kw_only=True)
@@ -105,3 +124,15 @@ class ServerOptions(PolicyOptions):
     """PEM certificate chain, to serve wss://."""
     tls_key: Path | None = None
     """Its private key, unless the certificate file holds it."""
+    require_key: bool = False
+    """Serve only the clients that send the key in PLUGRL_API_KEY."""
+    max_connections: int = 1024
+    """Further clients get HTTP 503, and ours keep trying."""
+    metrics_port: int | None = None
+    """Serve Prometheus metrics on this port. 0 picks a free one."""
+    metrics_host: str = "127.0.0.1"
+
+    def check_server(self) -> None:
+        self.check_policy()
+        limits = ("max_message_mb", "max_connections", "feedback_timeout", "ping_timeout")
+        check_above(0, self, "", "action_dim", "discrete_actions", *limits)

@@ -1,40 +1,35 @@
-"""Serve a policy to any number of PlugRL clients."""
+"""Serve an agent or a policy to any number of PlugRL clients."""
 
 import asyncio
 import itertools
-import signal
 import socket
-import time
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, closing
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from loguru import logger
-from websockets.asyncio.server import ServerConnection, serve
-from websockets.exceptions import ConnectionClosed
 
-from plugrl_async import __version__
 from plugrl_async._base import network
 from plugrl_async._base.keywords import read_keywords
 from plugrl_async._base.loading import load_callable
-from plugrl_async.errors import ProtocolError, ServerError
-from plugrl_async.protocol import codec, frames, messages
-from plugrl_async.protocol.actions import write_action
-from plugrl_async.protocol.spaces import from_header, structure_from_header
-from plugrl_async.protocol.turns import Turns
-from plugrl_async.server.deadline import Deadline
-from plugrl_async.server.memory import EnvMemory, Transitions
+from plugrl_async._base.serving import Access, run_server, serving
+from plugrl_async._base.system import allow_descriptors, free_descriptors
+from plugrl_async.errors import ConfigError, ServerError
+from plugrl_async.protocol import messages
+from plugrl_async.server.agent import Agent
+from plugrl_async.server.agent_service import AgentService, check_agent
+from plugrl_async.server.connection import Connection
+from plugrl_async.server.memory import Transitions
 from plugrl_async.server.models.loading import load_model
-from plugrl_async.server.models.model import Mismatch
 from plugrl_async.server.options import ServerOptions
-from plugrl_async.server.policy import PolicyRequest, RandomPolicy, load_code
-
-
-class StopServing(Exception):
-    """A policy or hook raises this to end the run: clients are told to stop, and exit 0."""
+from plugrl_async.server.policy import PolicyRequest, load_agent, load_code
+from plugrl_async.server.service import Service
+from plugrl_async.server.stats import ServerMetrics, ServerStats
+from plugrl_async.server.user_code import Ending, UserThread
+from plugrl_async.server.user_code import StopServing as StopServing
 
 
 class PolicyServer:
@@ -43,209 +38,131 @@ class PolicyServer:
         options: ServerOptions,
         policy: Callable[[PolicyRequest], Any] | None = None,
         hook: Callable[[Transitions], None] | None = None,
+        agent: Agent | None = None,
     ) -> None:
-        options.check_policy()
-        self._options = options
+        options.check_server()
+        self._options, self._access = options, _access(options)
         self._rng = np.random.default_rng(options.seed)
-        self._policy, self._model = policy, None
-        if policy is None and (path := options.model_file()):
-            self._model = load_model(path, options, self._rng)
+        if options.agent:
+            agent = load_agent(options.agent, read_keywords(options.agent_kwargs, "--agent-kwargs"))
+        elif policy is None and (path := options.model_file()):
+            agent = load_model(path, options, self._rng)
         elif policy is None and options.policy:
             keywords = read_keywords(options.policy_kwargs, "--policy-kwargs")
-            self._policy = load_code(options.policy, keywords)
+            policy = load_code(options.policy, keywords)
+        if agent is not None or options.agent:
+            check_agent(agent)
+        self._policy, self._agent = policy, agent
         self._hook = hook or (load_callable(options.hook) if options.hook else None)
-        self._tls = network.server_tls(options.tls_cert, options.tls_key)
-        self._numbers = itertools.count()
-        # One thread for the user's code: it needs no locks, and pings are answered meanwhile.
-        self._thread = ThreadPoolExecutor(1, "policy")
-        self._stop = asyncio.Event()
-        self._failure: BaseException | None = None
+        unnamed = "random" if policy is None else "custom"
+        self.name = (
+            options.agent or options.policy or (unnamed if agent is None else type(agent).__name__)
+        )
+        self._ending = Ending(
+            "The policy or hook" if agent is None or options.policy else "The agent"
+        )
+        self.stats: ServerStats
 
     def stop(self) -> None:
-        self._stop.set()
+        self._ending.event.set()
 
-    async def serve(self, sock: socket.socket) -> None:
-        """Until `stop`. If the policy or hook raised, this then raises."""
-        options = self._options
-        async with serve(
-            self._handle,
-            sock=sock,
-            ssl=self._tls,
-            origins=[None],  # no web page may drive it
-            compression=None,
-            max_size=int(options.max_message_mb * 2**20),
-            max_queue=4,
-            ping_interval=min(20.0, options.ping_timeout),
-            ping_timeout=options.ping_timeout,
-            close_timeout=2.0,
-        ) as server:
-            await self._stop.wait()
-            how = (1011, messages.INTERNAL_ERROR) if self._failure else (1001, messages.STOP)
-            await asyncio.gather(*(client.close(*how) for client in list(server.connections)))
-        self._thread.shutdown()
-        if self._failure is not None:
-            raise ServerError(f"The policy or hook raised {self._failure!r}.") from self._failure
-
-    async def serve_until_signal(self, sock: socket.socket, *numbers: signal.Signals) -> None:
-        loop = asyncio.get_running_loop()
-        for number in numbers:
-            signal.signal(number, lambda *_: loop.call_soon_threadsafe(self.stop))
-        await self.serve(sock)
-
-    async def _handle(self, client: ServerConnection) -> None:
-        number = next(self._numbers)
-        keeps = any(part is not None for part in (self._policy, self._model, self._hook))
-        memory = EnvMemory(number, self._hook is not None) if keeps else None
-        network.keep_alive(client.transport.get_extra_info("socket"))
-        try:
-            async with Deadline(self._options.feedback_timeout) as deadline:
-                await self._converse(client, number, memory, deadline)
-        except ProtocolError as error:
-            logger.warning(f"Closing client {number}: {error}")
-            with suppress(ConnectionClosed):
-                if isinstance(error, Mismatch):
-                    await client.send(str(error))  # a close has no room for it
-                await client.close(1008, network.close_reason(str(error)))
-        except TimeoutError:
-            logger.warning(f"Closing client {number}: it sent no feedback in time.")
-            await client.close(1001, messages.FEEDBACK_TIMEOUT)
-        except _Stopping:
-            await client.wait_closed()
-        except ConnectionClosed as closed:
-            if closed.sent is not None and closed.sent.code == 1009:
-                logger.warning(f"Closed client {number}: {closed.sent.reason} (--max-message-mb).")
-        finally:
-            if memory is not None and self._failure is None:
-                with suppress(_Stopping):
-                    await self._users(self._deliver, memory.disconnected(), always=True)
-
-    async def _converse(
-        self, client: ServerConnection, number: int, memory: Any, deadline: Deadline
-    ) -> None:
-        options, turns = self._options, Turns()
-        space = self._action_space(client)
-        policy = await self._policy_for(client, space)
-        metadata = {
-            "protocol_version": 1,
-            "server": "plugrl-async",
-            "server_version": __version__,
-            "policy": options.policy or ("random" if self._policy is None else "custom"),
-            "action_horizon": options.action_horizon,
-            "features": [messages.MASKED_SLOTS, messages.REUSE, messages.STEP_INFO, frames.FEATURE],
-        }
-        if space is not None:
-            metadata["action_dim"] = int(np.prod(space.shape))
-        await client.send(codec.encode({"message_type": "metadata", "data": metadata}))
-        unpacker = frames.FrameUnpacker(int(options.max_message_mb * 2**20))
-        random = RandomPolicy(space, self._rng)
-        while True:
-            infer = messages.read_infer(_decode(await client.recv(), unpacker))
-            began = time.perf_counter()
-            slots = turns.accept_infer(infer)
-            lead = (options.action_horizon, len(slots))
-            if memory is None:
-                actions = random.draw(lead)
-            else:
-                actions = await self._users(self._act, policy, memory, infer, slots, number, random)
-            if pause := options.inference_ms + options.inference_ms_per_row * len(slots):
-                await asyncio.to_thread(time.sleep, pause / 1000)  # finer than the loop's timers
-            await client.send(write_action(infer.env_indices, actions, time.perf_counter() - began))
-            deadline.start()
-            frame = await client.recv()
-            deadline.stop()
-            feedback = messages.read_feedback(_decode(frame, unpacker))
-            slots = turns.accept_feedback(feedback)
-            if memory is not None and (complete := memory.fed_back(feedback, slots)):
-                await self._users(self._deliver, complete, always=True)
-
-    def _action_space(self, client: ServerConnection) -> Any:
-        assert client.request is not None
-        options = self._options
-        if stated := client.request.headers.get_all(messages.ACTION_SPACE_HEADER):
-            return from_header(stated[0])
-        if options.discrete_actions:
-            return spaces.Discrete(options.discrete_actions)
-        if options.action_dim:
-            return spaces.Box(-1, 1, (options.action_dim,))
-        if self._model is not None and self._model.action_space is not None:
-            return self._model.action_space
-        if self._policy is None or options.epsilon or options.action_noise:
-            raise ProtocolError(
-                "The action space is unknown. Start the server with --action-dim or "
-                "--discrete-actions."
-            )
-        return None
-
-    async def _policy_for(self, client: ServerConnection, action_space: Any) -> Any:
-        floats = isinstance(action_space, spaces.Box) and np.dtype(action_space.dtype).kind == "f"
-        if self._options.action_noise and not floats:
-            raise Mismatch(
-                f"--action-noise needs float actions, not {action_space}. Use --epsilon."
-            )
-        if self._model is None:
-            return self._policy
-        assert client.request is not None
-        stated = client.request.headers.get_all(messages.OBSERVATION_HEADER)
-        observation_space = structure_from_header(stated[0]) if stated else None
-        return await self._users(self._model.policy_for, observation_space, action_space)
-
-    def _act(
-        self,
-        policy: Any,
-        memory: EnvMemory,
-        infer: messages.Infer,
-        slots: np.ndarray,
-        number: int,
-        random: RandomPolicy,
-    ) -> np.ndarray:
-        horizon, rows, space = self._options.action_horizon, len(slots), random.space
-        obs = memory.observation(infer, slots)
-        if policy is None or (space is not None and not infer.mask.any()):
-            actions = random.draw((horizon, rows))
-        else:
-            request = PolicyRequest(obs, infer.mask, infer.env_indices, number, horizon, space)
-            actions = np.asarray(policy(request))
-            one_step = actions.shape[:2] != (horizon, rows)
-            if space is not None:
-                one_step = actions.ndim == len(space.shape) + 1
-            if one_step:
-                actions = np.repeat(actions[None], horizon, axis=0)
-            if actions.shape[:2] != (horizon, rows) or actions.dtype.kind not in "biuf":
-                raise ValueError(
-                    f"The policy returned {codec.brief(actions)} for {rows} rows. It must return "
-                    f"numbers of shape [{rows}, ...] or [{horizon}, {rows}, ...]."
-                )
-            actions = random.add_noise(actions, self._options.epsilon, self._options.action_noise)
-        memory.acted(infer, slots, actions)
-        return actions
-
-    def _deliver(self, complete: list[Transitions]) -> None:
-        for transitions in complete:
-            assert self._hook is not None
-            self._hook(transitions)
-
-    async def _users(self, function: Callable[..., Any], *args: Any, always: bool = False) -> Any:
-        """Run what calls the user's code. An exception there ends the whole server."""
-        if always or not self._stop.is_set():
+    async def serve(self, sock: socket.socket, logs: bool = False) -> None:
+        """Until `stop`. If the user's code raised, this then raises."""
+        options, agent, ending = self._options, self._agent, self._ending
+        self.stats = stats = ServerStats(lambda: None if agent is None else agent.version)
+        with ExitStack() as stack:
+            if options.metrics_port is not None:
+                page = ServerMetrics(options.metrics_host, options.metrics_port, stats)
+                logger.info(f"Metrics: {stack.enter_context(closing(page)).url}")
+            shared = self._rng, stack.enter_context(closing(UserThread("act"))), ending, stats
+            agents = None if agent is None else AgentService(agent, options, *shared)
+            service = Service(options, self.name, self._policy, self._hook, agents, *shared)
+            counting = asyncio.create_task(stats.keep_current(logs))
             try:
-                loop = asyncio.get_running_loop()
-                return await loop.run_in_executor(self._thread, function, *args)
-            except Mismatch:
-                raise
-            except StopServing:
-                self.stop()
-            except Exception as error:
-                logger.opt(exception=error).error("The policy or hook raised.")
-                self._failure = error
-                self.stop()
-        raise _Stopping
+                await self._serve_clients(service, sock)
+                if agents is not None:
+                    await agents.finish()
+            finally:
+                counting.cancel()
+                await asyncio.wait([counting])
+        if ending.failure is not None:
+            raise ServerError(ending.message()) from ending.failure
+
+    async def _serve_clients(self, service: Service, sock: socket.socket) -> None:
+        ending, numbers = self._ending, itertools.count()
+
+        async def handle(client: Any) -> None:
+            if ending.event.is_set():
+                await self._say_goodbye(client)
+            else:
+                await Connection(service, client, next(numbers)).run()
+
+        async with serving(handle, sock, self._access) as clients:
+            acting = service.agents and asyncio.create_task(service.agents.run())
+            await ending.event.wait()
+            await asyncio.gather(*map(self._say_goodbye, list(clients)))
+            if acting:
+                await acting
+
+    async def _say_goodbye(self, client: Any) -> None:
+        how = (1011, messages.INTERNAL_ERROR) if self._ending.failure else (1001, messages.STOP)
+        await client.close(*how)
+
+    async def turn_away(self, sock: socket.socket, until: asyncio.Event) -> None:
+        """After `serve`: tell whoever connects that the run is over."""
+        async with serving(self._say_goodbye, sock, self._access):
+            await until.wait()
+
+    def run(
+        self, stop: threading.Event | None = None, listening: Callable[[str], Any] = bool
+    ) -> dict[str, Any]:
+        """Listen where the options say, until a signal or `stop`."""
+        options = self._options
+        with network.listen(options.host, options.port) as sock:
+            url = network.url_of(sock, self._access.tls is not None)
+            if not (options.require_key or network.is_loopback(sock.getsockname()[0])):
+                logger.warning(
+                    f"ANYONE WHO CAN REACH {url} CAN USE THE POLICY AND FEED ITS LEARNER. Set "
+                    f"{network.API_KEY_VARIABLE} here and on the collectors, and pass "
+                    "--require-key."
+                )
+            if (short := 2 * options.max_connections + 64 - free_descriptors()) > 0:
+                allow_descriptors(int(short))
+            logger.info(
+                f"Serving {'a random policy' if self.name == 'random' else self.name} on {url}. "
+                f"Messages may have up to {options.max_message_mb:g} MiB."
+            )
+            listening(url)
+            run_server(self.serve(sock, logs=True), self.stop, stop)
+        return self.stats.summary()
 
 
-class _Stopping(Exception):
-    pass
+def _access(options: ServerOptions) -> Access:
+    key = network.read_secret(network.API_KEY_VARIABLE) if options.require_key else None
+    if options.require_key and not key:
+        raise ConfigError(f"--require-key needs the key in {network.API_KEY_VARIABLE}.")
+    tls = network.server_tls(options.tls_cert, options.tls_key)
+    limits = options.max_connections, options.max_message_mb, options.ping_timeout
+    return Access(key and f"Api-Key {key}", *limits, tls)
 
 
-def _decode(frame: str | bytes, unpacker: frames.FrameUnpacker) -> dict[str, Any]:
-    if isinstance(frame, str):
-        raise ProtocolError("Messages must be binary frames.")
-    return messages.unpack_frames(codec.decode(frame), unpacker)
+def serve_agent(
+    agent: Agent,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    *,
+    stop: threading.Event | None = None,
+    listening: Callable[[str], Any] = bool,
+    **options: Any,
+) -> dict[str, Any]:
+    """Serve until a signal, `stop` or `StopServing`. Returns the server's last figures.
+
+    `listening` is called with the URL once collectors can connect. `options` are those of
+    `plugrl-async serve-policy`, such as `require_key`.
+    """
+    check_agent(agent)
+    known = {f.name for f in fields(ServerOptions) if not f.name.startswith(("policy", "agent"))}
+    if unknown := sorted(options.keys() - known):
+        raise ConfigError(f"serve_agent has no option {unknown[0]!r}. It has {sorted(known)}.")
+    server = PolicyServer(ServerOptions(host=host, port=port, **options), agent=agent)
+    return server.run(stop, listening)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from plugrl_async._base.interrupts import uninterrupted
+from plugrl_async.errors import EnvError
 from plugrl_async.vector.shared import batching
 from plugrl_async.vector.shared.infos import read_batch, read_one
 from plugrl_async.vector.table import Extras, Table
@@ -103,6 +104,13 @@ class Delivery:
         if not final and (block := self.extras.get(first, {}).get("block_info")):
             return batching.split(block[1], env_id - first)
         return self.extras.get(env_id, {}).get("final_info" if final else "info", {})
+
+    def refusal(self) -> EnvError | None:
+        """The error of envs that failed on a reset's seed or options, and reset without them."""
+        said = {i: extra["refused"] for i, extra in self.extras.items() if "refused" in extra}
+        if not said:
+            return None
+        return EnvError(f"The reset was refused. Reset again. {said[min(said)]}", (*sorted(said),))
 
     def earlier_steps(self, env_id: int) -> list[tuple[list[Any], float, Any]]:
         """The (observation leaves, reward, info) of a traced chunk's steps before its last."""

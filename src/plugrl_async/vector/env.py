@@ -41,6 +41,7 @@ CALLING = "while a call is pending. Call call_wait()."
 _STEPPING = "while a step is pending. Call step_wait() or reset()."
 _RESETTING = "while a reset is pending. Call reset_wait()."
 _INTERRUPTED = "after a call that was interrupted, whose rows are lost. Call reset()."
+_REFUSED = "after a reset that was refused. Call reset()."
 _PENDING = {_STEPPING: "step", _RESETTING: "reset", CALLING: "call"}  # by Gymnasium's names
 
 
@@ -171,6 +172,9 @@ class SkippingVectorEnv(VectorEnv):
         source.settle(self._resetting, timeout, at_least=int(source.table.pending.all()))
         self._state = _INTERRUPTED
         delivery = source.take(self._resetting)
+        if refusal := delivery.refusal():
+            self._state = _REFUSED
+            raise refusal
         valid = ~source.table.pending
         infos = self._infos(delivery, None, delivery.flags, valid)
         observations = self._observations(valid)
@@ -429,7 +433,7 @@ class SkippingVectorEnv(VectorEnv):
                 f"reset_mask must be {self.num_envs} bools with at least one true, not {mask!r}."
             )
             raise error if mask.dtype == bool else also(error, TypeError)
-        if not mask.all() and (self._state is _INTERRUPTED or not self._was_reset):
+        if not mask.all() and (self._state in (_INTERRUPTED, _REFUSED) or not self._was_reset):
             raise NotReady("The first reset(), and one after an interrupt, must cover every env.")
         if self._state is _STEPPING:
             self._steppable("reset")

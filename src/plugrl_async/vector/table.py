@@ -19,7 +19,8 @@ from plugrl_async.vector.shared.rows import Rows
 
 Extras = dict[int, dict[Any, Any]]
 """By env id, the parts of a result that have no shared row: `info`, `final_info`, `block_info`,
-and for a traced chunk `last_reward` and, under ("trace", n), step n's (leaves, reward)."""
+`refused`, and for a traced chunk `last_reward` and, under ("trace", n), step n's leaves and reward.
+"""
 
 _MAX_SCHEMAS = 32
 _MAX_SCHEMA_BYTES = 1 << 16  # of one record in all schemas together

@@ -158,13 +158,12 @@ class Collector:
         if self.stop.is_set():
             raise KeyboardInterrupt
 
-    def reset(self, envs: AsyncVectorEnvWithSkipping, seed: int | None) -> None:
-        """`envs.reset`, which a stop can interrupt."""
+    def reset(self, envs: AsyncVectorEnvWithSkipping, seed: int | None) -> dict[str, Any]:
+        """`envs.reset`, which a stop can interrupt. Returns the infos."""
         envs.reset_async(seed)
         while not self.stop.is_set():
             with suppress(CallTimeout):
-                envs.reset_wait(0.2)
-                return
+                return envs.reset_wait(0.2)[1]
         raise KeyboardInterrupt
 
     def run(self, check: Callable[[], None] = lambda: None) -> None:

@@ -10,6 +10,7 @@ from datetime import timedelta
 from queue import SimpleQueue
 from typing import Any
 
+from plugrl_async._base.logs import progress_pause
 from plugrl_async.recording.tables import describe_across, task_rows
 from plugrl_async.runner.launcher.disk import span
 from plugrl_async.runner.scores import align
@@ -60,7 +61,7 @@ class Display:
             self._status = line[: shutil.get_terminal_size().columns - 1]
             self.write("")
         elif line and now >= self._due:
-            self._due = now + min(60.0, max(5.0, (now - self._began) / 20))
+            self._due = now + progress_pause(now - self._began)
             self.write(f"{time.strftime('%H:%M:%S')} {line}\n")
 
 

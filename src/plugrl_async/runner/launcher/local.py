@@ -11,12 +11,12 @@ from pathlib import Path
 
 from plugrl_async._base import pickling
 from plugrl_async._base.processes import Helper, explain_exit, socket_pair
+from plugrl_async._base.signals import handling
 from plugrl_async._base.system import usable_cores
 from plugrl_async.errors import PlugRLAsyncError
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.collector.collector import Collector
 from plugrl_async.runner.launcher.progress import Progress
-from plugrl_async.runner.launcher.signals import handling
 from plugrl_async.runner.messages import Place, share_of
 
 _COLLECTOR = "plugrl_async.runner.collector.main:main"

@@ -14,15 +14,15 @@ from loguru import logger
 
 from plugrl_async._base.limits import check_fits
 from plugrl_async._base.logs import log_to_stderr
+from plugrl_async._base.signals import stopping_on_signals
 from plugrl_async._base.streams import forgive_streams
-from plugrl_async.errors import PlugRLAsyncError, StorageError
+from plugrl_async.errors import PlugRLAsyncError, ServerError, StorageError
 from plugrl_async.recording.files import plain, write_json
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.launcher.display import Display, summary_text
 from plugrl_async.runner.launcher.local import launch_local
 from plugrl_async.runner.launcher.mpi import World, join_mpi
 from plugrl_async.runner.launcher.progress import Progress
-from plugrl_async.runner.launcher.signals import stopping_on_signals
 from plugrl_async.runner.launcher.start import plan_start, with_orders
 from plugrl_async.runner.scores import format_scores
 from plugrl_async.vector.shared.rows import skip_count
@@ -79,8 +79,11 @@ def _launch(
 
         launch_ray(runner, folder, progress, stop)
     else:
-        with ExitStack() as services:
-            launch_local(runner, folder, progress, stop, runner._services(services))
+        try:
+            with ExitStack() as services:
+                launch_local(runner, folder, progress, stop, runner._services(services))
+        except ServerError as error:  # of an agent as it stopped; the summary is still due
+            progress.error = progress.error or str(error)
 
 
 @contextmanager

@@ -13,11 +13,11 @@ from loguru import logger
 from plugrl_async._base.loading import require
 from plugrl_async._base.system import usable_cores
 from plugrl_async.errors import ConfigError
-from plugrl_async.server.models.model import Model
+from plugrl_async.server.models.model import ModelAgent
 from plugrl_async.server.options import PolicyOptions
 
 
-def load_model(path: Path, options: PolicyOptions, rng: np.random.Generator) -> Model:
+def load_model(path: Path, options: PolicyOptions, rng: np.random.Generator) -> ModelAgent:
     try:
         model = _load(path, options.policy_device, options.policy_mode != "deterministic", rng)
     except ConfigError:
@@ -33,7 +33,7 @@ def load_model(path: Path, options: PolicyOptions, rng: np.random.Generator) -> 
     return model
 
 
-def _load(path: Path, device: str, samples: bool, rng: np.random.Generator) -> Model:
+def _load(path: Path, device: str, samples: bool, rng: np.random.Generator) -> ModelAgent:
     # The envs need the other cores.
     threads = int(os.environ.get("OMP_NUM_THREADS") or max(1, usable_cores() // 4))
     if path.suffix.lower() == ".onnx":

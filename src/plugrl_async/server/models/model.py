@@ -1,4 +1,4 @@
-"""A saved model, and how the observations of one client reach it."""
+"""A saved model, as an agent that only acts."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -8,20 +8,18 @@ from typing import Any
 import numpy as np
 
 from plugrl_async._base.spaces import Misfit, Tree
-from plugrl_async.errors import ProtocolError
-from plugrl_async.protocol.observation import WireFormat
-from plugrl_async.server.policy import PolicyRequest
+from plugrl_async.server.agent import Agent, AgentRequest
+from plugrl_async.server.columns import Flat
+from plugrl_async.server.user_code import Mismatch
 
-Act = Callable[[Any], np.ndarray]  # from a batch in the env's own structure, to actions
-
-
-class Mismatch(ProtocolError):
-    """A client's env does not suit the model. It ends that client alone."""
+Act = Callable[[Any, AgentRequest], np.ndarray]  # from normalised observations, to actions
 
 
-class Model(ABC):
-    observation_space: Any  # taken for that of a client that states none
-    action_space: Any = None
+class ModelAgent(Agent, ABC):
+    """It takes the spaces of the first client that suits it."""
+
+    own_observation_space: Any  # these two are taken for those of a client that states none
+    own_action_space: Any = None
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -31,36 +29,31 @@ class Model(ABC):
     def _bind(self, observations: Tree, action_space: Any) -> Act:
         """Raises `Misfit` unless the model suits these spaces."""
 
-    def policy_for(self, observation_space: Any, action_space: Any) -> Callable[..., np.ndarray]:
-        tree = Tree(self.observation_space if observation_space is None else observation_space)
+    def start(self) -> None:
+        tree = Tree(self.observation_space)
         try:
-            wire, act = WireFormat(tree), self._bind(tree, action_space)
+            if self.action_space is None:
+                raise Misfit("the server needs --action-dim or --discrete-actions")
+            self._act = self._bind(tree, self.action_space)
             if self.normalizer is not None:
                 trained = Tree(self.normalizer.observation_space)
                 if shapes(trained) != shapes(tree):
                     raise Misfit(f"its statistics are for {describe(trained)}")
         except Exception as error:  # one client's spaces must not end the server
-            raise self._mismatch(tree, action_space, error) from None
+            raise Mismatch(
+                f"{self.path.name} does not suit this env: {error}. The env has {describe(tree)}, "
+                f"and the actions {self.action_space}. Use the env and wrappers that it was "
+                "trained on."
+            ) from None
 
-        def policy(request: PolicyRequest) -> np.ndarray:
-            try:
-                leaves = wire.leaves_of(request.obs)
-            except Misfit as error:
-                raise self._mismatch(tree, action_space, error) from None
-            observations = tree.nest([values[request.mask] for values in leaves])
-            if self.normalizer is not None:
-                observations = self.normalizer.normalize_obs(observations)
-            actions = np.zeros((len(request.mask), *action_space.shape), action_space.dtype)
-            actions[request.mask] = act(observations)
-            return actions
+    def check_infos(self, infos: Flat) -> None:
+        """Raises `Mismatch` unless these rows have the infos that the model needs."""
 
-        return policy
-
-    def _mismatch(self, tree: Tree, action_space: Any, why: Exception) -> Mismatch:
-        return Mismatch(
-            f"{self.path.name} does not suit this env: {why}. The env has {describe(tree)}, and "
-            f"the actions {action_space}. Use the env and wrappers that it was trained on."
-        )
+    def act(self, request: AgentRequest) -> np.ndarray:
+        observations = request.observations
+        if self.normalizer is not None:
+            observations = self.normalizer.normalize_obs(observations)
+        return self._act(observations, request).astype(self.action_space.dtype)
 
 
 def shapes(tree: Tree) -> dict[Any, tuple[int, ...]]:

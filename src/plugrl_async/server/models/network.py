@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from plugrl_async._base.spaces import Leaf, Misfit, Tree
-from plugrl_async.server.models.model import Act, Model
+from plugrl_async.server.models.model import Act, ModelAgent
 
 
 class Input(NamedTuple):
@@ -21,14 +21,16 @@ class Input(NamedTuple):
     dtype: np.dtype
 
 
-class Network(Model):
+class Network(ModelAgent):
     def __init__(self, path: Path, inputs: list[Input], samples: bool, rng: Any) -> None:
         super().__init__(path)
         self._inputs, self._samples, self._rng = inputs, samples, rng
         boxes: Any = {
             x.name: spaces.Box(0, 1, [n or 1 for n in x.shape[1:]], x.dtype.type) for x in inputs
         }
-        self.observation_space = spaces.Dict(boxes) if len(inputs) > 1 else boxes[inputs[0].name]
+        self.own_observation_space = (
+            spaces.Dict(boxes) if len(inputs) > 1 else boxes[inputs[0].name]
+        )
 
     @abstractmethod
     def _run(self, arrays: list[np.ndarray]) -> np.ndarray:
@@ -41,9 +43,9 @@ class Network(Model):
             given = leaf.shape or (1,)
             if len(sizes) != len(given) or any(n not in (None, k) for n, k in zip(sizes, given)):
                 raise Misfit(f"its input {wanted.name!r} has the shape {wanted.shape}, batch first")
-        act = partial(self._act, leaves, action_space)
+        act = partial(self._predict, leaves, action_space)
         act(observations.nest([np.zeros((2, *x.shape), x.dtype) for x in observations.leaves]))
-        return act
+        return lambda observations, _: act(observations)
 
     def _leaves_for_inputs(self, leaves: list[Leaf]) -> list[Leaf]:
         """By name, or for a Tuple space or a single array by position."""
@@ -56,7 +58,7 @@ class Network(Model):
             raise Misfit(f"its inputs are {', '.join(names)}")
         return leaves
 
-    def _act(self, leaves: list[Leaf], space: Any, observations: Any) -> np.ndarray:
+    def _predict(self, leaves: list[Leaf], space: Any, observations: Any) -> np.ndarray:
         arrays = [
             np.asarray(x.pick(observations, ""), y.dtype) for x, y in zip(leaves, self._inputs)
         ]

@@ -10,15 +10,17 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.save_util import load_from_zip_file
 
 from plugrl_async._base.spaces import Misfit, Tree
-from plugrl_async.errors import ConfigError
-from plugrl_async.server.models.model import Act, Model, describe, shapes
+from plugrl_async.server.agent import AgentRequest
+from plugrl_async.server.columns import Flat
+from plugrl_async.server.models.model import Act, ModelAgent, describe, shapes
+from plugrl_async.server.user_code import Mismatch
 
 # Only learning needs these, and as pickled functions they often fail under another Python.
 _SCHEDULES = ("learning_rate", "lr_schedule", "clip_range", "clip_range_vf", "exploration_schedule")
-_NEEDS = {"lstm_actor": "a state for each env", "maskable": "action masks"}
+_MASK = "action_mask"
 
 
-class SB3Model(Model):
+class SB3Model(ModelAgent):
     def __init__(self, path: Path, device: str, samples: bool, rng: np.random.Generator) -> None:
         super().__init__(path)
         data, weights, _ = load_from_zip_file(
@@ -26,15 +28,18 @@ class SB3Model(Model):
         )
         assert data is not None, "it has no data"
         kind, options = data["policy_class"], dict(data.get("policy_kwargs") or {})
-        self.observation_space, self.action_space = data["observation_space"], data["action_space"]
+        self.own_observation_space, self.own_action_space = (
+            data["observation_space"],
+            data["action_space"],
+        )
         if "lr_schedule" in signature(kind).parameters or hasattr(kind, "_dummy_schedule"):
             options["lr_schedule"] = lambda _: 0.0
         if data.get("use_sde"):
             options["use_sde"] = True
-        self._policy = policy = kind(self.observation_space, self.action_space, **options)
-        for sign, need in _NEEDS.items():
-            if hasattr(policy, sign) or any(sign in base.__module__ for base in kind.__mro__):
-                raise ConfigError(f"{path} needs {need}, which a policy is not sent.")
+        self._policy = policy = kind(self.own_observation_space, self.own_action_space, **options)
+        self._recurrent = hasattr(policy, "lstm_actor")
+        self._states: dict[int, np.ndarray] = {}  # by env id: [h and c, layers, size]
+        self.info_keys = [_MASK] * any("maskable" in base.__module__ for base in kind.__mro__)
         policy.load_state_dict(weights["policy"])
         policy.to(device)
         self._samples, self._rng = samples, rng
@@ -42,35 +47,54 @@ class SB3Model(Model):
         self._epsilon = data.get("exploration_rate", 0.0) * samples  # DQN's way to sample
 
     def _bind(self, observations: Tree, action_space: Any) -> Act:
-        trained, given = Tree(self.observation_space), shapes(observations)
+        trained, given = Tree(self.own_observation_space), shapes(observations)
         for leaf in trained.leaves:
             # SB3 moves the channels of a picture first, when it trains and when it predicts.
             moved = is_image_space(leaf.space) and (*leaf.shape[1:], leaf.shape[0])
             if len(given) != len(trained.leaves) or given.get(leaf.path) not in (leaf.shape, moved):
                 raise Misfit(f"it takes {describe(trained)}")
         for leaf in observations.leaves:
-            own = leaf.pick(self.observation_space, "")
+            own = leaf.pick(self.own_observation_space, "")
             if isinstance(own, spaces.Box) != isinstance(leaf.space, spaces.Box) or (
                 own != leaf.space if not isinstance(own, spaces.Box) else
                 (own.dtype == np.uint8) != (leaf.dtype == np.uint8)
             ):  # fmt: skip
                 raise Misfit(f"it takes {own}, not {leaf.space.__class__.__name__} of {leaf.dtype}")
-        if not _alike(action_space, self.action_space):
-            raise Misfit(f"it gives the actions {self.action_space}")
-        return self._act
+        if not _alike(action_space, self.own_action_space):
+            raise Misfit(f"it gives the actions {self.own_action_space}")
+        return self._predict
 
-    def _act(self, observations: Any) -> np.ndarray:
-        if self._draws_noise:
-            rows = len(
-                next(iter(observations.values()))
-                if isinstance(observations, dict)
-                else observations
+    def check_infos(self, infos: Flat) -> None:
+        if not self.info_keys:
+            return
+        masks, size = infos.get((_MASK,)), self._policy.action_net.out_features
+        if masks is None or masks[0].size != size or not infos[f"_{_MASK}",].all():
+            raise Mismatch(
+                f"{self.path.name} needs {size} bools in every info[{_MASK!r}]. For an env with "
+                "action_masks(), pass --env.wrappers plugrl_async.wrappers:ActionMaskInInfo."
             )
-            self._policy.reset_noise(rows)
-        actions = self._policy.predict(observations, deterministic=not self._samples)[0]
+
+    def envs_gone(self, env_ids: np.ndarray) -> None:
+        for env_id in env_ids.tolist():
+            self._states.pop(env_id, None)
+
+    def _predict(self, observations: Any, request: AgentRequest) -> np.ndarray:
+        more: dict[str, Any] = {"deterministic": not self._samples}
+        if self._draws_noise:
+            self._policy.reset_noise(len(request))
+        if self.info_keys:
+            more["action_masks"] = request.infos[_MASK]
+        if self._recurrent:
+            layers, _, size = self._policy.lstm_hidden_state_shape
+            ids, blank = request.env_ids.tolist(), np.zeros((2, layers, size), np.float32)
+            state = np.stack([self._states.get(env_id, blank) for env_id in ids], 2)
+            more |= {"state": tuple(state), "episode_start": request.first}
+        actions, state = self._policy.predict(observations, **more)
+        if self._recurrent:
+            self._states.update(zip(ids, map(np.copy, np.moveaxis(np.stack(state), 2, 0))))
         if self._epsilon:
             explores = self._rng.random(len(actions)) < self._epsilon
-            actions[explores] = self._rng.integers(self.action_space.n, size=explores.sum())
+            actions[explores] = self._rng.integers(self.own_action_space.n, size=explores.sum())
         return actions
 
 

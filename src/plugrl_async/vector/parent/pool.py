@@ -73,8 +73,17 @@ class Pool(Source):
         hooks = lambda fault: self.on_fault(fault), self._call.cut, self._on_mail
         self._supervisor = Supervisor(self._workers, self.table, settings, *hooks)
         if settings.restarts is not None or settings.recycle_episodes or settings.recycle_memory_mb:
+            self._prepare_to_revive()
+
+    def _prepare_to_revive(self) -> None:
+        if self._supervisor not in self.taps:
             self.table.tracks_ends |= not self.table.same_step
             self.taps.append(self._supervisor)
+
+    def forgive_resets(self) -> None:
+        """From now on, an env that fails on a reset's seed or options is reset without them."""
+        self._supervisor.forgives_resets = True
+        self._prepare_to_revive()
 
     def _note_simulator(self, one_world: str | None) -> None:
         if one_world and self._may_warn:
@@ -143,7 +152,7 @@ class Pool(Source):
             for unit, ids in self._workers.env_ids.items()
             if mask[unit]
         }
-        self._supervisor.resetting(jobs, seeds)
+        self._supervisor.resetting(jobs, seeds, each)
         self._workers.post_jobs("reset", jobs, self.ticket)
 
     def call(self, verb: str, name: str, args: Any, kwargs: Any, ids: Sequence[int]) -> list[Any]:

@@ -23,6 +23,7 @@ from plugrl_async._base.processes import explain_exit
 from plugrl_async.errors import EnvError, EnvHung, WorkerDied
 from plugrl_async.vector.catching import env_error
 from plugrl_async.vector.delivery import Delivery
+from plugrl_async.vector.parent.calls import pickled
 from plugrl_async.vector.parent.handle import Handle
 from plugrl_async.vector.parent.workers import Workers, name_envs
 from plugrl_async.vector.shared.messages import DUMP_SIGNAL
@@ -55,6 +56,9 @@ class Supervisor(Tap):
         self._on_fault, self._on_revived, self._on_mail = on_fault, on_revived, on_mail
         self._allowed = np.array([settings.timeouts.get(option) or np.inf for _, option in DOING])
         self._resets: dict[int, bytes] = {}  # the argument of each unit's pending reset job
+        self.forgives_resets = False
+        self._tries: dict[int, int] = {}  # that such a job has left, if its arguments may be wrong
+        self._refused: dict[int, str] = {}  # why it has lost them
         self._seeds: dict[int, tuple[int | None, int]] = {}  # each unit's seed, and rebuilds since
         self._strikes: dict[int, list[int]] = {}  # unit -> [failures in a row, good steps since]
         self._unfinished: dict[int, list[int]] = {}  # the same since its last episode's end
@@ -64,14 +68,19 @@ class Supervisor(Tap):
         self._weigh_at = self._checked_at = 0.0
         self._warned_of_memory = False
 
-    def resetting(self, jobs: dict[int, bytes], seeds: Sequence[int | None]) -> None:
+    def resetting(self, jobs: dict[int, bytes], seeds: Sequence[int | None], options: Any) -> None:
         self._resets |= jobs
+        self._tries = {unit: n for unit, n in self._tries.items() if unit not in jobs}
+        if self.forgives_resets:
+            given = [u for u in jobs if seeds[u] is not None or options[u] is not None]
+            self._tries |= dict.fromkeys(given, 2 if self._limits.restarts else 1)
         self._seeds |= {unit: (seeds[unit], 0) for unit in jobs if seeds[unit] is not None}
 
     def delivered(self, delivery: Delivery) -> None:
         """Keep score. Returns at once unless there is a score to keep."""
         if self._resets:
             self._resets = {i: job for i, job in self._resets.items() if not delivery.mask[i]}
+            self._refused = {i: why for i, why in self._refused.items() if i in self._resets}
         if not (self._unfinished or self._limits.recycle_episodes):
             return
         steps = delivery.steps()
@@ -247,6 +256,8 @@ class Supervisor(Tap):
 
     def _judge(self, kind: str, error: EnvError, culprits: list[int]) -> None:
         """Raise unless the culprits have another try."""
+        if not (culprits := [unit for unit in culprits if not self._forgives(unit, error)]):
+            return
         if self._limits.restarts is None:
             raise error
         self._on_fault(Fault(kind, error.env_ids, str(error)))
@@ -263,6 +274,15 @@ class Supervisor(Tap):
                         error.env_ids,
                     ) from error.__cause__
         logger.warning(f"{error}\nRestarting.")
+
+    def _forgives(self, unit: int, error: EnvError) -> bool:
+        if not (unit in self._resets and self._tries.get(unit)):
+            return False
+        self._tries[unit] -= 1
+        if not self._tries[unit]:
+            self._resets[unit], self._refused[unit] = pickled(([None], None), "options"), str(error)
+        logger.warning(str(error))
+        return True
 
     def _holds_ending(self, unit: int) -> bool:
         """Whether a job recorded an episode's last step before it was cut short in the reset."""
@@ -293,6 +313,8 @@ class Supervisor(Tap):
         for i in ids:
             traced = [(k, v) for k, v in table.extras.get(i, {}).items() if k[0] == "trace"]
             table.extras[i] = dict(takewhile(lambda step: abs(step[1][1]) < MAX_REWARD, traced))
+        if unit in self._refused:
+            table.extras[unit]["refused"] = self._refused[unit]
         reset = self._resets.get(unit)
         workers.post_jobs("reset" if reset else "step", {unit: reset})
 

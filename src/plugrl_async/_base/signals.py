@@ -1,11 +1,11 @@
-"""How the launcher answers signals."""
+"""How a launcher and a server answer signals."""
 
 import os
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from plugrl_async._base.processes import STOP_SIGNALS
@@ -41,3 +41,23 @@ def stopping_on_signals(say: Callable[[str], None], *events: threading.Event) ->
     hang_up = getattr(signal, "SIGHUP", None)
     under_nohup = hang_up is not None and signal.getsignal(hang_up) is signal.SIG_IGN
     return handling([n for n in STOP_SIGNALS if not (n == hang_up and under_nohup)], handle)
+
+
+def stopping_a_server(stop: threading.Event) -> Any:
+    """For a call in the user's program, whose own handlers of the rarer signals stay.
+
+    The first signal sets `stop`. Then a Ctrl-C raises `KeyboardInterrupt`.
+    """
+
+    def handle(number: int, _: Any) -> None:
+        if not stop.is_set():
+            stop.set()
+            first.append(time.monotonic())
+        elif number == signal.SIGINT and not (first and time.monotonic() < first[0] + _ECHO):
+            raise KeyboardInterrupt
+
+    if threading.current_thread() is not threading.main_thread():
+        return nullcontext()
+    first: list[float] = []
+    unclaimed = [number for number in STOP_SIGNALS if signal.getsignal(number) is signal.SIG_DFL]
+    return handling({signal.SIGINT, signal.SIGTERM, *unclaimed}, handle)

@@ -1,0 +1,219 @@
+"""The policy server with several collectors, beside a learner, and with many connections."""
+
+import asyncio
+import hashlib
+import multiprocessing
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+from queue import SimpleQueue
+from urllib.request import ProxyHandler, build_opener
+
+import gymnasium as gym
+import numpy as np
+import psutil
+from loguru import logger
+from websockets.asyncio.client import connect
+
+from perf.cpu import CpuMeter
+from perf.harness import ROOT, compete, entry, ratio
+from plugrl_async import Agent, collect
+from plugrl_async._base.system import run_loop
+from plugrl_async.protocol import codec
+from plugrl_async.server.options import ServerOptions
+from plugrl_async.server.server import PolicyServer
+from tests import hostile
+
+ENVS, ROWS = 8, 8  # of a collector, and of a bare connection's message
+UPDATE = 0.25  # seconds, and as many between updates
+TARGET = 195
+SPAWN = multiprocessing.get_context("spawn")
+
+
+class Counting(Agent):
+    def __init__(self, seconds=0.0, learner=None):
+        self.seconds, self.learner, self.rows = seconds, learner, Counter()
+        self.busy = self.rested_at = 0.0
+        self.block = bytes(1 << 22)
+
+    def act(self, request):
+        return self.answer(request.connections), {"log_probs": np.zeros(len(request), "f4")}
+
+    def policy(self, request):
+        self.answer(np.full(request.mask.sum(), request.connection))
+        return np.zeros(len(request.mask), int)
+
+    def answer(self, connections):
+        if self.seconds:
+            time.sleep(self.seconds)
+        self.rows.update(connections.tolist())
+        return np.zeros(len(connections), int)
+
+    def learn(self, transitions):
+        if self.learner and (began := time.monotonic()) >= self.rested_at:
+            with self.updating(hold=False):
+                while time.monotonic() < began + UPDATE:  # both release the GIL
+                    hashlib.sha256(self.block) if self.learner == "computes" else time.sleep(UPDATE)
+            self.busy += time.monotonic() - began
+            self.rested_at = time.monotonic() + UPDATE
+
+
+def _serve(**code):
+    """In this process, which the harness freezes for long."""
+    logger.remove()
+    options, urls = ServerOptions(port=0, discrete_actions=2, feedback_timeout=3600), SimpleQueue()
+    server = PolicyServer(options, **code)
+    threading.Thread(target=server.run, args=(None, urls.put), daemon=True).start()
+    return urls.get()
+
+
+def _collect(url, delay):
+    class Delayed(gym.Wrapper):
+        def step(self, action):
+            time.sleep(delay / (ENVS / 2))  # for each of its two groups
+            return self.env.step(action)
+
+    logger.remove()
+    wrap = Delayed if delay else lambda env: env
+    collect([lambda: wrap(gym.make("CartPole-v1"))] * ENVS, url, num_workers=1)
+
+
+def fleet(seconds=0.01, as_policy=False, learner=None, delay=0.0, stops=False):
+    """Four collectors. `others` is the rate of the three fastest."""
+    agent = Counting(seconds, learner)
+    url = _serve(policy=agent.policy) if as_policy else _serve(agent=agent)
+    collectors = [SPAWN.Process(target=_collect, args=(url, x)) for x in (delay, 0, 0, 0)]
+    for collector in collectors:
+        collector.start()
+    while len(agent.rows) < len(collectors):
+        time.sleep(0.1)
+    duration = yield None
+    while True:
+        time.sleep(0.3)
+        before, busy, began = agent.rows.copy(), agent.busy, time.monotonic()
+        if stops:
+            os.kill(collectors[0].pid, signal.SIGSTOP)
+        time.sleep(duration)
+        rows, took = sorted((agent.rows.copy() - before).values()), time.monotonic() - began
+        figures = {"rate": sum(rows) / took, "others": sum(rows[-3:]) / took}
+        duration = yield figures | {"learner_busy": (agent.busy - busy) / took}
+
+
+def batching():
+    entries = {
+        "--policy": entry("serving:fleet", as_policy=True),
+        "agent": entry("serving:fleet"),
+        "one delayed": entry("serving:fleet", delay=0.2),
+        "one stopped": entry("serving:fleet", stops=True),
+        "learner waits": entry("serving:fleet", learner="waits"),
+        "learner computes": entry("serving:fleet", learner="computes"),
+        "instant": entry("serving:fleet", seconds=0),
+        "instant, learner waits": entry("serving:fleet", seconds=0, learner="waits"),
+    }
+    results = compete(entries, 2.0, 9)
+    return results, [
+        ratio(results, "agent", "--policy"),
+        *(ratio(results, name, "agent", key="others") for name in ("one delayed", "one stopped")),
+        *(ratio(results, name, "agent") for name in ("learner waits", "learner computes")),
+        ratio(results, "instant, learner waits", "instant"),
+    ]
+
+
+def _exchange_for_ever(url, count):
+    infer, feedback = (codec.encode(x(range(ROWS))) for x in (hostile.infer, hostile.feedback))
+
+    async def client():
+        async with connect(url, compression=None, proxy=None, ping_interval=None) as link:
+            await link.recv()
+            while True:
+                await link.send(infer)
+                await link.recv()
+                await link.send(feedback)
+
+    async def main():
+        await asyncio.gather(*(client() for _ in range(count)))
+
+    run_loop(main())
+
+
+def crowd(count):
+    """Bare clients, all in one other process. The "parent" is the server."""
+    url = _serve(agent=(agent := Counting()))
+    SPAWN.Process(target=_exchange_for_ever, args=(url, count)).start()
+    while len(agent.rows) < count:
+        time.sleep(0.1)
+    duration = yield None
+    while True:
+        meter, before, began = CpuMeter(), agent.rows.copy().total(), time.monotonic()
+        time.sleep(duration)
+        rows, memory = agent.rows.copy().total() - before, psutil.Process().memory_full_info()
+        figures = {"rate": rows / (time.monotonic() - began), "server_mb": memory.uss / 1e6}
+        duration = yield figures | meter.figures(rows)
+
+
+def connections():
+    counts = 4, 50, 100, 200, 400
+    results = compete({f"{n}": entry("serving:crowd", count=n) for n in counts}, 1.0, 9)
+    for n in counts[1:]:
+        each = 1e3 * (results[f"{n}"]["server_mb"] - results["4"]["server_mb"]) / (n - 4)
+        print(f"  {n} connections: {each:.0f} kB for each")
+    return results, [ratio(results, "200", "4", key="parent_us_per_row")]
+
+
+def _train(seed, folder, stack):
+    """Until the server's recent return is at the target. A collector is killed on the way."""
+
+    def start(*words, **options):
+        command = [sys.executable, "-m", "plugrl_async", *map(str, words)]
+        process = stack.enter_context(subprocess.Popen(command, cwd=folder, text=True, **options))
+        stack.callback(process.kill)
+        return process
+
+    def collector(number):
+        job = "classic-v1", "--num-envs", ENVS, "--skip", 0.25, "--num-workers", 1
+        seeding = "--runner.seed", 1000 * seed + ENVS * number
+        return start(*job, *seeding, "--server-host", url, stderr=subprocess.DEVNULL)
+
+    def wait_for(condition):
+        while server.poll() is None:
+            with build_opener(ProxyHandler({})).open(page) as response:
+                found = re.findall(r"^plugrl_server_(\w+) (\S+)", response.read().decode(), re.M)
+            if condition(now := Counter({name: float(value) for name, value in found})):
+                return now
+            time.sleep(0.1)
+        raise OSError("The server's run ended first.")
+
+    agent = "--agent", f"{ROOT}/examples/served_ppo.py:PPO", "--agent-kwargs", f"seed={seed}"
+    options = "total_steps=200000", "--port", 0, "--metrics-port", 0
+    server = start("serve-policy", *agent, *options, stderr=subprocess.PIPE)
+    url, page = (re.search(r"(ws|http)://[\w.:/]+\w", next(server.stderr))[0] for _ in range(2))
+    first, *_ = map(collector, range(3))
+    killed = wait_for(lambda now: now["version"] >= 3 and now["connections"] == 3)
+    first.kill()
+    wait_for(lambda now: now["connections"] == 2)
+    collector(3)
+    last = wait_for(lambda now: now["connections"] == 3 and now["recent_return"] >= TARGET)
+    return {"return_at_kill": killed["recent_return"], "steps": last["transitions_total"]}
+
+
+def served_ppo():
+    results = {}
+    for seed in range(5):
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+            try:
+                results[f"seed {seed}"] = {"reached": True} | _train(seed, Path(folder), stack)
+            except OSError as error:
+                results[f"seed {seed}"] = {"reached": False, "why": str(error)}
+        print(f"  seed {seed}: {results[f'seed {seed}']}", flush=True)
+    return results, []
+
+
+SUITES = (batching, connections, served_ppo)

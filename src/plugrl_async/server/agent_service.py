@@ -1,0 +1,256 @@
+"""Run one agent for all connections: start it, have it act on joined requests, and stop it."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from plugrl_async._base.spaces import Misfit, Tree, to_numpy
+from plugrl_async.errors import ConfigError
+from plugrl_async.protocol.spaces import check_action_space
+from plugrl_async.server import infos
+from plugrl_async.server.actions import Actions
+from plugrl_async.server.agent import ACT_LOCKS, Agent, AgentRequest
+from plugrl_async.server.batcher import Batcher, Request
+from plugrl_async.server.columns import Flat, leaves_in, nested_like, rows_of
+from plugrl_async.server.learner import Learner
+from plugrl_async.server.options import ServerOptions
+from plugrl_async.server.stats import ServerStats
+from plugrl_async.server.structure import Structure, check_alike
+from plugrl_async.server.user_code import Ending, Mismatch, Stopping, UserThread
+
+EXTRAS = ("extras",)  # the start of their paths, in an answer
+
+
+def check_agent(agent: Any) -> None:
+    if not isinstance(agent, Agent):
+        raise ConfigError(f"An agent is an instance of a plugrl_async.Agent, not {agent!r:.200}.")
+    name = type(agent).__name__
+    if getattr(agent.act, "__func__", None) is Agent.act:
+        raise ConfigError(f"{name} needs a method act(self, request).")
+    if isinstance(agent.info_keys, str) or not all(isinstance(k, str) for k in agent.info_keys):
+        raise ConfigError(f'{name}.info_keys must be a list of names, such as ["action_mask"].')
+    listed = isinstance(agent.batch_sizes, (list, tuple, range))
+    for key, counts in {
+        "max_batch": [agent.max_batch],
+        "max_queue": [agent.max_queue],
+        "batch_sizes": agent.batch_sizes if listed else [None],
+    }.items():
+        if not all(isinstance(n, (int, np.integer)) and n > 0 for n in counts):
+            kind = "a list of whole numbers" if key == "batch_sizes" else "a whole number"
+            raise ConfigError(f"{name}.{key} must be {kind} above 0, not {getattr(agent, key)!r}.")
+    if not (0 <= (agent.max_wait or 0) < np.inf and (agent.checkpoint_seconds or np.inf) > 0):
+        raise ConfigError(f"{name}.max_wait and checkpoint_seconds must be 0 or more seconds.")
+    if agent.action_space is not None:
+        check_action_space(agent.action_space)
+    if agent.observation_space is not None:
+        Structure(agent.observation_space)
+
+
+class AgentService:
+    structure: Structure  # these two once the agent has started
+    actions: Actions
+
+    def __init__(
+        self,
+        agent: Agent,
+        options: ServerOptions,
+        rng: np.random.Generator,
+        thread: UserThread,
+        ending: Ending,
+        stats: ServerStats,
+    ) -> None:
+        self.agent, self._options, self._rng = agent, options, rng
+        self._thread, self._ending, self._stats = thread, ending, stats
+        self._sizes = sorted(agent.batch_sizes)
+        self.batcher = Batcher(min([agent.max_batch, *self._sizes[-1:]]), agent.max_wait)
+        self.learner = Learner(agent, ending, stats, self.batcher.wake)
+        self.learns = options.learn and getattr(agent.learn, "__func__", None) is not Agent.learn
+        self.infos = infos.InfoColumns(agent.info_keys)
+        self.started = self._closed = False
+        self._starting = asyncio.Lock()
+        self._unused_id = 0
+        self._act_lock = ACT_LOCKS[id(agent)] = threading.RLock()
+        self._extras: Any = None  # as `act` first gave them
+        self._extra_shapes: dict[Any, Any] = {}
+
+    async def admit(self, structure: Structure | None, stated: Any, action_space: Any) -> None:
+        """Start the agent for a first client, which has this `structure`, or check a later one."""
+        agent = self.agent
+        async with self._starting:
+            for what, theirs in (("observation", stated), ("action", action_space)):
+                if theirs is None or (ours := getattr(agent, f"{what}_space")) is None:
+                    continue
+                if what == "observation" and self.started:
+                    self.structure.check(theirs)
+                else:
+                    check_alike(what, theirs, ours)
+            if not self.started:
+                await self._start(structure, action_space)
+            if Tree(agent.action_space).bare != Tree(action_space).bare:  # one of them is unknown
+                raise Mismatch(
+                    f"The actions {agent.action_space or action_space} are not one array, as those "
+                    "of a plain PlugRL client are. One agent cannot serve both."
+                )
+
+    async def _start(self, structure: Structure | None, action_space: Any) -> None:
+        agent = self.agent
+        declared = agent.observation_space, agent.action_space
+        if self._ending.event.is_set():
+            raise Stopping
+        self.structure = structure if structure and declared[0] is None else Structure(declared[0])
+        action_space = action_space if declared[1] is None else declared[1]
+        self.actions = Actions(action_space, self._options, self._rng)
+        agent.observation_space, agent.action_space = self.structure.space, action_space
+        if error := (await self._thread.call(agent.start))[1]:
+            agent.observation_space, agent.action_space = declared
+            raise error if isinstance(error, Mismatch) else self._ending.because_of(error)
+        self.started = True
+
+    def new_ids(self, count: int) -> np.ndarray:
+        self._unused_id += count
+        return np.arange(self._unused_id - count, self._unused_id)
+
+    def extras_in(self, flat: Flat) -> dict[str, Any]:
+        return nested_like(self._extras, EXTRAS, flat)
+
+    def ask(self, request: Request) -> None:
+        if self._closed:
+            request.answer.set_result(None)
+        else:
+            self.batcher.add(request)
+
+    async def run(self) -> None:
+        """Until the server ends. Requests are then left unanswered."""
+        helpers = [asyncio.create_task(job()) for job in (self._wake_at_end, self._checkpoints)]
+        try:
+            if self.agent.observation_space is not None and self.agent.action_space is not None:
+                await self.admit(None, None, None)
+            while not self._ending.event.is_set():
+                await self._take_turn()
+        except Stopping:
+            pass
+        except Exception as error:
+            self._ending.because_of(error)
+        finally:
+            self._closed = True
+            for helper in helpers:
+                helper.cancel()
+            for request in self.batcher.waiting:
+                request.answer.set_result(None)
+
+    async def finish(self) -> None:
+        """Once the connections have closed."""
+        agent = self.agent
+        await self.learner.wait_for(bool)
+        saves = self.started and self._options.learn and self._ending.failure is None
+        await self.learner.finish(*[agent.checkpoint] * saves, *[agent.stop] * self.started)
+        ACT_LOCKS.pop(id(agent), None)
+
+    async def _wake_at_end(self) -> None:
+        await self._ending.event.wait()
+        self.batcher.wake()
+
+    async def _checkpoints(self) -> None:
+        while self._options.learn and 0 < (seconds := self.agent.checkpoint_seconds or 0) < np.inf:
+            await asyncio.sleep(seconds)
+            if self.started:
+                await self.learner.wait_for(self.agent.checkpoint)
+
+    async def _take_turn(self) -> None:
+        batcher, times = self.batcher, self._stats.times
+        if not batcher.waiting:
+            await batcher.news()
+        elif self.learner.is_full():
+            with times["queue full"]:
+                await batcher.news()
+        elif left := batcher.time_left():
+            with times["joining"]:
+                await batcher.news(left)
+        else:
+            await self._answer(batcher.take())
+
+    async def _answer(self, batch: list[Request]) -> None:
+        sizes, flat = [len(request.env_ids) for request in batch], None
+        try:
+            outcome, error = await self._thread.call(self._act, self._join(batch, sizes))
+            if error is not None:
+                raise self._ending.because_of(error)
+            flat, seconds = outcome
+            self._stats.batched(sum(sizes))
+            self.batcher.answered(batch, seconds)
+        finally:
+            for request, size, end in zip(batch, sizes, accumulate(sizes)):
+                request.answer.set_result(flat and rows_of(flat, slice(end - size, end)))
+
+    def _join(self, batch: list[Request], sizes: list[int]) -> AgentRequest:
+        rows = sum(sizes)
+        padding = next((size for size in self._sizes if size >= rows), rows) - rows
+
+        def joined(parts: list[np.ndarray], blank: int | None = None) -> np.ndarray:
+            if padding:  # a real row, which any model can take
+                parts = [*parts, parts[0][:1].repeat(padding, 0)]
+            column = np.concatenate(parts)
+            if padding and blank is not None:
+                column[rows:] = blank
+            return column
+
+        def all_joined(flats: list[Flat]) -> Flat:
+            return {key: joined([flat[key] for flat in flats]) for key in flats[0]}
+
+        filled = [self.infos.filled(request.infos, size) for request, size in zip(batch, sizes)]
+        return AgentRequest(
+            observations=self.structure.nest(all_joined([x.observations for x in batch])),
+            mask=np.arange(rows + padding) < rows,
+            env_ids=joined([request.env_ids for request in batch], -1),
+            first=joined([request.first for request in batch]),
+            infos=infos.nested(all_joined(filled)),
+            connections=joined([np.repeat([x.connection for x in batch], sizes)], -1),
+        )
+
+    def _act(self, request: AgentRequest) -> tuple[Flat, float]:
+        """On the agent's thread. Every array of the answer has its rows first."""
+        rows, times = len(request), self._stats.times
+        with times["held"]:
+            self._act_lock.acquire()
+        try:
+            began, version = time.perf_counter(), self.agent.version
+            with times["act"]:
+                actions, extras = self._split(self.agent.act(request))
+                chunks = self.actions.read(actions, rows, exact=True)
+                flat: Flat = {("action", k): x.swapaxes(0, 1).copy() for k, x in enumerate(chunks)}
+                if self.learns:
+                    flat |= self._read_extras(extras, rows) | {"version": np.full(rows, version)}
+                self._options.simulate_inference(rows)
+            return flat, time.perf_counter() - began
+        finally:
+            self._act_lock.release()
+
+    def _split(self, answer: Any) -> tuple[Any, Mapping[str, Any]]:
+        if not (type(answer) is tuple and len(answer) == 2 and isinstance(answer[1], Mapping)):
+            return answer, {}
+        space = self.agent.action_space
+        last = space[1] if isinstance(space, spaces.Tuple) and len(space) == 2 else None
+        is_action = isinstance(last, spaces.Dict) and answer[1].keys() == last.spaces.keys()
+        return (answer, {}) if is_action else answer
+
+    def _read_extras(self, extras: Mapping[str, Any], rows: int) -> Flat:
+        flat = {path: np.array(to_numpy(value)) for path, value in leaves_in(extras, EXTRAS)}
+        for path, array in flat.items():
+            if array.shape[:1] != (rows,):
+                raise Misfit(
+                    f"The extra {list(path[1:])} has shape {array.shape}, not {rows} rows."
+                )
+        shapes = {path[1:]: array.shape[1:] for path, array in flat.items()}
+        if self._extras is None:
+            self._extras, self._extra_shapes = nested_like(extras, EXTRAS, flat), shapes
+        if shapes != self._extra_shapes:
+            raise Misfit(
+                f"The extras have the rows {shapes}, but had {self._extra_shapes} at first."
+            )
+        return flat

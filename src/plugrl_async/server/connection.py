@@ -1,0 +1,234 @@
+"""The conversation with one client. Whatever that client does wrong ends only this."""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from loguru import logger
+from websockets.asyncio.server import ServerConnection
+from websockets.exceptions import ConnectionClosed
+
+from plugrl_async import __version__
+from plugrl_async._base import network
+from plugrl_async.errors import ProtocolError
+from plugrl_async.protocol import codec, frames, messages
+from plugrl_async.protocol.actions import write_action
+from plugrl_async.protocol.spaces import actions_from_header, from_header
+from plugrl_async.protocol.turns import MAX_ENVS, Turns, check_size
+from plugrl_async.server.actions import Actions, unknown_space
+from plugrl_async.server.agent_envs import AgentEnvs
+from plugrl_async.server.deadline import Deadline
+from plugrl_async.server.memory import EnvMemory, Transitions
+from plugrl_async.server.models.model import ModelAgent
+from plugrl_async.server.policy import PolicyRequest
+from plugrl_async.server.service import Service
+from plugrl_async.server.structure import Structure
+from plugrl_async.server.user_code import Mismatch, Stopping
+
+_FEATURES = [messages.MASKED_SLOTS, messages.REUSE, messages.STEP_INFO, messages.NESTED_ACTIONS]
+_NUMBER_BYTES = 8  # that an element of an action or a bound takes while it is worked out
+
+
+class Connection:
+    _actions: Actions
+
+    def __init__(self, service: Service, client: ServerConnection, number: int) -> None:
+        assert client.request is not None
+        self._service, self._client, self._number = service, client, number
+        self._stated_actions = client.request.headers.get_all(messages.ACTION_SPACE_HEADER)
+        self._stated_observations = client.request.headers.get_all(messages.OBSERVATION_HEADER)
+        self._ours = bool(self._stated_actions or self._stated_observations)  # else it is plain
+        self._limit = int(service.options.max_message_mb * 2**20)
+        self._turns, self._unpacker = Turns(self._limit), frames.FrameUnpacker(self._limit)
+        self._memory: EnvMemory | None = None  # for a policy or a hook
+        self._envs: AgentEnvs | None = None  # for an agent, once that has accepted the client
+        self._returns = np.zeros(MAX_ENVS)  # by slot, for a plain client that tells none
+        self._hook_seconds = 0.0  # since the last action
+
+    async def run(self) -> None:
+        client, number, stats = self._client, self._number, self._service.stats
+        stats.connections += 1
+        try:
+            async with Deadline(self._service.options.feedback_timeout) as deadline:
+                await self._converse(deadline)
+        except TimeoutError:
+            logger.warning(f"Closing client {number}: it sent no feedback in time.")
+            await client.close(1001, messages.FEEDBACK_TIMEOUT)
+        except Stopping:
+            await client.wait_closed()
+        except ConnectionClosed as closed:
+            if closed.sent is not None and closed.sent.code == 1009:
+                logger.warning(f"Closed client {number}: {closed.sent.reason} (--max-message-mb).")
+        except Exception as error:
+            await self._refuse(error)
+        finally:
+            stats.connections -= 1
+            if self._envs is not None:
+                self._envs.close()
+            if self._memory is not None and self._service.ending.failure is None:
+                with suppress(Stopping, Mismatch):
+                    await self._deliver(self._memory.disconnected())
+
+    async def _refuse(self, error: Exception) -> None:
+        """PlugRL has a client that broke a rule try again. Ours is told why, and gives up."""
+        expected = isinstance(error, ProtocolError)
+        why = str(error) if expected else f"The server raised {error!r:.500} on this client."
+        logger.opt(exception=None if expected else error).warning(
+            f"Closing client {self._number}: {why}"
+        )
+        self._service.stats.refused_clients += 1
+        if isinstance(error, Mismatch) or not expected:
+            with suppress(ConnectionClosed):
+                await self._client.send(why)  # a close has no room for it
+        elif not self._ours:
+            return await self._client.close(1001, messages.RESYNC)
+        await self._client.close(1008, network.close_reason(why))
+
+    async def _converse(self, deadline: Deadline) -> None:
+        client = self._client
+        await self._greet()
+        while True:
+            infer = messages.read_infer(self._decode(await client.recv()))
+            began = time.perf_counter() - self._hook_seconds  # the client waits for both
+            actions = self._actions.on_the_wire(await self._act(infer))
+            await client.send(write_action(infer.env_indices, actions, time.perf_counter() - began))
+            deadline.start()
+            frame = await client.recv()
+            deadline.stop()
+            await self._fed_back(messages.read_feedback(self._decode(frame), self._ours))
+
+    async def _greet(self) -> None:
+        service, options, agents = self._service, self._service.options, self._service.agents
+        space = self._action_space()
+        self._actions = Actions(space, options, service.rng)
+        if service.policy is not None or service.hook is not None:
+            pairing = service.hook is not None
+            self._memory = EnvMemory(self._number, pairing, self._turns, self._actions)
+        metadata: dict[str, Any] = {
+            "protocol_version": 1,
+            "server": "plugrl-async",
+            "server_version": __version__,
+            "policy": service.name,
+            "action_horizon": options.action_horizon,
+            "features": [*_FEATURES, frames.FEATURE],
+        }
+        if space is not None:
+            metadata["action_dim"] = self._actions.width
+        if agents is not None:
+            metadata["info_keys"] = agents.infos.keys
+            if self._stated_observations or agents.started:
+                await self._admit(None)
+        await self._client.send(codec.encode({"message_type": "metadata", "data": metadata}))
+
+    def _action_space(self) -> Any:
+        options, agents = self._service.options, self._service.agents
+        if self._stated_actions:
+            return actions_from_header(self._stated_actions)
+        if agents is not None and agents.agent.action_space is not None:
+            space = agents.agent.action_space
+        elif options.discrete_actions:
+            space = spaces.Discrete(options.discrete_actions)
+        elif options.action_dim:
+            space = spaces.Box(-1, 1, (options.action_dim,))
+        elif agents is None and self._service.policy is None:
+            raise unknown_space()
+        else:
+            agent = agents and agents.agent
+            space = agent.own_action_space if isinstance(agent, ModelAgent) else None
+        if isinstance(space, (spaces.Dict, spaces.Tuple)):
+            raise Mismatch(f"Plain PlugRL cannot carry the actions {space}. Use plugrl-async.")
+        return space
+
+    async def _admit(self, obs: Any) -> None:
+        """`obs` is needed only of a first client that does not state its observation space."""
+        agents, stated, structure = self._service.agents, None, None
+        assert agents is not None
+        if self._stated_observations:
+            stated = from_header(self._stated_observations, self._limit // (2 * _NUMBER_BYTES))
+        if not agents.started:
+            own = (
+                agents.agent.own_observation_space if isinstance(agents.agent, ModelAgent) else None
+            )
+            structure = Structure.of_client(own if stated is None else stated, obs)
+        await agents.admit(structure, stated, self._actions.space)
+        self._envs = AgentEnvs(agents, self._number, self._limit)
+
+    async def _act(self, infer: messages.Infer) -> list[np.ndarray]:
+        service, memory, actions = self._service, self._memory, self._actions
+        slots = self._turns.accept_infer(infer)
+        size = _NUMBER_BYTES * actions.horizon * len(slots) * actions.width
+        check_size("The actions for this infer", size, self._limit)
+        service.check_going()
+        obs = memory and memory.observation(infer, slots)
+        if service.agents is not None:
+            if self._envs is None:
+                await self._admit(infer.obs)
+            assert self._envs is not None
+            chunks = await self._envs.act(infer, slots)
+        else:
+            chunks = await self._ask_policy(infer, obs)
+        if memory is not None:
+            memory.acted(infer, slots, chunks)
+        return chunks
+
+    async def _ask_policy(self, infer: messages.Infer, obs: Any) -> list[np.ndarray]:
+        service, actions, rows = self._service, self._actions, len(infer.mask)
+        real = infer.mask.tobytes().count(1)
+        if service.policy is None or (actions.space is not None and not real):
+            chunks = actions.draw(rows)
+        else:
+            ids, horizon = infer.env_indices, actions.horizon
+            request = PolicyRequest(obs, infer.mask, ids, self._number, horizon, actions.space)
+            kind = self._kind(), *obs["images"], *obs["states"]
+            chunks = await service.call("policy", kind, self._run_policy, request, rows)
+        service.stats.batched(real)
+        if service.options.inference_seconds(rows):
+            await asyncio.to_thread(service.options.simulate_inference, rows)
+        return chunks
+
+    def _run_policy(self, request: PolicyRequest, rows: int) -> list[np.ndarray]:
+        assert self._service.policy is not None
+        with self._service.stats.times["act"]:
+            return self._actions.read(self._service.policy(request), rows)
+
+    async def _fed_back(self, feedback: messages.Feedback) -> None:
+        slots, self._hook_seconds = self._turns.accept_feedback(feedback), 0.0
+        self._count_returns(feedback, slots)
+        if self._envs is not None:
+            self._envs.fed_back(feedback, slots)
+        if self._memory is not None:
+            await self._deliver(self._memory.fed_back(feedback, slots))
+
+    def _count_returns(self, feedback: messages.Feedback, slots: np.ndarray) -> None:
+        if (returns := feedback.returns) is None and self._ours:
+            return
+        ended = (feedback.terminated | feedback.truncated) & feedback.mask
+        if not self._ours:
+            self._returns[slots] += np.where(feedback.mask, feedback.rewards, 0)
+            summed, self._returns[slots[ended]] = self._returns[slots], 0
+            returns = summed if returns is None else returns
+        assert returns is not None
+        self._service.stats.ended(returns[ended])
+
+    async def _deliver(self, complete: list[Transitions]) -> None:
+        if complete:
+            began = time.perf_counter()
+            await self._service.call("hook", self._kind(), self._run_hook, complete)
+            self._hook_seconds = time.perf_counter() - began
+
+    def _run_hook(self, complete: list[Transitions]) -> None:
+        assert self._service.hook is not None
+        with self._service.stats.times["hook"]:
+            for transitions in complete:
+                self._service.hook(transitions)
+
+    def _kind(self) -> Any:
+        return *self._turns.form.items(), *self._stated_actions
+
+    def _decode(self, frame: str | bytes) -> dict[str, Any]:
+        if isinstance(frame, str):
+            raise ProtocolError("Messages must be binary frames.")
+        return messages.unpack_frames(codec.decode(frame), self._unpacker)

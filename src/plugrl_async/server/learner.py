@@ -1,0 +1,71 @@
+"""Give an agent its transitions on a thread of its own, and say when it has fallen behind.
+
+Invariant: nothing is dropped. A full queue holds actions back, so it can grow by at most the
+transitions whose actions were out already.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from plugrl_async.server.agent import Agent, AgentSteps
+from plugrl_async.server.stats import ServerStats
+from plugrl_async.server.user_code import Ending, UserThread
+
+_MAX_BYTES = 1 << 30
+
+
+class Learner:
+    def __init__(
+        self, agent: Agent, ending: Ending, stats: ServerStats, on_room: Callable[[], None]
+    ) -> None:
+        self._agent, self._ending, self._stats, self._on_room = agent, ending, stats, on_room
+        self._thread = UserThread("learn")
+        # Each of these has one thread that writes it.
+        self._bytes_in = self._bytes_out = 0
+        self._raised = self._awaited = False
+
+    def is_full(self) -> bool:
+        """If so, `on_room` will be called in the event loop."""
+        self._awaited = True  # first, or the thread could empty the queue unnoticed
+        rows, size = self._stats.queued, self._bytes_in - self._bytes_out
+        self._awaited = rows >= self._agent.max_queue or size >= _MAX_BYTES
+        return self._awaited
+
+    def add(self, steps: AgentSteps, size: int) -> None:
+        self._stats.transitions += len(steps)
+        self._bytes_in += size
+        self._thread.post(self._learn, steps, size)
+
+    def tell(self, method: Callable[..., None], *arguments: Any) -> None:
+        """After the transitions so far."""
+        self._thread.post(self._call, method, *arguments)
+
+    async def wait_for(self, method: Callable[[], Any]) -> None:
+        """As `tell`, and until it has returned."""
+        await self._thread.call(self._call, method)
+
+    async def finish(self, *methods: Callable[[], None]) -> None:
+        """These are called even if an earlier call has raised."""
+        for method in methods:
+            if error := (await self._thread.call(method))[1]:
+                self._ending.because_of(error)
+        self._thread.close()
+
+    def _learn(self, steps: AgentSteps, size: int) -> None:
+        stats, rows = self._stats, len(steps)
+        stats.lag += rows * self._agent.version - sum(steps.versions.tolist())
+        self._call(self._agent.learn, steps)
+        stats.learned += rows
+        self._bytes_out += size
+        if self._awaited:
+            self._thread.to_loop(self._on_room)
+
+    def _call(self, method: Callable[..., None], *arguments: Any) -> None:
+        if self._raised:
+            return
+        try:
+            with self._stats.times["learn"]:
+                method(*arguments)
+        except BaseException as error:
+            self._raised = True
+            self._thread.to_loop(self._ending.because_of, error)
