@@ -6,7 +6,7 @@ import random
 import re
 import socket
 import ssl
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ from typing import Any
 from plugrl_async.errors import ConfigError
 
 API_KEY_VARIABLE = "PLUGRL_API_KEY"
+_SMALL = 1 << 16  # bytes
+_OPEN = 1  # `websockets.State.OPEN`, without the import, which would slow `--help`
 
 
 def read_secret(variable: str, given: str | None = None) -> str | None:
@@ -111,6 +113,18 @@ def keep_alive(sock: Any) -> None:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in settings:
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def send_now(connection: Any, frames: Sequence[bytes]) -> bool:
+    """Send small messages in one write, which wakes the peer once. False if `send` must do it."""
+    protocol, transport = connection.protocol, connection.transport
+    blocked = transport.is_closing() or transport.get_write_buffer_size()
+    if blocked or protocol.state != _OPEN or sum(map(len, frames)) > _SMALL:
+        return False
+    for frame in frames:
+        protocol.send_binary(frame)
+    transport.write(b"".join(protocol.data_to_send()))
+    return True
 
 
 async def close_or_abort(connection: Any, closing: Awaitable[None]) -> None:

@@ -10,9 +10,8 @@ import numpy as np
 from plugrl_async.client.infos import ShownInfos, step_infos
 from plugrl_async.client.plan import Group, Plan
 from plugrl_async.protocol import codec, frames
-from plugrl_async.protocol.messages import ENV_INFO
+from plugrl_async.protocol.messages import ENV_INFO, MAX_ENVS
 from plugrl_async.protocol.observation import WireFormat, picture_packer
-from plugrl_async.protocol.turns import MAX_ENVS
 from plugrl_async.recording.stats import TOTALS, Stats
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.table import Table

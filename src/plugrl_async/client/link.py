@@ -19,7 +19,6 @@ from plugrl_async.protocol import messages
 from plugrl_async.protocol.spaces import to_header
 
 WARN_AFTER = 30.0
-_SMALL = 1 << 16  # bytes
 
 
 class Disconnected(Exception):
@@ -94,15 +93,7 @@ class Link:
         self._socket.ping_timeout = None
 
     def send_now(self, frames: Sequence[bytes]) -> bool:
-        """Send small messages in one write, which wakes the server once. False if `send` must."""
-        protocol, transport = self._socket.protocol, self._socket.transport
-        blocked = transport.is_closing() or transport.get_write_buffer_size()
-        if blocked or protocol.state is not State.OPEN or sum(map(len, frames)) > _SMALL:
-            return False
-        for frame in frames:
-            protocol.send_binary(frame)
-        transport.write(b"".join(protocol.data_to_send()))
-        return True
+        return network.send_now(self._socket, frames)
 
     async def send(self, frames: Sequence[bytes]) -> None:
         try:

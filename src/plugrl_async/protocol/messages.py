@@ -19,6 +19,9 @@ ENV_INFO = "env_info"  # the key of the infos that a server has asked for
 ACTION_SPACE_HEADER = "PlugRL-Action-Space"
 OBSERVATION_HEADER = "PlugRL-Observation-Structure"
 
+MAX_ENVS = 65_536
+TOO_MANY_ENVS = f"One connection may use at most {MAX_ENVS} env indices."
+
 STOP = "plugrl-server-stop"
 RESYNC = "plugrl-server-resync"
 FEEDBACK_TIMEOUT = "Feedback timeout"
@@ -254,7 +257,8 @@ def _rows(message: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
     indices = _column(message, "env_indices", "iu", None)
     _column(message, "step_ids", "iu", len(indices))
     indices = indices.astype(np.int64)
-    ordered = np.sort(indices)
-    if len(indices) and (ordered[0] < 0 or 1 in (ordered[1:] == ordered[:-1]).tobytes()):
+    if len(indices) > MAX_ENVS:
+        raise ProtocolError(TOO_MANY_ENVS)
+    if len(distinct := {*indices.tolist()}) < len(indices) or min(distinct, default=0) < 0:
         raise ProtocolError("env_indices must be distinct and not negative.")
     return indices, _flags(message, "mask", len(indices), True)

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from plugrl_async.errors import ProtocolError
-from plugrl_async.protocol.messages import Feedback, Infer
+from plugrl_async.protocol.messages import MAX_ENVS, TOO_MANY_ENVS, Feedback, Infer
 
-MAX_ENVS = 65_536  # env indices on one connection
 HELD_MESSAGES = 4  # how many of the largest messages all of a connection's envs may come to
 _RECENT = 16
 
@@ -74,16 +73,15 @@ class Turns:
         self.form, self._row_bytes = self.form or form, max(self._row_bytes, size)
 
     def _slots_of(self, indices: np.ndarray) -> np.ndarray:
+        if (key := indices.tobytes()) in self._recent:
+            return self._recent[key]
         known = self._slots
-        if len(indices) <= MAX_ENVS:
-            if (key := indices.tobytes()) in self._recent:
-                return self._recent[key]
-            slots = [known.setdefault(index, len(known)) for index in indices.tolist()]
-            if len(self._recent) >= _RECENT:
-                self._recent.clear()
-            if len(known) <= MAX_ENVS:
-                return self._recent.setdefault(key, np.array(slots, np.intp))
-        raise ProtocolError(f"One connection may use at most {MAX_ENVS} env indices.")
+        slots = [known.setdefault(index, len(known)) for index in indices.tolist()]
+        if len(known) > MAX_ENVS:
+            raise ProtocolError(TOO_MANY_ENVS)
+        if len(self._recent) >= _RECENT:
+            self._recent.clear()
+        return self._recent.setdefault(key, np.array(slots, np.intp))
 
     @staticmethod
     def _refuse(message: Infer | Feedback, wrong: np.ndarray, what: str) -> None:

@@ -42,7 +42,7 @@ class AgentEnvs:
             )
         answer = await self._ask(slots, obs, infer.infos)
         if service.learns:
-            self._asked.put(slots, obs | answer)
+            service.learner.later(self._asked.put, slots, obs | answer)
         chunks = [answer["action", k].swapaxes(0, 1) for k in service.actions.parts]
         for k, chunk in enumerate(chunks if masked else ()):
             chunks[k] = np.zeros((len(chunk), len(mask), *chunk.shape[2:]), chunk.dtype)
@@ -94,7 +94,9 @@ class AgentEnvs:
         if not len(rows):
             return
         slots, restarted = slots.take(rows), feedback.restarted.take(rows)
-        after = rows_of(service.structure.leaves(feedback.obs), rows)
+        after = service.structure.leaves(feedback.obs)
+        if len(rows) < len(feedback.mask):
+            after = rows_of(after, rows)
         self._seen.put(slots, after)
         over = (feedback.terminated | feedback.truncated).take(rows) | restarted
         self._goes_on[slots], told = ~over, {}
@@ -112,24 +114,31 @@ class AgentEnvs:
                 rows_of(told, real),
             )
         if service.learns and len(rows):
-            self._pass_on(feedback, rows, slots, after, told)
+            ids = self._ids.take(slots)
+            service.learner.later(self._pass_on, feedback, rows, slots, ids, after, told)
 
     def _pass_on(
-        self, feedback: Feedback, rows: np.ndarray, slots: np.ndarray, after: Flat, told: Flat
+        self,
+        feedback: Feedback,
+        rows: np.ndarray,
+        slots: np.ndarray,
+        ids: np.ndarray,
+        after: Flat,
+        told: Flat,
     ) -> None:
         service, asked = self._service, self._asked.get(slots)
         actions, structure = service.actions, service.structure
         chunks = [asked["action", k].swapaxes(0, 1) for k in actions.parts]
         single = actions.horizon == 1
         steps = AgentSteps(
-            env_ids=self._ids.take(slots),
+            env_ids=ids,
             observations=structure.nest(asked),
             actions=actions.nest([chunk[0] for chunk in chunks] if single else chunks),
             rewards=feedback.rewards.take(rows),
-            next_observations=structure.nest(after),
+            next_observations=structure.nest(_copied(after)),
             terminated=feedback.terminated.take(rows),
             truncated=feedback.truncated.take(rows),
-            infos=infos.nested({path: column.copy() for path, column in told.items()}),
+            infos=infos.nested(_copied(told)),
             extras=service.extras_in(asked),
             versions=asked["version"],
             steps=np.full(len(rows), int(single))
@@ -149,3 +158,8 @@ class AgentEnvs:
         self._service.batcher.left(self._connection)
         self._forget(...)
         self._service.learner.tell(self._service.agent.connection_gone, self._connection)
+
+
+def _copied(flat: Flat) -> Flat:
+    """Arrays that lie in a message cannot be written."""
+    return {key: column.copy() for key, column in flat.items()}

@@ -178,7 +178,9 @@ class AgentService:
     async def _answer(self, batch: list[Request]) -> None:
         sizes, flat = [len(request.env_ids) for request in batch], None
         try:
-            outcome, error = await self._thread.call(self._act, self._join(batch, sizes))
+            acting = self._thread.call(self._act, self._join(batch, sizes))
+            self.learner.catch_up()
+            outcome, error = await acting
             if error is not None:
                 raise self._ending.because_of(error)
             flat, seconds = outcome

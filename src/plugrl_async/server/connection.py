@@ -17,7 +17,7 @@ from plugrl_async.errors import ProtocolError
 from plugrl_async.protocol import codec, frames, messages
 from plugrl_async.protocol.actions import write_action
 from plugrl_async.protocol.spaces import actions_from_header, from_header
-from plugrl_async.protocol.turns import MAX_ENVS, Turns, check_size
+from plugrl_async.protocol.turns import Turns, check_size
 from plugrl_async.server.actions import Actions, unknown_space
 from plugrl_async.server.agent_envs import AgentEnvs
 from plugrl_async.server.deadline import Deadline
@@ -45,7 +45,7 @@ class Connection:
         self._turns, self._unpacker = Turns(self._limit), frames.FrameUnpacker(self._limit)
         self._memory: EnvMemory | None = None  # for a policy or a hook
         self._envs: AgentEnvs | None = None  # for an agent, once that has accepted the client
-        self._returns = np.zeros(MAX_ENVS)  # by slot, for a plain client that tells none
+        self._returns = np.zeros(messages.MAX_ENVS)  # by slot, for a plain client that tells none
         self._hook_seconds = 0.0  # since the last action
 
     async def run(self) -> None:
@@ -94,7 +94,9 @@ class Connection:
             infer = messages.read_infer(self._decode(await client.recv()))
             began = time.perf_counter() - self._hook_seconds  # the client waits for both
             actions = self._actions.on_the_wire(await self._act(infer))
-            await client.send(write_action(infer.env_indices, actions, time.perf_counter() - began))
+            answer = write_action(infer.env_indices, actions, time.perf_counter() - began)
+            if not network.send_now(client, [answer]):
+                await client.send(answer)
             deadline.start()
             frame = await client.recv()
             deadline.stop()

@@ -1,9 +1,13 @@
 """Give an agent its transitions on a thread of its own, and say when it has fallen behind.
 
 Invariant: nothing is dropped. A full queue holds actions back, so it can grow by at most the
-transitions whose actions were out already.
+transitions of two actions for each env.
+
+The collectors wait for the next batch, so pairing is put off until the agent works on that.
 """
 
+import asyncio
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +16,7 @@ from plugrl_async.server.stats import ServerStats
 from plugrl_async.server.user_code import Ending, UserThread
 
 _MAX_BYTES = 1 << 30
+_LATEST = 0.02  # seconds for which work is put off if no batch comes
 
 
 class Learner:
@@ -20,9 +25,28 @@ class Learner:
     ) -> None:
         self._agent, self._ending, self._stats, self._on_room = agent, ending, stats, on_room
         self._thread = UserThread("learn")
+        self._put_off: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
+        self._timer: asyncio.TimerHandle | None = None
         # Each of these has one thread that writes it.
         self._bytes_in = self._bytes_out = 0
         self._raised = self._awaited = False
+
+    def later(self, work: Callable[..., None], *arguments: Any) -> None:
+        """Have the event loop do it soon, in this order."""
+        self._put_off.append((work, arguments))
+        self._timer = self._timer or asyncio.get_running_loop().call_later(_LATEST, self._on_timer)
+
+    def catch_up(self) -> None:
+        while self._put_off:
+            work, arguments = self._put_off.popleft()
+            try:
+                work(*arguments)
+            except Exception as error:  # transitions would be missing
+                self._ending.because_of(error)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self.catch_up()
 
     def is_full(self) -> bool:
         """If so, `on_room` will be called in the event loop."""
@@ -38,10 +62,11 @@ class Learner:
 
     def tell(self, method: Callable[..., None], *arguments: Any) -> None:
         """After the transitions so far."""
-        self._thread.post(self._call, method, *arguments)
+        self.later(self._thread.post, self._call, method, *arguments)
 
     async def wait_for(self, method: Callable[[], Any]) -> None:
         """As `tell`, and until it has returned."""
+        self.catch_up()
         await self._thread.call(self._call, method)
 
     async def finish(self, *methods: Callable[[], None]) -> None:

@@ -58,10 +58,10 @@ class UserThread:
         """For a function that raises nothing."""
         self._calls.put((None, function, arguments))
 
-    async def call(self, function: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
-        """Returns the result and None, or None and what it raised."""
+    def call(self, function: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
+        """Gives the result and None, or None and what it raised."""
         self._calls.put((future := self._loop.create_future(), function, arguments))
-        return await future
+        return future
 
     def to_loop(self, function: Callable[..., Any], *arguments: Any) -> None:
         with suppress(RuntimeError):  # the loop has closed
