@@ -15,7 +15,9 @@ import pytest
 from gymnasium import spaces
 
 from plugrl_async import Agent, RemoteVectorEnv, collect, serve_agent
+from plugrl_async.client.pipeline import Pipeline
 from plugrl_async.errors import ConfigError, ServerError
+from plugrl_async.protocol.spaces import to_header
 from plugrl_async.server.batcher import Batcher, Request
 from tests.agents import Keeper
 from tests.conftest import logged, summary_of
@@ -71,6 +73,41 @@ def test_every_step_of_several_collectors_is_learned_once_with_its_extras(
         assert request.mask.all() and len(request) <= 3
         assert (request.infos["_fresh"] == request.first).all()
         assert (request.infos.get("t", 0) == request.observations[:, 1]).all()
+
+
+@pytest.mark.parametrize("batching", ["padded", "compact"])
+def test_a_group_asks_while_the_agent_works_on_the_one_before(policy_server, monkeypatch, batching):
+    def add(batcher, request):
+        asked.append(request)
+        original(batcher, request)
+
+    def choose(request):
+        done = sum(map(len, agent.requests))
+        if len(agent.requests) > 2 and len(request) == 1 and done < 30:
+            until(lambda: sum(len(x.env_ids) for x in asked) > done)
+        return echo(request)
+
+    asked, original, agent = [], Batcher.add, Keeper(choose, max_batch=1)
+    monkeypatch.setattr(Batcher, "add", add)
+    monkeypatch.setattr(Pipeline, "_waited", property(lambda _: FOR_EVER, lambda *_: None), False)
+    monkeypatch.setattr("plugrl_async.client.pipeline._BRIEF", FOR_EVER)
+    url = policy_server(agent=agent)
+    summary = collect([Counter] * 2, url, batching=batching, num_steps=40, **QUICK)
+    until(lambda: agent.has_lost(1))
+    assert (agent.rows, summary["possibly_lost_steps"]) == (summary["env_steps"], 0)
+    assert all((x.extras["seen"] == x.observations).all() for x in agent.steps)
+
+
+def test_a_feedback_that_comes_before_its_action_waits_for_it(policy_server, gate):
+    agent = Keeper(lambda request: gate.wait() or np.full(len(request), 2))
+    ours = {"PlugRL-Action-Space": to_header(spaces.Discrete(3))[0]}
+    with PlainClient(policy_server(agent=agent), additional_headers=ours) as client:
+        assert "overlapping-infers" in client.metadata["features"]
+        client.ask([0])
+        client.feedback([0])
+        gate.await_arrival()
+        gate.open()
+        assert until(lambda: agent.steps)[0].actions.tolist() == [2]
 
 
 def test_masks_reach_the_agent_from_the_first_step_on(policy_server):

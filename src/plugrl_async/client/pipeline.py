@@ -7,9 +7,10 @@ acts on an earlier connection's action, and its result is recorded but never fed
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from itertools import cycle
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -37,7 +38,15 @@ from plugrl_async.vector.waiting import Quorum
 T = TypeVar("T")
 GRACE = 3.0  # seconds that a stopping run waits for each of: the envs, an action
 _POLL = 0.1
+_SLOW = 0.002  # a round trip of this length leaves time to ask for another group
 _BRIEF = 0.01  # a wait this short blocks the event loop, which costs less than a turn of it
+
+
+class _Asked(NamedTuple):
+    group: Group
+    asking: np.ndarray  # a mask of its envs that want an action
+    slots: Slots
+    times: tuple[float, float]  # when sending began, and ended
 
 
 class Pipeline:
@@ -73,7 +82,9 @@ class Pipeline:
         self._grace: float | None = None  # of the wait that is under way
         self._unsent: list[bytes] = []  # a feedback that will leave with the next infer
         self._infos = ShownInfos(envs.num_envs, infos or {})
+        self._asked: deque[_Asked] = deque()  # the infers that have had no answer
         self._answered = False  # on this connection
+        self._waited = 0.0  # for the last answer
         self._said: set[str] = set()
         self._plan: Plan
         self._framer: Framer
@@ -146,6 +157,7 @@ class Pipeline:
             if ending is None:
                 return "finished"
             self._owed[:], self._unsent = False, []
+            self._asked.clear()
             self._receipts.lost(self._table.everyone, str(ending) or "the server stopped")
             if isinstance(ending, Disconnected):
                 logger.warning(f"Lost the server: {ending}. Reconnecting.")
@@ -204,10 +216,15 @@ class Pipeline:
             group = Group(self._all, slots, 0 if plan.lockstep else len(slots))
         await self._wait(self._quorum(group, self._idle(group), self._options.min_batch), None)
         self._take(group.members)
-        await self._exchange(group, self._askable(group))
+        await self._ask(group)
+        await self._start_oldest()
         order = order if plan.padded else cycle(plan.groups)
         while not (self._winding_down or self._framer.used_up):
             group = next(order)
+            while self._asked and not (plan.overlaps and self._may_overlap(group)):
+                await self._start_oldest()
+            if self._winding_down:
+                break
             while self._wanted is not None and not (self._has_work(group) or self._stopping()):
                 group = next(order)
             began = time.perf_counter()
@@ -218,7 +235,9 @@ class Pipeline:
             self._feed_back(group)
             if not plan.padded and self._idle(group) < self._options.min_batch:
                 await self._outlast_stall(group)
-            await self._exchange(group, self._askable(group))
+            await self._ask(group)
+        while self._asked:
+            await self._start_oldest()
         await self._wind_down()
         await self._flush()
         if not self._winding_down:
@@ -237,7 +256,7 @@ class Pipeline:
             idle = self._feed_back(group)
             if plan.lockstep or (not plan.padded and idle.sum() < self._options.min_batch):
                 return
-            await self._ask(self._framer.slots(group, idle))
+            await self._take_turn(self._framer.slots(group, idle))
         if not self._owed.any():
             self._receipts.release_held()  # a clean close makes our server pass them on
             self._receipts.confirmed()
@@ -300,7 +319,7 @@ class Pipeline:
             )
         await self._flush()
         await self._wait(self._quorum(group, self._idle(group), rows), None)
-        await self._ask(self._framer.spare_slots(group.envs[:rows]))
+        await self._take_turn(self._framer.spare_slots(group.envs[:rows]))
         self._feed_back(group)
 
     def _take(self, among: np.ndarray, counts_lag: bool = False) -> tuple[Delivery, np.ndarray]:
@@ -359,27 +378,48 @@ class Pipeline:
             await self._until_stopped(self._link.send(frames))
         self._stats.sent_bytes += sum(map(len, frames))
 
-    async def _ask(self, slots: Slots) -> list[np.ndarray]:
-        """Send an infer. Returns the chunks of its real rows, for each leaf of the action."""
-        link, stats, began = self._link, self._stats, time.perf_counter()
-        assert link is not None
+    async def _send(self, slots: Slots) -> tuple[float, float]:
+        began = time.perf_counter()
         self._unsent.append(self._framer.infer(slots))
         await self._flush()
-        sent = time.perf_counter()
+        return began, time.perf_counter()
+
+    async def _receive(self, slots: Slots, times: tuple[float, float]) -> list[np.ndarray]:
+        """The chunks of an infer's real rows, for each leaf of the action."""
+        link, (began, sent) = self._link, times
+        assert link is not None
         reply = await self._until_stopped(link.receive(lambda: self._explain_wait(slots)))
         chunks, seconds = self._reader.read(reply, slots.indices, slots.real)
-        self._receipts.confirmed()
-        self._answered = True
-        stats.exchanged(sent - began, time.perf_counter() - sent, seconds, link.latency)
+        self._receipts.confirmed(len(self._asked))
+        self._answered, self._waited = True, time.perf_counter() - sent
+        self._stats.exchanged(sent - began, self._waited, seconds, link.latency)
         return chunks
 
-    async def _exchange(self, group: Group, asking: np.ndarray) -> None:
-        """Send an infer, and start the envs on its answer."""
+    async def _take_turn(self, slots: Slots) -> None:
+        """An infer whose answer is not used."""
+        await self._receive(slots, await self._send(slots))
+
+    async def _ask(self, group: Group) -> None:
         while self._source.congested() and not self._stopping():
             await self._flush()  # and wait here, because owing an infer runs no timer on the server
             await asyncio.sleep(0.01)
             self._stats.disk_wait += 0.01
-        chunks = await self._ask(self._framer.slots(group, asking))
+        slots = self._framer.slots(group, asking := self._askable(group))
+        self._asked.append(_Asked(group, asking, slots, await self._send(slots)))
+
+    def _may_overlap(self, group: Group) -> bool:
+        """Whether the group can ask before a slow server has answered the one before it."""
+        if len(self._asked) > 1 or self._waited < _SLOW or self._wanted is not None:
+            return False
+        if self._asked[0].group.members is self._all:  # after a stall, it has this group's envs too
+            return False
+        quorum = self._quorum(group, self._idle(group), self._options.min_batch, self._envs.max_lag)
+        return self._source.ready(quorum, min(_BRIEF, self._waited / 2))
+
+    async def _start_oldest(self) -> None:
+        """Wait for the next answer, and start the envs on it."""
+        group, asking, slots, times = self._asked.popleft()
+        chunks = await self._receive(slots, times)
         if self._replan:
             self._check_horizon(len(chunks[0]))
             chunks = [chunk[: self._replan] for chunk in chunks]

@@ -38,6 +38,7 @@ class Plan:
     reuse: bool
     step_info: bool
     packed_frames: bool
+    overlaps: bool  # a group may ask before the one before it has been answered
     info_keys: tuple[str, ...]  # that the server has asked for
     forwards_infos: bool  # all that the envs return, as PlugRL's own client does
     lockstep: bool
@@ -113,6 +114,7 @@ def make_plan(
         messages.REUSE in features,
         messages.STEP_INFO in features,
         frames.FEATURE in features,
+        messages.OVERLAP in features and count > 1,
         metadata.info_keys,
         options.forward_infos and messages.STEP_INFO not in features,
         metadata.lockstep,

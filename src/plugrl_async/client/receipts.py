@@ -27,8 +27,9 @@ class Receipts:
     def release_held(self) -> None:
         self.fed_back(np.ones(len(self._settled), bool))
 
-    def confirmed(self) -> None:
-        self._confirmed = len(self._feedbacks)
+    def confirmed(self, but_last: int = 0) -> None:
+        """`but_last` feedbacks were sent after the infer that has been answered."""
+        self._confirmed = len(self._feedbacks) - but_last
         if self._confirmed >= _BATCH:
             self._settle()
 

@@ -14,6 +14,7 @@ from plugrl_async.protocol.codec import brief
 MASKED_SLOTS = "masked-slots"
 REUSE = "reuse-feedback-obs"
 STEP_INFO = "step-info"
+OVERLAP = "overlapping-infers"
 NESTED_ACTIONS = "nested-actions"
 ENV_INFO = "env_info"  # the key of the infos that a server has asked for
 ACTION_SPACE_HEADER = "PlugRL-Action-Space"

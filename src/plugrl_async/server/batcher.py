@@ -93,8 +93,8 @@ class Batcher:
             self._answered_at[request.connection] = now
             if request.connection in self._quick:
                 self._expected.add(request.connection)
-        if self.waiting:  # only one connection can have had a part of its rows answered
-            self._expected.discard(self.waiting[0].connection)
+        if self.waiting:  # such a connection will send no more until these are answered too
+            self._expected -= {request.connection for request in self.waiting}
 
     def wake(self) -> None:
         if self._news is not None and not self._news.done():

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from contextlib import suppress
 from typing import Any
 
@@ -47,13 +48,17 @@ class Connection:
         self._envs: AgentEnvs | None = None  # for an agent, once that has accepted the client
         self._returns = np.zeros(messages.MAX_ENVS)  # by slot, for a plain client that tells none
         self._hook_seconds = 0.0  # since the last action
+        self._overlaps = self._ours and service.agents is not None
+        # With overlap: the answers that are being worked on, each with the indices that it is for.
+        self._answering: deque[tuple[asyncio.Task[None], set[int]]] = deque()
+        self._deadline, self._awaits_feedback = Deadline(service.options.feedback_timeout), False
 
     async def run(self) -> None:
         client, number, stats = self._client, self._number, self._service.stats
         stats.connections += 1
         try:
-            async with Deadline(self._service.options.feedback_timeout) as deadline:
-                await self._converse(deadline)
+            async with self._deadline:
+                await self._converse()
         except TimeoutError:
             logger.warning(f"Closing client {number}: it sent no feedback in time.")
             await client.close(1001, messages.FEEDBACK_TIMEOUT)
@@ -66,6 +71,7 @@ class Connection:
             await self._refuse(error)
         finally:
             stats.connections -= 1
+            await asyncio.gather(*(task for task, _ in self._answering), return_exceptions=True)
             if self._envs is not None:
                 self._envs.close()
             if self._memory is not None and self._service.ending.failure is None:
@@ -87,20 +93,60 @@ class Connection:
             return await self._client.close(1001, messages.RESYNC)
         await self._client.close(1008, network.close_reason(why))
 
-    async def _converse(self, deadline: Deadline) -> None:
-        client = self._client
+    async def _converse(self) -> None:
+        client, answering = self._client, self._answering
         await self._greet()
         while True:
             infer = messages.read_infer(self._decode(await client.recv()))
             began = time.perf_counter() - self._hook_seconds  # the client waits for both
-            actions = self._actions.on_the_wire(await self._act(infer))
-            answer = write_action(infer.env_indices, actions, time.perf_counter() - began)
-            if not network.send_now(client, [answer]):
-                await client.send(answer)
-            deadline.start()
+            slots, self._awaits_feedback = self._turns.accept_infer(infer), True
+            size = _NUMBER_BYTES * self._actions.horizon * len(slots) * self._actions.width
+            check_size("The actions for this infer", size, self._limit)
+            if self._service.agents is not None and self._envs is None:
+                await self._admit(infer.obs)
+            if self._overlaps:
+                before = answering[-1][0] if answering else None
+                task = asyncio.create_task(self._answer_aside(infer, slots, began, before))
+                answering.append((task, {*infer.env_indices.tolist()}))
+            else:
+                await self._answer(infer, slots, began, None)
             frame = await client.recv()
-            deadline.stop()
-            await self._fed_back(messages.read_feedback(self._decode(frame), self._ours))
+            self._awaits_feedback = False
+            self._deadline.stop()
+            feedback = messages.read_feedback(self._decode(frame), self._ours)
+            while answering and self._must_wait(feedback):
+                await asyncio.shield(answering[0][0])
+                answering.popleft()
+            await self._fed_back(feedback)
+
+    def _must_wait(self, feedback: messages.Feedback) -> bool:
+        """At most one answer may be open as a feedback is read, and not for the same envs."""
+        task, indices = self._answering[0]
+        shared = not indices.isdisjoint(feedback.env_indices.tolist())
+        return len(self._answering) > 1 or task.done() or shared
+
+    async def _answer(
+        self, infer: messages.Infer, slots: np.ndarray, began: float, before: Any
+    ) -> None:
+        actions = self._actions.on_the_wire(await self._act(infer, slots))
+        if before is not None:
+            await before
+        answer = write_action(infer.env_indices, actions, time.perf_counter() - began)
+        if not network.send_now(self._client, [answer]):
+            await self._client.send(answer)
+        is_last = not self._answering or self._answering[-1][0] is asyncio.current_task()
+        if self._awaits_feedback and is_last:
+            self._deadline.start()
+
+    async def _answer_aside(self, *request: Any) -> None:
+        """While the next messages are read. Whoever awaits this learns that it has failed."""
+        try:
+            await self._answer(*request)
+        except (Stopping, ConnectionClosed):
+            raise
+        except Exception as error:
+            await self._refuse(error)
+            raise Stopping from None
 
     async def _greet(self) -> None:
         service, options, agents = self._service, self._service.options, self._service.agents
@@ -115,7 +161,7 @@ class Connection:
             "server_version": __version__,
             "policy": service.name,
             "action_horizon": options.action_horizon,
-            "features": [*_FEATURES, frames.FEATURE],
+            "features": [*_FEATURES, frames.FEATURE, *[messages.OVERLAP] * self._overlaps],
         }
         if space is not None:
             metadata["action_dim"] = self._actions.width
@@ -158,17 +204,10 @@ class Connection:
         await agents.admit(structure, stated, self._actions.space)
         self._envs = AgentEnvs(agents, self._number, self._limit)
 
-    async def _act(self, infer: messages.Infer) -> list[np.ndarray]:
-        service, memory, actions = self._service, self._memory, self._actions
-        slots = self._turns.accept_infer(infer)
-        size = _NUMBER_BYTES * actions.horizon * len(slots) * actions.width
-        check_size("The actions for this infer", size, self._limit)
-        service.check_going()
-        obs = memory and memory.observation(infer, slots)
-        if service.agents is not None:
-            if self._envs is None:
-                await self._admit(infer.obs)
-            assert self._envs is not None
+    async def _act(self, infer: messages.Infer, slots: np.ndarray) -> list[np.ndarray]:
+        self._service.check_going()
+        obs = (memory := self._memory) and memory.observation(infer, slots)
+        if self._envs is not None:
             chunks = await self._envs.act(infer, slots)
         else:
             chunks = await self._ask_policy(infer, obs)

@@ -1,7 +1,7 @@
 """Give an agent its transitions on a thread of its own, and say when it has fallen behind.
 
 Invariant: nothing is dropped. A full queue holds actions back, so it can grow by at most the
-transitions of two actions for each env.
+transitions of two more actions for each env.
 
 The collectors wait for the next batch, so pairing is put off until the agent works on that.
 """
