@@ -1,29 +1,61 @@
-"""Fuzz everything that reads a peer's bytes: `python -m perf.fuzz -max_total_time=120`.
+"""Fuzz what reads a peer's bytes: `python -m perf.fuzz TARGET -max_total_time=600`.
 
-Any outcome but a result or a `ProtocolError` is a finding. So is a second, or 512 MB, of work.
+The targets are `messages`, and whole sessions with an `agent`, a `policy` or an env `host`. Any
+outcome but a result or a refusal is a finding. So are five seconds, or a gigabyte, of work.
 """
 
+import asyncio
+import random
 import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 import atheris
+from loguru import logger
 
 with atheris.instrument_imports(include=["plugrl_async"]):
     from plugrl_async.errors import ProtocolError
-    from tests.hostile import read_everything, seed_frames
+    from tests import hostile, hostile_sessions
+
+BETWEEN = b"\xc1\xc1frame\xc1\xc1"  # msgpack never uses this byte as a type
 
 
-def one_input(data):
-    with suppress(ProtocolError):
-        read_everything(data)
+def read_messages(frames):
+    for frame in frames:
+        with suppress(ProtocolError):
+            hostile.read_everything(frame)
+
+
+def target(name):
+    """The sessions to start from, and what to do with one."""
+    run = asyncio.new_event_loop().run_until_complete
+    if name == "messages":
+        return [[frame] for frame in hostile.seed_frames()], read_messages
+    if name == "host":
+        host, talk = hostile_sessions.env_host(), hostile_sessions.talk_to_env_host
+        return hostile_sessions.driver_sessions(), lambda frames: run(talk(frames, *host))
+    with_agent, talk = (
+        {"agent": True, "policy": False}[name],
+        hostile_sessions.talk_to_policy_server,
+    )
+    return hostile_sessions.collector_sessions(), lambda frames: run(talk(frames, with_agent))
+
+
+def mutate(data, max_size, seed):
+    """By bytes, or as often by msgpack's values, which gets further."""
+    if (rng := random.Random(seed)).random() < 0.4:
+        return atheris.Mutate(data, max_size)
+    return BETWEEN.join(hostile_sessions.damaged(data.split(BETWEEN), rng))[:max_size]
 
 
 if __name__ == "__main__":
+    logger.remove()
+    sessions, play = target(sys.argv[1])
     with tempfile.TemporaryDirectory() as corpus:
-        for number, frame in enumerate(seed_frames()):
-            (Path(corpus) / str(number)).write_bytes(frame)
-        limits = ["-timeout=1", "-rss_limit_mb=512", "-malloc_limit_mb=128", "-max_len=8192"]
-        atheris.Setup([sys.argv[0], corpus, *limits, *sys.argv[1:]], one_input)
+        for number, frames in enumerate(sessions):
+            (Path(corpus) / str(number)).write_bytes(BETWEEN.join(frames))
+        limits = ["-timeout=5", "-rss_limit_mb=1024", "-malloc_limit_mb=128", "-max_len=16384"]
+        words = [sys.argv[0], corpus, *limits, *sys.argv[2:]]
+        atheris.Setup(words, lambda data: play(data.split(BETWEEN)), custom_mutator=mutate)
         atheris.Fuzz()

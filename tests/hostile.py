@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from plugrl_async.errors import ProtocolError
 from plugrl_async.protocol import codec, frames, messages
-from plugrl_async.protocol.actions import ActionReader
+from plugrl_async.protocol.actions import ActionReader, write_action
 from plugrl_async.protocol.spaces import actions_from_header, describe, rebuild, to_header
 from plugrl_async.protocol.turns import Turns
 
@@ -45,11 +45,14 @@ def packed_infer():
 def seed_frames():
     nested = spaces.Dict(a=spaces.Tuple(ACTION_SPACES), b=spaces.Text(3), c=spaces.MultiBinary(2))
     metadata = {"features": ["masked-slots"], "action_horizon": np.int64(2), "lockstep": True}
+    metadata |= {"info_keys": ["mask"], "action_dim": 2, "num_envs": 8}
     episode = {"r": np.zeros(2, np.float32), "l": np.zeros(2, np.int32)}
     examples = [
         infer(mask=np.ones(2, bool), reuse=np.zeros(2, bool)),
         feedback(info={"episode": episode, "restarted": np.zeros(2, bool)}),
         action(np.zeros((1, 2), np.int64)),
+        action([np.zeros((1, 2), np.int64), np.zeros((1, 2, 2))]),
+        codec.decode(KNOWN_ACTION),
         action(np.zeros((2, 2, 2), np.float32)),
         {"message_type": "metadata", "data": {**metadata, "server": "x"}},
         describe(nested),
@@ -58,6 +61,16 @@ def seed_frames():
     return [bytes(codec.encode(e)) for e in examples] + [
         "".join(to_header(s)).encode() for s in ACTION_SPACES
     ]
+
+
+KNOWN_ACTION = write_action(np.arange(2), np.zeros((2, 2, 2), np.float32), 0.5)
+
+
+def read_action(frame, space):
+    reader, rows = ActionReader(space), (np.arange(2), np.ones(2, bool))
+    with suppress(ProtocolError):
+        reader.read(KNOWN_ACTION, *rows)  # so that it may take its shortcut
+    reader.read(frame, *rows)
 
 
 def read_everything(frame):
@@ -71,8 +84,8 @@ def read_everything(frame):
         lambda m: turns.accept_feedback(messages.read_feedback(m)),
         lambda m: rebuild(m, 1 << 16),
         *(
-            lambda _, s=s: ActionReader(s).read(frame, np.arange(2), np.ones(2, bool))
-            for s in ACTION_SPACES
+            lambda _, s=s: read_action(frame, s)
+            for s in (*ACTION_SPACES, spaces.Tuple(ACTION_SPACES[:2]))
         ),
     ]
     for read in readers:

@@ -125,8 +125,9 @@ SPACES = [
 ]
 
 
+@pytest.mark.parametrize("declared", [False, True])
 @pytest.mark.parametrize("space", SPACES)
-def test_observations_and_actions_have_the_envs_own_structure(policy_server, space):
+def test_observations_and_actions_have_the_envs_own_structure(policy_server, space, declared):
     class Checked(Sampled):
         def step(self, action):
             np.testing.assert_equal(action, self.shown)
@@ -138,6 +139,7 @@ def test_observations_and_actions_have_the_envs_own_structure(policy_server, spa
             return self.shown, {}
 
     agent = Keeper(lambda request: request.observations)
+    agent.observation_space = agent.action_space = space if declared else None
     collect([partial(Checked, space)] * 3, policy_server(agent=agent), num_steps=12, **QUICK)
     assert agent.observation_space == agent.action_space == space and until(
         lambda: agent.rows >= 12

@@ -1,5 +1,6 @@
 """No client harms another, or either server."""
 
+import random
 import signal
 import socket
 import threading
@@ -17,6 +18,7 @@ from websockets.uri import parse_uri
 from plugrl_async import RemoteVectorEnv, collect, serve_envs
 from plugrl_async._base import network
 from plugrl_async._base.serving import _MIN_HANDSHAKES
+from plugrl_async._base.system import run_loop
 from plugrl_async.cli.main import main
 from plugrl_async.client.framing import Framer
 from plugrl_async.errors import ConfigError, EnvError, NotReady, ServerError
@@ -25,7 +27,7 @@ from plugrl_async.remote import host, wire
 from plugrl_async.remote.host import EnvHost
 from plugrl_async.server.options import ServerOptions
 from plugrl_async.server.server import PolicyServer
-from tests import hostile
+from tests import hostile, hostile_sessions
 from tests.agents import Keeper
 from tests.conftest import in_thread
 from tests.plain_client import PlainClient, observation
@@ -245,3 +247,24 @@ def test_serve_envs_restores_the_signal_handlers(logs):
     threading.Thread(target=interrupt, daemon=True).start()
     serve_envs([Counter], port=0, backend="thread")
     assert [*map(signal.getsignal, (signal.SIGINT, signal.SIGTERM))] == before
+
+
+@pytest.mark.parametrize("target", ["agent", "policy", "host"])
+def test_damaged_sessions_harm_no_server(stack, target):
+    async def play_all():
+        rng, answers = random.Random(0), []
+        for session in sessions:
+            assert len(await talk(session)) >= 2
+        for _ in range(300):
+            session = hostile_sessions.damaged(rng.choice(sessions), rng)
+            answers.append(len(await talk(hostile_sessions.damaged(session, rng))))
+        assert len({*answers}) >= 3  # they fail at different depths
+
+    sessions = hostile_sessions.collector_sessions()
+    talk = partial(hostile_sessions.talk_to_policy_server, with_agent=target == "agent")
+    if target == "host":
+        sessions, (envs, server) = hostile_sessions.driver_sessions(), hostile_sessions.env_host()
+        talk = partial(
+            hostile_sessions.talk_to_env_host, envs=stack.enter_context(envs), host=server
+        )
+    run_loop(play_all())

@@ -130,7 +130,7 @@ class AgentService:
         helpers = [asyncio.create_task(job()) for job in (self._wake_at_end, self._checkpoints)]
         try:
             if self.agent.observation_space is not None and self.agent.action_space is not None:
-                await self.admit(None, None, None)
+                await self.admit(None, None, self.agent.action_space)
             while not self._ending.event.is_set():
                 await self._take_turn()
         except Stopping:
