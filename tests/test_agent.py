@@ -289,6 +289,17 @@ def test_a_client_that_does_not_suit_is_closed_alone(policy_server, clients):
     assert agent.requests[-1].infos["_t"].tolist() == [False]
 
 
+@pytest.mark.parametrize("allowed", [False, True])
+def test_a_nan_reaches_the_learner_only_if_that_allows_it(policy_server, clients, allowed):
+    (client,) = clients(policy_server(agent=(agent := Keeper(allows_nan=allowed))))
+    client.infer([0])
+    client.feedback([0], obs=observation([0], np.nan))
+    if not allowed:
+        assert "holds NaN" in client.last_words()
+    client.socket.close()
+    assert until(lambda: agent.has_lost(1)) and agent.rows == allowed
+
+
 def served(agent, drive, **options):
     """`serve_agent` on this thread, until `drive(url)` has returned on another."""
     stop, futures = threading.Event(), []

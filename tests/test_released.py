@@ -6,16 +6,18 @@ import subprocess
 import sys
 from itertools import product
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv
 
-from plugrl_async import open_dataset
+from plugrl_async import RemoteVectorEnv, open_dataset
+from tests.agents import Keeper
 from tests.conftest import ROOT, logged
 from tests.skips import NO_HISTORY
 from tests.test_contract import assert_same
 from tests.test_dataset import UNEVEN, assert_no_repeats, assert_whole, load  # noqa: F401
-from tests.toys import Changeable, Film
+from tests.toys import Changeable, Film, until
 
 RELEASED = "3345082"
 CLIENT = """import pickle, sys, plugrl_async
@@ -63,6 +65,23 @@ def test_a_policy_server_and_a_collector_of_different_releases(released, spawn, 
     summary = run(*job.split(), url, env=released if older == "client" else None)
     assert summary["reconnects"] == 0 and server.poll() is None
     assert (summary["sent_bytes"] / summary["env_steps"] < Film.BYTES) == (older == "neither")
+
+
+def test_a_released_collector_feeds_an_agent(released, policy_server, run):
+    url = policy_server(agent=(agent := Keeper()))
+    job = "classic-v1 --num-envs 5 --skip 0.5 --num-steps 200 --server-host"
+    summary = run(*job.split(), url, env=released)
+    assert until(lambda: agent.has_lost(1)) and agent.rows == summary["env_steps"]
+
+
+def test_a_released_driver_hears_of_a_refused_reset(released, env_host):
+    url = env_host([lambda: gym.make("CartPole-v1")])
+    script = CLIENT.replace("seed=0", "options={'low': 1, 'high': -1}")
+    command = [sys.executable, "-c", script, url]
+    ended = subprocess.run(command, env=released, capture_output=True, text=True)
+    assert "EnvError" in ended.stderr and "The reset was refused" in ended.stderr
+    with RemoteVectorEnv(url) as envs:
+        assert envs.reset()[1]["valid"].all()
 
 
 def test_a_released_dataset_takes_more_and_its_run_folder_opens(released, run, spawn, load):  # noqa: F811

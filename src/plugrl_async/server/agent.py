@@ -61,6 +61,7 @@ class Agent:
     batch_sizes: Sequence[int] = ()  # if given, every batch is padded to one of them
     max_wait: float | None = None  # seconds for others to join a batch. None: by `act`'s time
     max_queue: int = 32_768  # rows that may wait for `learn` before actions are held back
+    allows_nan: bool = False  # else a NaN in an observation closes its client
     checkpoint_seconds: float = 600.0
     version: int = 0
 

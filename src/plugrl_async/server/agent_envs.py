@@ -13,7 +13,7 @@ from plugrl_async.server.agent_service import AgentService
 from plugrl_async.server.batcher import Request
 from plugrl_async.server.columns import Columns, Flat, rows_of, with_reused
 from plugrl_async.server.models.model import ModelAgent
-from plugrl_async.server.user_code import Stopping
+from plugrl_async.server.user_code import Mismatch, Stopping
 
 
 class AgentEnvs:
@@ -30,7 +30,7 @@ class AgentEnvs:
     async def act(self, infer: Infer, slots: np.ndarray) -> list[np.ndarray]:
         """Actions of [horizon, rows, ...] for each leaf. Those of masked rows are zero."""
         service, mask = self._service, infer.mask
-        obs = with_reused(self._seen, slots, infer.reuse, service.structure.leaves(infer.obs))
+        obs = with_reused(self._seen, slots, infer.reuse, self._leaves(infer.obs))
         if masked := 0 in mask.tobytes():
             obs, slots = rows_of(obs, mask), slots[mask]
         if not len(slots):
@@ -48,6 +48,14 @@ class AgentEnvs:
             chunks[k] = np.zeros((len(chunk), len(mask), *chunk.shape[2:]), chunk.dtype)
             chunks[k][:, mask] = chunk
         return chunks
+
+    def _leaves(self, obs: dict[str, Any]) -> Flat:
+        """One simulation that blows up must not reach the weights that all collectors share."""
+        leaves = self._service.structure.leaves(obs)
+        for column in () if self._service.agent.allows_nan else leaves.values():
+            if column.dtype.kind == "f" and 1 in np.isnan(column).tobytes():
+                raise Mismatch("An observation holds NaN. Mend the env, or set allows_nan.")
+        return leaves
 
     async def _ask(self, slots: np.ndarray, obs: Flat, sent_infos: Any) -> Flat:
         ids, most = self._ids_of(slots), self._service.batcher.max_rows
@@ -94,7 +102,7 @@ class AgentEnvs:
         if not len(rows):
             return
         slots, restarted = slots.take(rows), feedback.restarted.take(rows)
-        after = service.structure.leaves(feedback.obs)
+        after = self._leaves(feedback.obs)
         if len(rows) < len(feedback.mask):
             after = rows_of(after, rows)
         self._seen.put(slots, after)
