@@ -19,6 +19,8 @@ from plugrl_async.client.pipeline import Pipeline
 from plugrl_async.errors import ConfigError, ServerError
 from plugrl_async.protocol.spaces import to_header
 from plugrl_async.server.batcher import Batcher, Request
+from plugrl_async.server.options import ServerOptions
+from plugrl_async.server.server import PolicyServer
 from tests.agents import Keeper
 from tests.conftest import logged, summary_of
 from tests.plain_client import PlainClient, observation
@@ -363,6 +365,20 @@ def test_a_wrong_answer_ends_the_server_without_a_checkpoint(choose, says):
 def test_what_cannot_work_is_refused_at_once(agent, options, says):
     with pytest.raises(ConfigError, match=says):
         serve_agent(agent, port=0, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ({"policy": "tests.agents:Keeper"}, "Pass it as --agent"),
+        ({"agent": "tests.agents:Keeper", "policy": "tests.toys:noop"}, "Give one of them"),
+        ({"agent": "tests.agents:Reporter", "agent_kwargs": ["lr=1"]}, "cannot be made.*'lr'"),
+        ({"agent_kwargs": ["lr=1"]}, "is for an --agent"),
+    ],
+)
+def test_flags_that_cannot_work(options, says):
+    with pytest.raises(ConfigError, match=says):
+        PolicyServer(ServerOptions(**options))
 
 
 REPORTER = "--agent", "tests.agents:Reporter"

@@ -15,6 +15,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from loguru import logger
 from websockets.asyncio.server import ServerConnection, serve
 
 from plugrl_async._base import network
@@ -134,6 +135,8 @@ def run_server(
     async def watch() -> None:
         while not (signalled.is_set() or (stop and stop.is_set())):
             await asyncio.sleep(0.1)
+        if signalled.is_set():
+            logger.info("Stopping. Ctrl-C again exits at once.")
         end()
 
     async def main() -> None:

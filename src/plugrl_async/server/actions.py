@@ -38,6 +38,9 @@ class Actions:
     def draw(self, rows: int) -> list[np.ndarray]:
         return [part.draw((self.horizon, rows)) for part in self._random]
 
+    def blank(self, rows: int) -> list[np.ndarray]:
+        return [np.zeros((self.horizon, rows, *x.shape), np.float32) for x in self._tree.leaves]
+
     def read(self, answer: Any, rows: int, exact: bool = False) -> list[np.ndarray]:
         """An answer for one step is repeated. Unless `exact`, the client checks a row's shape."""
         chunks, lead = [], (self.horizon, rows)

@@ -12,7 +12,6 @@ from plugrl_async.server.agent import AgentSteps
 from plugrl_async.server.agent_service import AgentService
 from plugrl_async.server.batcher import Request
 from plugrl_async.server.columns import Columns, Flat, rows_of, with_reused
-from plugrl_async.server.models.model import ModelAgent
 from plugrl_async.server.user_code import Mismatch, Stopping
 
 
@@ -34,12 +33,7 @@ class AgentEnvs:
         if masked := 0 in mask.tobytes():
             obs, slots = rows_of(obs, mask), slots[mask]
         if not len(slots):
-            actions = service.actions
-            return (
-                [np.zeros((actions.horizon, len(mask)))]
-                if actions.space is None
-                else actions.draw(len(mask))
-            )
+            return service.actions.blank(len(mask))
         answer = await self._ask(slots, obs, infer.infos)
         if service.learns:
             service.learner.later(self._asked.put, slots, obs | answer)
@@ -65,8 +59,8 @@ class AgentEnvs:
         elif self._service.infos.keys:
             self._check_infos_fit(len(slots))
             told = self._told.get(slots)
-        if isinstance(agent := self._service.agent, ModelAgent):
-            agent.check_infos(told)
+        if self._service.model is not None:
+            self._service.model.check_infos(told)
         futures = []
         for start in range(0, len(slots), most):
             part = slice(start, start + most)
@@ -115,12 +109,8 @@ class AgentEnvs:
         if 1 in restarted.tobytes():  # under a new id, no learner can splice the two episodes
             self._forget(slots[restarted])
             real = ~restarted
-            rows, slots, after, told = (
-                rows[real],
-                slots[real],
-                rows_of(after, real),
-                rows_of(told, real),
-            )
+            rows, slots = rows[real], slots[real]
+            after, told = rows_of(after, real), rows_of(told, real)
         if service.learns and len(rows):
             ids = self._ids.take(slots)
             service.learner.later(self._pass_on, feedback, rows, slots, ids, after, told)
@@ -138,6 +128,7 @@ class AgentEnvs:
         actions, structure = service.actions, service.structure
         chunks = [asked["action", k].swapaxes(0, 1) for k in actions.parts]
         single = actions.horizon == 1
+        ran = np.full(len(rows), int(single)) if feedback.steps is None else feedback.steps[rows]
         steps = AgentSteps(
             env_ids=ids,
             observations=structure.nest(asked),
@@ -149,9 +140,7 @@ class AgentEnvs:
             infos=infos.nested(_copied(told)),
             extras=service.extras_in(asked),
             versions=asked["version"],
-            steps=np.full(len(rows), int(single))
-            if feedback.steps is None
-            else feedback.steps[rows],
+            steps=ran,
             connection=self._connection,
         )
         size = sum(column.nbytes for flat in (asked, after, told) for column in flat.values())

@@ -19,6 +19,7 @@ from plugrl_async.server.agent import ACT_LOCKS, Agent, AgentRequest
 from plugrl_async.server.batcher import Batcher, Request
 from plugrl_async.server.columns import Flat, leaves_in, nested_like, rows_of
 from plugrl_async.server.learner import Learner
+from plugrl_async.server.models.model import ModelAgent
 from plugrl_async.server.options import ServerOptions
 from plugrl_async.server.stats import ServerStats
 from plugrl_async.server.structure import Structure, check_alike
@@ -67,6 +68,7 @@ class AgentService:
     ) -> None:
         self.agent, self._options, self._rng = agent, options, rng
         self._thread, self._ending, self._stats = thread, ending, stats
+        self.model = agent if isinstance(agent, ModelAgent) else None
         self._sizes = sorted(agent.batch_sizes)
         self.batcher = Batcher(min([agent.max_batch, *self._sizes[-1:]]), agent.max_wait)
         self.learner = Learner(agent, ending, stats, self.batcher.wake)

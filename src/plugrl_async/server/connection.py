@@ -23,7 +23,6 @@ from plugrl_async.server.actions import Actions, unknown_space
 from plugrl_async.server.agent_envs import AgentEnvs
 from plugrl_async.server.deadline import Deadline
 from plugrl_async.server.memory import EnvMemory, Transitions
-from plugrl_async.server.models.model import ModelAgent
 from plugrl_async.server.policy import PolicyRequest
 from plugrl_async.server.service import Service
 from plugrl_async.server.structure import Structure
@@ -184,8 +183,7 @@ class Connection:
         elif agents is None and self._service.policy is None:
             raise unknown_space()
         else:
-            agent = agents and agents.agent
-            space = agent.own_action_space if isinstance(agent, ModelAgent) else None
+            space = agents and agents.model and agents.model.own_action_space
         if isinstance(space, (spaces.Dict, spaces.Tuple)):
             raise Mismatch(f"Plain PlugRL cannot carry the actions {space}. Use plugrl-async.")
         return space
@@ -197,9 +195,7 @@ class Connection:
         if self._stated_observations:
             stated = from_header(self._stated_observations, self._limit // (2 * _NUMBER_BYTES))
         if not agents.started:
-            own = (
-                agents.agent.own_observation_space if isinstance(agents.agent, ModelAgent) else None
-            )
+            own = agents.model and agents.model.own_observation_space
             structure = Structure.of_client(own if stated is None else stated, obs)
         await agents.admit(structure, stated, self._actions.space)
         self._envs = AgentEnvs(agents, self._number, self._limit)

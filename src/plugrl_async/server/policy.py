@@ -9,6 +9,7 @@ import numpy as np
 
 from plugrl_async._base.loading import load_callable
 from plugrl_async.errors import ConfigError
+from plugrl_async.server.agent import Agent
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class PolicyRequest:
 def load_code(name: str, keywords: dict[str, Any]) -> Any:
     """With `keywords`, a function gets them after the request, and a class or factory makes it."""
     found = load_callable(name)
+    if isinstance(found, type) and issubclass(found, Agent):
+        raise ConfigError(f"{name} is an Agent. Pass it as --agent, not --policy.")
     if not keywords:
         return found
     signature = inspect.signature(found)
