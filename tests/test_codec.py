@@ -1,5 +1,6 @@
 """The codec and the message rules, against well-formed and hostile frames."""
 
+import json
 import random
 import struct
 import tracemalloc
@@ -146,6 +147,12 @@ def test_actions_are_cast_not_clipped_and_masked_rows_are_ignored():
     message = {"message_type": "action", "data": {"action": np.array([[[np.nan] * 2, [5.0, 0.5]]])}}
     actions = ActionReader(BOX).read(codec.encode(message), np.arange(2), np.arange(2) == 1)[0][0]
     assert actions.tolist() == [[[5, 0.5]]] and actions.dtype == np.float32
+
+
+@pytest.mark.parametrize("dtype", ["0123456789", "2f4", "f4,f4", "object", 4])
+def test_a_spaces_dtype_is_only_a_name(dtype):
+    with pytest.raises(ProtocolError, match="dtype is refused"):
+        actions_from_header([json.dumps({"type": "Discrete", "n": 2, "start": 0, "dtype": dtype})])
 
 
 def test_action_spaces_fit_a_header():

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from plugrl_async.errors import ConfigError, ProtocolError
 
 _MAX_ELEMENTS = 1 << 26
 _MAX_DEPTH = 16
+_DTYPE = re.compile(r"[a-z]+[0-9]{0,3}")  # NumPy reads other names as Python expressions
 _MAX_HEADER, _MAX_VALUES = 4000, 16
 
 
@@ -75,7 +77,7 @@ def _rebuild(data: Any, budget: list[int], depth: int) -> Any:
     if budget[0] < 0:
         raise ValueError("it is too large")
     dtype: Any = data.get("dtype", "int64")
-    if not (isinstance(dtype, str) and dtype.isalnum() and np.dtype(dtype).kind in "biuf"):
+    if not (isinstance(dtype, str) and _DTYPE.fullmatch(dtype) and np.dtype(dtype).kind in "biuf"):
         raise ValueError("its dtype is refused")
     parts = [_rebuild(part, budget, depth + 1) for part in data.get("spaces", ())]
     match data["type"]:
