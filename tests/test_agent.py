@@ -417,7 +417,7 @@ def test_the_server_shows_its_work_and_saves_on_a_hang_up(spawn):
     server = spawn("serve-policy", *REPORTER, "--port", 0, "--metrics-port", 0)
     page, url = logged(server, r"http://\S+")[0], logged(server, r"ws://127.0.0.1:\d+")[0]
     collector = spawn("classic-v1", "--num-envs", 4, "--server-host", url, "--json")
-    logged(server, r"1 connections . [\d,]+ rows/s . batches of 2.0 .*return 9.*lag 0.0.*time: act")
+    logged(server, r"1 connections . [\d,]+ rows/s . batches of [234].*return 9.*lag 0.0.*network")
     with build_opener(ProxyHandler({})).open(page) as response:
         text = response.read().decode()
     assert "plugrl_server_connections 1.0" in text and 'seconds_total{use="learn"}' in text

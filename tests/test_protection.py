@@ -17,7 +17,7 @@ from websockets.uri import parse_uri
 
 from plugrl_async import RemoteVectorEnv, collect, serve_envs
 from plugrl_async._base import network
-from plugrl_async._base.serving import _MIN_HANDSHAKES
+from plugrl_async._base.serving import _MIN_HANDSHAKES, _Peer
 from plugrl_async._base.system import run_loop
 from plugrl_async.cli.main import main
 from plugrl_async.client.framing import Framer
@@ -193,6 +193,8 @@ HELLO = {"type": "hello", "version": 1, "client": "frozen"}
 
 def test_a_frozen_driver_gives_way_to_the_next(env_host, frozen, monkeypatch, logs):
     monkeypatch.setattr(host, "SILENT_SECONDS", 1.0)
+    # A ping that went out before the large message would find the driver out instead.
+    monkeypatch.setattr(_Peer, "start_keepalive", lambda _: None)
     frozen(url := env_host([HUGE], backend="thread"), HELLO, RESET)
     until(lambda: "has detached" in "".join(logs))
     with RemoteVectorEnv(url) as envs:
