@@ -1,5 +1,6 @@
 """What is particular to envs on other hosts. test_contract.py covers the rest."""
 
+import asyncio
 import io
 import subprocess
 from contextlib import ExitStack
@@ -249,3 +250,20 @@ def test_a_host_of_blocks_beside_one_of_single_envs(env_host, remote):
     for t in (1, 2, 3):
         infos = envs.step([0, 0, 0])[4]
         assert infos["t"].tolist() == [t] * 3 and infos["_t"].all()
+
+
+def test_a_cancellation_that_comes_as_a_close_ends_is_not_lost():
+    """Or a link that is closed just as its host goes would reconnect for ever."""
+
+    async def main():
+        async def close():
+            task.cancel()
+
+        async def close_and_go_on():
+            await network.close_or_abort(None, close())
+            await asyncio.sleep(0)
+
+        await asyncio.wait([task := asyncio.create_task(close_and_go_on())])
+        return task.cancelled()
+
+    assert asyncio.run(main())

@@ -132,7 +132,8 @@ async def close_or_abort(connection: Any, closing: Awaitable[None]) -> None:
     import asyncio
 
     try:
-        await asyncio.wait_for(closing, 3.0)
+        async with asyncio.timeout(3.0):
+            await closing
     except TimeoutError:
         connection.transport.abort()
 

@@ -165,13 +165,15 @@ class EnvHost:
 
     async def _handle(self, client: ServerConnection) -> None:
         try:
-            hello = _read(await asyncio.wait_for(client.recv(), _HELLO_SECONDS), "hello")
+            async with asyncio.timeout(_HELLO_SECONDS):
+                hello = _read(await client.recv(), "hello")
             name = hello.get("client")
             if (old := self._driver) is not None and isinstance(name, str) and old.name == name:
                 old.client.transport.abort()  # the same client again: its old link is half open
             elif old is not None:
                 with suppress(TimeoutError):  # it may be detaching just now
-                    await asyncio.wait_for(old.client.wait_closed(), 0.2)
+                    async with asyncio.timeout(0.2):
+                        await old.client.wait_closed()
                 if self._driver is not None and self._driver.client.close_code is None:
                     raise NotReady("Another client is driving these envs. Wait until it closes.")
             async with self._wheel:
