@@ -1,37 +1,31 @@
 """Fuzz what reads a peer's bytes: `python -m perf.fuzz TARGET -max_total_time=600`.
 
-The targets are `messages`, and whole sessions with an `agent`, a `policy` or an env `host`. Any
-outcome but a result or a refusal is a finding. So are five seconds, or a gigabyte, of work.
+A target is one decoder (`messages`, `actions`, `spaces`, `frames`, `results`), or whole sessions
+with an `agent`, a `policy` or an env `host`. Any outcome but a result or a refusal is a finding.
+So are five seconds, or a gigabyte, of work.
 """
 
 import asyncio
 import random
 import sys
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 import atheris
 from loguru import logger
 
 with atheris.instrument_imports(include=["plugrl_async"]):
-    from plugrl_async.errors import ProtocolError
-    from tests import hostile, hostile_sessions
+    from tests import hostile_sessions
+    from tests.hostile_decoders import DECODERS
 
 BETWEEN = b"\xc1\xc1frame\xc1\xc1"  # msgpack never uses this byte as a type
-
-
-def read_messages(frames):
-    for frame in frames:
-        with suppress(ProtocolError):
-            hostile.read_everything(frame)
 
 
 def target(name):
     """The sessions to start from, and what to do with one."""
     run = asyncio.new_event_loop().run_until_complete
-    if name == "messages":
-        return [[frame] for frame in hostile.seed_frames()], read_messages
+    if name in DECODERS:
+        return DECODERS[name][0](), DECODERS[name][1]
     if name == "host":
         host, talk = hostile_sessions.env_host(), hostile_sessions.talk_to_env_host
         return hostile_sessions.driver_sessions(), lambda frames: run(talk(frames, *host))

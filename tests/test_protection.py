@@ -30,6 +30,7 @@ from plugrl_async.server.server import PolicyServer
 from tests import hostile, hostile_sessions
 from tests.agents import Keeper
 from tests.conftest import in_thread
+from tests.hostile_decoders import DECODERS
 from tests.plain_client import PlainClient, observation
 from tests.toys import Counter, Faulty, Sampled, alternate, until
 
@@ -249,6 +250,14 @@ def test_serve_envs_restores_the_signal_handlers(logs):
     threading.Thread(target=interrupt, daemon=True).start()
     serve_envs([Counter], port=0, backend="thread")
     assert [*map(signal.getsignal, (signal.SIGINT, signal.SIGTERM))] == before
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_a_decoder_gives_a_result_or_a_refusal(name):
+    (sessions, play), rng = DECODERS[name], random.Random(0)
+    assert sum(whole := [*map(play, sessions())]) >= len(whole) / 2
+    damaged = [hostile_sessions.damaged(rng.choice(sessions()), rng) for _ in range(300)]
+    assert 0 < sum(map(play, damaged)) / 300 < sum(whole) / len(whole)
 
 
 @pytest.mark.parametrize("target", ["agent", "policy", "host"])

@@ -64,8 +64,9 @@ def _bound(values: np.ndarray) -> Any:
 
 def rebuild(data: Any, max_elements: int = _MAX_ELEMENTS) -> Any:
     try:
-        return _rebuild(data, [max_elements], 0)
-    except (KeyError, TypeError, ValueError, AssertionError, IndexError, OverflowError) as error:
+        with np.errstate(invalid="raise"):  # a NaN bound of an int Box
+            return _rebuild(data, [max_elements], 0)
+    except (LookupError, TypeError, ValueError, AssertionError, ArithmeticError) as error:
         raise ProtocolError(f"A space's description is malformed: {str(error)[:200]}.") from None
 
 

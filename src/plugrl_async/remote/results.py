@@ -16,9 +16,12 @@ from plugrl_async.protocol import codec, frames
 from plugrl_async.protocol.observation import large_pictures, picture_packer
 from plugrl_async.remote.wire import from_data, to_data
 from plugrl_async.vector.delivery import Delivery
+from plugrl_async.vector.shared import batching
 from plugrl_async.vector.shared.infos import Layout, read_one
+from plugrl_async.vector.shared.rows import count
 from plugrl_async.vector.table import Table
 
+_EXTRAS = {"info": dict, "final_info": dict, "block_info": tuple, "refused": str}
 _MAX_RECORD = 192  # bytes
 _NUMPY_KINDS: list[type] = [*(np.dtype(code).type for code in "bBhHiIfd"), np.int64, np.uint64]
 _NAMES: dict[type, str] = {kind: f"builtins.{kind.__name__}" for kind in (bool, int, float)}
@@ -115,6 +118,8 @@ class ResultReader:
         finals = message["finals"] + offset
         if not {*extras, *finals.tolist()} <= set(ids.tolist()):
             raise ValueError("it has extras for envs that it does not deliver")
+        for i, extra in extras.items():
+            self._check_extra(i, extra)
         targets = np.concatenate([rows.shown[ids] ^ 1, rows.final_row(finals)])
         packed = (
             self._read_frames(message[frames.KEY], targets, finals) if frames.KEY in message else ()
@@ -131,6 +136,18 @@ class ResultReader:
             column[..., ids] = message[name]
         self._read_infos(message, ids, extras)
         table.extras.update(extras)
+
+    def _check_extra(self, env_id: int, extra: Any) -> None:
+        """Now, as nothing else reads it before the user's own call does."""
+        kinds = {key: type(value) for key, value in extra.items()}
+        if type(env_id) is not int or not kinds.items() <= _EXTRAS.items():
+            raise ValueError(f"it has extras of the wrong kind for env {env_id}")
+        if block := extra.get("block_info"):
+            (size, infos), heads = block, self._table.heads
+            if heads is None or type(size) is not int or size != count(heads == env_id):
+                raise ValueError(f"env {env_id} is not the first of a block of {size!r:.20}")
+            batching.widen(infos, slice(size), size)
+            batching.split(infos, size - 1)
 
     def _read_frames(self, unpacked: np.ndarray, targets: np.ndarray, finals: np.ndarray) -> Any:
         """Returns the leaves that they fill."""

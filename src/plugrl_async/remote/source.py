@@ -231,7 +231,8 @@ class RemoteSource(Source):
                         with self._fatal():
                             self._read(self.hosts[index], inbox.popleft()[1])
                 except wire.MALFORMED as error:
-                    if isinstance(error, (ConfigError, InvalidAction)):
+                    said = isinstance(error, (ConfigError, InvalidAction))
+                    if said and message.get("type") != "rows":
                         raise
                     raise ProtocolError(
                         f"{self.hosts[index].url} sent a malformed message: {error!r}"
@@ -249,8 +250,11 @@ class RemoteSource(Source):
     def _read_rows(self, host: Host, message: dict[str, Any]) -> None:
         table, rows = self.table, self.table.rows
         ids = wire.check_ids(message["ids"], host.count) + host.first
-        if message is not self._checked and not (table.pending & ~rows.done)[ids].all():
-            raise ValueError("it has results that were not asked for")
+        if message is not self._checked:
+            if not (table.pending & ~rows.done)[ids].all():
+                raise ValueError("it has results that were not asked for")
+            if not np.logical_or(self._open[ids], message["flags"][2]).all():
+                raise ValueError("it has a step where a reset was due")
         self._checked = message
         self._results.read(message, ids, host.first)
         self._finish(ids)
