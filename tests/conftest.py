@@ -9,6 +9,7 @@ import threading
 from contextlib import ExitStack, contextmanager, suppress
 from ctypes.util import find_library
 from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 import psutil
 import pytest
@@ -168,6 +169,13 @@ def logged(process, pattern):
         return found
 
     return until(look)
+
+
+def scrape(url):
+    """A metrics page's values, each under its name and labels."""
+    with build_opener(ProxyHandler({})).open(url) as response:
+        lines = [line.rsplit(" ", 1) for line in response.read().decode().splitlines()]
+    return {name: float(value) for name, value in lines if not name.startswith("#")}
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
 import pytest
@@ -22,7 +21,7 @@ from plugrl_async.server.batcher import Batcher, Request
 from plugrl_async.server.options import ServerOptions
 from plugrl_async.server.server import PolicyServer
 from tests.agents import Keeper
-from tests.conftest import logged, summary_of
+from tests.conftest import logged, scrape, summary_of
 from tests.plain_client import PlainClient, observation
 from tests.relay import Relay
 from tests.test_client import FNS, CrashesOnce
@@ -413,15 +412,30 @@ def test_the_run_ends_with_its_embedded_agent(spawn, at, fault, code, says):
     assert says in (summary["error"] or summary["reason"])
 
 
+@pytest.mark.parametrize("procs", [1, 2])
+def test_a_runs_metrics_show_its_embedded_server(spawn, procs):
+    options = "--num-envs", 2, "--num-procs", procs, "--metrics-port", 0, "--exp-name", "x"
+    job = spawn("classic-v1", *REPORTER, *options, "--json")
+    page, ours = logged(job, r"http://\S+")[0], 'run="x",server="0"'
+    until(lambda: scrape(page).get(f"plugrl_server_connections{{{ours}}}") == procs)
+    until(lambda: f"plugrl_server_policy_lag{{{ours}}}" in scrape(page))
+    shown = scrape(page)
+    job.terminate()
+    assert 0 < shown[f"plugrl_server_transitions_total{{{ours}}}"] <= summary_of(job)["env_steps"]
+    assert shown[f'plugrl_server_seconds_total{{{ours},use="learn"}}'] > 0
+    assert shown[f"plugrl_server_batch_rows_count{{{ours}}}"] > 0
+    assert not [name for name in shown if 'server="1"' in name]
+
+
 def test_the_server_shows_its_work_and_saves_on_a_hang_up(spawn):
     server = spawn("serve-policy", *REPORTER, "--port", 0, "--metrics-port", 0)
     page, url = logged(server, r"http://\S+")[0], logged(server, r"ws://127.0.0.1:\d+")[0]
     collector = spawn("classic-v1", "--num-envs", 4, "--server-host", url, "--json")
     logged(server, r"1 connections . [\d,]+ rows/s . batches of [234].*return 9.*lag 0.0.*network")
-    with build_opener(ProxyHandler({})).open(page) as response:
-        text = response.read().decode()
-    assert "plugrl_server_connections 1.0" in text and 'seconds_total{use="learn"}' in text
-    assert 'plugrl_server_batch_rows_bucket{le="1"} 0.0' in text
+    shown = scrape(page)
+    assert shown["plugrl_server_connections"] == 1
+    assert shown['plugrl_server_seconds_total{use="learn"}'] > 0
+    assert shown['plugrl_server_batch_rows_bucket{le="1"}'] == 0
     os.kill(server.pid, signal.SIGHUP)
     summary = summary_of(collector)
     report = server.wait(60), json.loads(Path("report.json").read_text())

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.conftest import ROOT, summary_of
+from tests.conftest import ROOT, logged, scrape, summary_of
 from tests.test_eval import CARTPOLE, alone
+from tests.toys import until
 
 ISOLATED = [
     "unshare",
@@ -59,6 +60,16 @@ def test_mpi_ranks_collect_with_disjoint_seeds(mpirun):
     manifests = sorted(Path(summary["run_dir"]).glob("rollout/*/manifest.json"))
     assert [json.loads(path.read_text())["seed"] for path in manifests] == [4, 7]
     assert summary["episodes"] >= 18 and len(summary["steps_by_env"]) == 6
+
+
+def test_the_metrics_show_each_mpi_ranks_server(mpirun):
+    job = mpirun("probe-v1", "--num-envs", 2, "--metrics-port", 0, "--exp-name", "x")
+    page = logged(job, r"Metrics: (http://\S+)")[1]
+    names = [f'plugrl_server_rows_total{{run="x",server="{rank}"}}' for rank in (0, 1)]
+    until(lambda: all(map(scrape(page).get, names)))
+    assert scrape(page)['plugrl_server_connections{run="x",server="1"}'] == 1
+    job.terminate()
+    job.wait(60)
 
 
 def test_mpi_ranks_share_an_evaluation_and_a_custom_runner(mpirun):

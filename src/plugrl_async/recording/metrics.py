@@ -54,8 +54,11 @@ class MetricsPage(ABC):
 
 
 class Prometheus(MetricsPage):
-    def __init__(self, host: str, port: int, run_name: str, view: View) -> None:
-        self._run_name, self._view = as_text(run_name), view
+    def __init__(
+        self, host: str, port: int, run_name: str, view: View, more: Callable[[str], Iterator[Any]]
+    ) -> None:
+        """`more` gives further metrics, for the value of the label `run`."""
+        self._run_name, self._view, self._more = as_text(run_name), view, more
         super().__init__(host, port)
 
     def collect(self) -> Iterator[Any]:
@@ -88,6 +91,7 @@ class Prometheus(MetricsPage):
                 run, list(zip([*map(str, BUCKETS), "+Inf"], counts.cumsum())), total
             )
             yield histogram
+        yield from self._more(self._run_name)
 
 
 class TensorBoard:

@@ -16,7 +16,7 @@ from plugrl_async.runner.options import EngineOptions
 from plugrl_async.runner.options import RunnerOptions as RunnerOptions
 
 if TYPE_CHECKING:
-    from plugrl_async.runner.messages import Attempt
+    from plugrl_async.runner.messages import Attempt, Check
     from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
 
 
@@ -167,7 +167,7 @@ class Runner(EngineOptions):
     def _main(self) -> Any:
         return self.run()
 
-    def _services(self, stack: Any) -> Callable[[], None]:
+    def _services(self, stack: Any) -> "Check":
         """Start what this machine's processes share. Returns a health check to call often."""
         return lambda: None
 

@@ -10,6 +10,7 @@ from plugrl_async._base.loading import require
 from plugrl_async.client.options import ClientOptions
 from plugrl_async.errors import ConfigError
 from plugrl_async.runner.base import Runner
+from plugrl_async.runner.messages import Check
 from plugrl_async.server.options import PolicyOptions, ServerOptions
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ class Collect(PolicyOptions, ClientOptions, Runner):
             return self.describe_policy()
         return {"name": "remote", "server": network.without_secrets(self._url).rstrip("/")}
 
-    def _services(self, stack: Any) -> Callable[[], None]:
+    def _services(self, stack: Any) -> Check:
         if not self._embedded:
             return lambda: None
         from plugrl_async.server.embedded import EmbeddedServer

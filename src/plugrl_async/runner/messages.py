@@ -1,5 +1,6 @@
 """What the launcher tells a collector at its start, and what the collector reports back."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,11 @@ from plugrl_async.recording.files import plain
 from plugrl_async.runner.options import EngineOptions
 
 Report = dict[str, Any]
-"""JSON data: snapshot, events, logs, built, reached, memory, disk; at the end also done, reason,
-error, result and evaluated."""
+"""JSON data: snapshot, events, logs, built, reached, memory, disk, server; at the end also done,
+reason, error, result and evaluated."""
+
+Check = Callable[[], dict[str, Any] | None]
+"""Raises if a service has failed. Returns the embedded server's figures, if there are any."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Run the policy server in a process of its own, on a free loopback port."""
 
+import json
 import pickle
 import socket
 import threading
@@ -14,9 +15,30 @@ from plugrl_async._base import network, pickling
 from plugrl_async._base.processes import Helper, explain_exit, socket_pair
 from plugrl_async._base.system import keep_large_buffers, run_loop
 from plugrl_async.errors import PlugRLAsyncError, ServerError
+from plugrl_async.recording.files import plain
 from plugrl_async.server.options import ServerOptions
 
+Figures = dict[str, Any]  # `ServerStats.latest`
 _MAX_RESTARTS = 5  # within a minute of one another
+
+
+class _Figures:
+    """The server answers each byte with a line. So nothing piles up while we are suspended."""
+
+    def __init__(self) -> None:
+        self.ours, self.theirs = socket_pair()
+        self.ours.sendall(b"?")
+        self.ours.setblocking(False)
+        self._line = b""
+        self._latest: Figures | None = None
+
+    def latest(self) -> Figures | None:
+        with suppress(OSError):
+            self._line += self.ours.recv(1 << 16)
+            if self._line.endswith(b"\n"):
+                self._latest, self._line = json.loads(self._line), b""
+                self.ours.send(b"?")
+        return self._latest
 
 
 class EmbeddedServer:
@@ -45,18 +67,20 @@ class EmbeddedServer:
     def _start(self) -> None:
         self._control, theirs = socket_pair()
         self._control.setblocking(False)
-        self._helper = Helper(f"{__name__}:_main", [theirs, self._listener.dup()], [self._payload])
+        self._figures = _Figures()
+        sockets = [theirs, self._listener.dup(), self._figures.theirs]
+        self._helper = Helper(f"{__name__}:_main", sockets, [self._payload])
 
     @property
     def pid(self) -> int:
         return self._helper.pid
 
-    def check(self) -> None:
-        """Call this now and then."""
+    def check(self) -> Figures | None:
+        """Call this now and then. Returns the server's figures, as of about the call before."""
         with self._lock:
             code = self._helper.exit_code()
             if self._closed or code is None:
-                return
+                return self._figures.latest()
             now = time.monotonic()
             self._deaths = [at for at in self._deaths if now - at < 60] + [now]
             if code >= 0 or self._learns or len(self._deaths) > _MAX_RESTARTS:
@@ -64,7 +88,9 @@ class EmbeddedServer:
             logger.warning(f"The embedded server {explain_exit(code)}. Starting it again.")
             self._helper.kill()
             self._control.close()
+            self._figures.ours.close()
             self._start()
+            return None
 
     def _failure(self, code: int) -> ServerError:
         said, self._has_failed = b"", True
@@ -75,7 +101,7 @@ class EmbeddedServer:
 
     def close(self) -> None:
         """Waits for an agent to learn what is left and to save, and raises if that fails."""
-        with self._lock, self._control, self._listener:
+        with self._lock, self._control, self._listener, self._figures.ours:
             self._closed = True
             try:
                 with suppress(OSError):
@@ -96,7 +122,9 @@ class EmbeddedServer:
         self.close()
 
 
-def _main(control: socket.socket, listener: socket.socket, payload: bytes) -> None:
+def _main(
+    control: socket.socket, listener: socket.socket, figures: socket.socket, payload: bytes
+) -> None:
     import asyncio
 
     from plugrl_async._base.logs import log_to_stderr
@@ -112,7 +140,14 @@ def _main(control: socket.socket, listener: socket.socket, payload: bytes) -> No
             server.stop()
             over.set()
 
+        def asked_for_figures() -> None:
+            with suppress(OSError):
+                if figures.recv(1):
+                    return figures.sendall(json.dumps(plain(server.stats.latest)).encode() + b"\n")
+            loop.remove_reader(figures.fileno())
+
         loop.add_reader(control.fileno(), told_to_stop)
+        loop.add_reader(figures.fileno(), asked_for_figures)
         await server.serve(listener.dup(), logs=bool(options.agent))
         await server.turn_away(listener, over)  # a collector may have been late, or reconnecting
 

@@ -4,7 +4,7 @@ import asyncio
 import time
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -131,16 +131,25 @@ class ServerMetrics(MetricsPage):
         super().__init__(host, port)
 
     def collect(self) -> Iterator[Any]:
-        now = self._stats.latest
-        for kind, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
-            for key, text in table.items():
+        return server_metrics([], {(): self._stats.latest})
+
+
+def server_metrics(labels: list[str], servers: Mapping[Any, Mapping[str, Any]]) -> Iterator[Any]:
+    """`servers` has each one's `ServerStats.latest`, under its values for the labels."""
+    for kind, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
+        for key, text in table.items():
+            metric = kind(f"plugrl_server_{key}", text, labels=labels)
+            for values, now in servers.items():
                 if now[key] is not None:
-                    yield kind(f"plugrl_server_{key}", text, now[key])
-        seconds = CounterMetricFamily("plugrl_server_seconds", "Time, by use.", labels=["use"])
-        for name, total in now["seconds"].items():
-            seconds.add_metric([name], total)
-        yield seconds
+                    metric.add_metric(values, now[key])
+            if metric.samples:
+                yield metric
+    seconds = CounterMetricFamily("plugrl_server_seconds", "Time, by use.", labels=[*labels, "use"])
+    rows = HistogramMetricFamily("plugrl_server_batch_rows", "Real rows in a batch.", labels=labels)
+    for values, now in servers.items():
+        for use, total in now["seconds"].items():
+            seconds.add_metric([*values, use], total)
         buckets = zip([*map(str, _BATCH_BUCKETS), "+Inf"], np.cumsum(now["batches"]).tolist())
-        yield HistogramMetricFamily(
-            "plugrl_server_batch_rows", "Real rows in a batch.", list(buckets), now["rows"]
-        )
+        rows.add_metric(values, list(buckets), now["rows"])
+    if servers:
+        yield from (seconds, rows)

@@ -20,7 +20,7 @@ from plugrl_async.recording.summary import summarize
 from plugrl_async.runner import factories
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.collector.evaluation import Evaluation
-from plugrl_async.runner.messages import Place, Report
+from plugrl_async.runner.messages import Check, Place, Report
 from plugrl_async.runner.scores import score_table
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
 from plugrl_async.vector.parent.pool import Pool
@@ -54,6 +54,7 @@ class Collector:
         self._recording = False
         self._writer: Any = None  # of the dataset
         self._failure: Exception | None = None
+        self._server: dict[str, Any] | None = None  # the embedded one's figures
         self._memory, self._weighed_at = 0, -_WEIGH_EVERY
 
     @property
@@ -166,7 +167,7 @@ class Collector:
                 return envs.reset_wait(0.2)[1]
         raise KeyboardInterrupt
 
-    def run(self, check: Callable[[], None] = lambda: None) -> None:
+    def run(self, check: Check = lambda: None) -> None:
         """Do the job, and report its end. `check` is called often, and may raise to end it."""
         final: Report = {"done": True, "error": None, "result": None}
         self.runner.__dict__["_collector"] = self
@@ -191,13 +192,13 @@ class Collector:
         self._publish(self._report() | final | {"reason": self.reason, "evaluated": self.evaluated})
 
     @contextmanager
-    def _reporting(self, check: Callable[[], None]) -> Iterator[None]:
+    def _reporting(self, check: Check) -> Iterator[None]:
         over = threading.Event()
 
         def keep_reporting() -> None:
             while not over.wait(REPORT_EVERY):
                 try:
-                    check()
+                    self._server = check()
                     self._publish(self._report())
                 except Exception as error:
                     self._failure = self._failure or error
@@ -222,6 +223,7 @@ class Collector:
             "reached": bool(self.finished()),
             "memory": self._memory,
             "disk": self._writer and self._writer.disk_report(),
+            "server": self._server,
         }
 
     def _write_files(self) -> None:

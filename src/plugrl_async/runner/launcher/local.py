@@ -5,7 +5,6 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from plugrl_async.errors import PlugRLAsyncError
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.collector.collector import Collector
 from plugrl_async.runner.launcher.progress import Progress
-from plugrl_async.runner.messages import Place, share_of
+from plugrl_async.runner.messages import Check, Place, share_of
 
 _COLLECTOR = "plugrl_async.runner.collector.main:main"
 
@@ -31,7 +30,7 @@ def launch_local(
     folder: Path,
     progress: Progress,
     stop: threading.Event,
-    check: Callable[[], None],
+    check: Check,
 ) -> None:
     world = runner.num_procs
     if world == 1:
@@ -60,7 +59,7 @@ def launch_local(
                 for helper in helpers if woken[-1] and time.monotonic() < woken[-1] + 2 else ():
                     helper.signal(signal.SIGCONT)
                 try:
-                    check()
+                    progress.shared_server = check()
                 except PlugRLAsyncError as error:
                     progress.error = progress.error or str(error)
                     stop.set()

@@ -4,7 +4,7 @@ import shutil
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from itertools import zip_longest
@@ -50,6 +50,7 @@ class Progress:
         self._complained = False
         self._tensorboard: Any = None
         self.error: str | None = None
+        self.shared_server: dict[str, Any] | None = None  # its figures, if the launcher runs one
         self._start, self._has_begun = start, False
         self._earlier = [snapshot_from(start.before)] if start.before else []
         self._disk = DiskWatch(runner, start.dataset_bytes)
@@ -79,13 +80,27 @@ class Progress:
 
         if runner.metrics_port is not None:
             server = Prometheus(
-                runner.metrics_host, runner.metrics_port, self._folder.name, self.view
+                runner.metrics_host,
+                runner.metrics_port,
+                self._folder.name,
+                self.view,
+                self._servers,
             )
             stack.callback(server.close)
             logger.info(f"Metrics: {server.url}")
         if runner.tensorboard:
             self._tensorboard = TensorBoard(self._folder / "tensorboard")
             stack.callback(self._tensorboard.close)
+
+    def _servers(self, run: str) -> Iterator[Any]:
+        """The metrics of embedded servers. Under MPI and Ray, each process has its own."""
+        from plugrl_async.server.stats import server_metrics
+
+        with self._lock:
+            figures = {rank: report["server"] for rank, report in self._reports.items()}
+        figures[0] = figures.get(0) or self.shared_server
+        servers = {(run, str(rank)): now for rank, now in sorted(figures.items()) if now}
+        return server_metrics(["run", "server"], servers)
 
     def done(self, rank: int) -> bool:
         return bool(self._reports.get(rank, {}).get("done"))
