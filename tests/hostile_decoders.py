@@ -6,7 +6,7 @@ outcome but a result or a refusal.
 
 import json
 from collections import deque
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from types import SimpleNamespace
 
@@ -156,30 +156,39 @@ def result_sessions():
     return _hello_and_sessions()[1]
 
 
-def read_results(session):
-    """The client of `serve-envs`, from a host's message to the batch that its user gets."""
-    return sum(_read_results(session, heads) for heads in (None, 0 * IDS))
+@contextmanager
+def client(**changes):
+    """The client of `serve-envs`, after a hello with these changes, and with a reset pending.
 
+    Gives a function that takes a host's message as far as the batch that the user gets.
+    """
 
-def _read_results(session, heads):
-    def read(frame):
-        message = codec.decode(frame)
+    def read(message):
         if frames.KEY in message:
             message[frames.KEY] = unpacker.unpack(message[frames.KEY])
         links.inbox.append((0, message | {"type": "rows"}))
         batch = envs.recv(0)
         envs.send(IDS[: len(batch)], batch.env_ids)
+        return batch
 
     unpacker = frames.FrameUnpacker(0)
-    hello = _hello_and_sessions()[0] | {"url": "it", "outbox": 1, "unpacker": unpacker}
-    hello["heads"] = heads
+    hello = _hello_and_sessions()[0] | changes
+    hello |= {"type": "hello", "url": "it", "outbox": 1, "unpacker": unpacker}
     links = SimpleNamespace(inbox=deque([(0, hello)]), bell=SimpleNamespace(wait=bool))
     links.send = links.close = lambda *_: None
     source = RemoteSource(links, 1, 1.0, None)
     with SkippingVectorEnv(source, 0.0, None, "last", True, True) as envs:
         envs._state = None
-        source.reset(source.table.all, [0, 1], None)
-        return _accepted(read, session)
+        source.reset(source.table.all, [0] * envs.num_envs, None)
+        yield read
+
+
+def read_results(session):
+    accepted = 0
+    for heads in (None, 0 * IDS):
+        with client(heads=heads) as read:
+            accepted += _accepted(lambda frame: read(codec.decode(frame)), session)
+    return accepted
 
 
 DECODERS = {

@@ -21,8 +21,9 @@ from plugrl_async._base.serving import _MIN_HANDSHAKES, _Peer
 from plugrl_async._base.system import run_loop
 from plugrl_async.cli.main import main
 from plugrl_async.client.framing import Framer
-from plugrl_async.errors import ConfigError, EnvError, NotReady, ServerError
+from plugrl_async.errors import ConfigError, EnvError, NotReady, ProtocolError, ServerError
 from plugrl_async.protocol import codec
+from plugrl_async.protocol.spaces import describe
 from plugrl_async.remote import host, wire
 from plugrl_async.remote.host import EnvHost
 from plugrl_async.server.options import ServerOptions
@@ -30,7 +31,7 @@ from plugrl_async.server.server import PolicyServer
 from tests import hostile, hostile_sessions
 from tests.agents import Keeper
 from tests.conftest import in_thread
-from tests.hostile_decoders import DECODERS
+from tests.hostile_decoders import DECODERS, client, result_sessions
 from tests.plain_client import PlainClient, observation
 from tests.toys import Counter, Faulty, Sampled, alternate, until
 
@@ -258,6 +259,45 @@ def test_a_decoder_gives_a_result_or_a_refusal(name):
     assert sum(whole := [*map(play, sessions())]) >= len(whole) / 2
     damaged = [hostile_sessions.damaged(rng.choice(sessions()), rng) for _ in range(300)]
     assert 0 < sum(map(play, damaged)) / 300 < sum(whole) / len(whole)
+
+
+@pytest.mark.parametrize(
+    ("changes", "says"),
+    [
+        ({"extras": wire.to_data({0: {"info": 3}})}, "extras of the wrong kind"),
+        ({"extras": wire.to_data({0: {"last_reward": 1.0}})}, "extras of the wrong kind"),
+        ({"extras": wire.to_data({0.0: {"info": {}}})}, "extras of the wrong kind"),
+        ({"extras": wire.to_data({0: {"block_info": (2, {})}})}, "not the first of a block"),
+        ({"ids": np.array([0, 2])}, "distinct ids"),
+        ({"flags": np.zeros((4, 2), bool)}, "a step where a reset was due"),
+    ],
+)
+def test_a_hosts_malformed_rows_are_refused(changes, says):
+    message = codec.decode(result_sessions()[0][0])
+    with client() as read:
+        assert read(message).infos["reset_only"].tolist() == [True, True]
+    with client() as read, pytest.raises(ProtocolError, match=says):
+        read(message | changes)
+
+
+NAN_BOUND = describe(spaces.Box(0, 9, (2,), np.int64)) | {"low": np.array([np.nan, 0])}
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "says"),
+    [
+        ({"num_envs": 0}, ProtocolError, "has 0 envs"),
+        ({"num_envs": 2.0}, ProtocolError, "has 2.0 envs"),
+        ({"num_envs": 1 << 40}, ConfigError, "GB of memory"),
+        ({"heads": np.array([1, 0])}, ProtocolError, "not runs of its envs"),
+        ({"heads": np.array([0, 7])}, ProtocolError, "not runs of its envs"),
+        ({"heads": np.array([0])}, ProtocolError, "not runs of its envs"),
+        ({"action_space": NAN_BOUND}, ProtocolError, "malformed"),
+    ],
+)
+def test_a_hosts_malformed_hello_is_refused(changes, error, says):
+    with pytest.raises(error, match=says), client(**changes):
+        pass
 
 
 @pytest.mark.parametrize("target", ["agent", "policy", "host"])

@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from loguru import logger
 
+from plugrl_async._base.limits import check_fits
 from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import (
     CallTimeout,
@@ -106,7 +107,7 @@ class RemoteSource(Source):
             self._check_hello(hello, tree)
             count = hello["num_envs"]
             self.hosts.append(Host(hello["url"], size, count, hello["outbox"]))
-            heads.append(size + (np.arange(count) if hello["heads"] is None else hello["heads"]))
+            heads.append(size + _heads_of(hello))
             size += count
         blocks = any(hello["heads"] is not None for hello in hellos)
         rows = Rows(tree, [np.zeros(*field) for field in Rows.fields(tree, size)])
@@ -316,3 +317,17 @@ class RemoteSource(Source):
 
     def _close(self, timeout: float | None) -> None:
         self._links.close(3.0 if timeout is None else timeout)
+
+
+def _heads_of(hello: dict[str, Any]) -> np.ndarray:
+    """For each of a host's envs, the first env of its block."""
+    if type(count := hello["num_envs"]) is not int or count < 1:
+        raise ValueError(f"it has {count!r:.20} envs")
+    check_fits(count)
+    ids, heads = np.arange(count), hello["heads"]
+    if heads is None:
+        return ids
+    starts = np.maximum.accumulate(ids * (ids == heads))
+    if not np.array_equal(heads, starts):
+        raise ValueError("its blocks are not runs of its envs")
+    return starts
