@@ -3,6 +3,7 @@ import gc
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -29,6 +30,9 @@ from tests.toys import Gate, until
 os.environ["PYTHONPATH"] = str(ROOT)
 os.environ["SDL_VIDEODRIVER"] = "dummy"
 run_loop(asyncio.sleep(0))  # libuv opens a pipe for good with its first loop
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    # Under nohup. A command that a test starts would inherit "ignore", but not a handler.
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def pytest_collection_finish():

@@ -42,8 +42,7 @@ def assert_clean(process):
 
 @pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGUSR1])
 def test_a_signal_to_every_process_after_the_reader_of_stderr_has_gone(spawn, number):
-    reset = partial(signal.signal, number, signal.SIG_DFL)
-    process = spawn(*STORED, "--num-procs", 2, stderr=subprocess.PIPE, preexec_fn=reset)
+    process = spawn(*STORED, "--num-procs", 2, stderr=subprocess.PIPE)
     process.stderr.close()
     process.stderr = None
     await_steps()
