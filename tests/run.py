@@ -48,6 +48,8 @@ if __name__ == "__main__":
         venv.create(home, with_pip=True)
     # Most installed code is never run, and the rest is imported by thousands of workers.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    # Or every process that imports NumPy starts threads that spin beside the other tests.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for arguments in installs:
         install = [python, "-m", "pip", "install", "-q", "--no-compile"]
         subprocess.run([*install, *arguments], cwd=ROOT, check=True)
