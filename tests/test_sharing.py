@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 import sys
 import warnings
 from ctypes.util import find_library
@@ -34,6 +35,28 @@ def test_each_env_of_a_worker_draws_its_own_scene_even_after_a_neighbours_restar
         frames = [envs.step([t == 4, 0])[0] for t in range(10)]
         films.append(np.array([*frames, envs.render()]))
     assert (films[0] == films[1]).all() and films[0][-2:].std(axis=(2, 3, 4)).all()
+
+
+@pytest.mark.parametrize("collects", [False, True])
+def test_looking_for_a_context_does_not_deadlock_with_other_threads(collects):
+    script = f"""if True:
+        import gc, sys, time
+        from concurrent.futures import ThreadPoolExecutor
+        from plugrl_async.vector.workers.gl import GLContexts
+        def look(_):
+            contexts, kept = GLContexts(), []
+            for k in range(2000):
+                gc.set_threshold(1 + k % 7)
+                kept.append([[] for _ in range(k % 5)])
+                contexts.current()
+                time.sleep(0)
+        gc.callbacks.append(lambda *_: time.sleep(1e-4))  # as a finalizer may, lets others run
+        gc.enable() if {collects} else gc.disable()
+        sys.setswitchinterval(1e-6)
+        list(ThreadPoolExecutor(4).map(look, range(4)))
+        assert gc.isenabled() == {collects}
+    """
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
 
 
 def test_envs_on_pybullets_default_client_are_warned_of(engine):

@@ -5,6 +5,7 @@ Beside a neighbour that does the same, they would draw with its textures, into i
 """
 
 import ctypes
+import gc
 import os
 import sys
 import threading
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from ctypes import byref, c_int, c_void_p
 from functools import partial
+from operator import attrgetter, call
 from typing import Any
 
 _EGL_DRAW, _EGL_READ, _OSMESA_TYPE = 0x3059, 0x305A, 0x23
@@ -54,9 +56,22 @@ class _LoadedLibrary(ctypes.Structure):
     _fields_ = (("skipped", c_void_p * 4), ("loads", ctypes.c_ulonglong))
 
 
-@ctypes.CFUNCTYPE(c_int, ctypes.POINTER(_LoadedLibrary), ctypes.c_size_t, c_void_p)
-def _count_loads(library: Any, size: int, data: Any) -> int:
-    return library.contents.loads  # which also ends the iteration
+# Its result is never 0, so it ends the iteration.
+_read_loads = ctypes.CFUNCTYPE(c_int, ctypes.POINTER(_LoadedLibrary))(attrgetter("contents.loads"))
+
+
+def _count_loads(iterate: Any) -> int:
+    """How many libraries the process has loaded.
+
+    No Python code may run under the loader's lock: it could pass the GIL to a thread that then
+    waits for that lock, as an import does. So the callback is a C function, and the collector,
+    which runs finalizers, is paused. `map` makes the three calls with no thread switch between.
+    """
+    count = partial(iterate, _read_loads, None)
+    if not gc.isenabled():
+        return count()
+    steps: tuple[Callable[[], Any], ...] = gc.disable, count, gc.enable
+    return list(map(call, steps))[1]
 
 
 class GLContexts:
@@ -77,7 +92,7 @@ class GLContexts:
 
     def _libraries(self) -> list[tuple[Any, Any, Callable[..., Restore]]]:
         # Looking for a library takes far longer than counting them.
-        if self._iterate and (loads := self._iterate(_count_loads, None)) != self._loads:
+        if self._iterate and (loads := _count_loads(self._iterate)) != self._loads:
             self._found, self._loads = _loaded_libraries(), loads
         return self._found
 
