@@ -28,7 +28,7 @@ class Straggling(gym.Wrapper):
     """With `angle`, only steps taken while the pole leans to one side wait, twice as often."""
 
     def __init__(self, env_id, angle):
-        super().__init__(make_gym(env_id, render=False))
+        super().__init__(make_gym(env_id, False))
         self.angle, self.chance, self.rng = angle, 0.01, np.random.default_rng()
 
     def step(self, action):

@@ -161,7 +161,7 @@ def make(name, index=0):
     if name == "informative":
         return Informative(make("CartPole-v1"))
     if name.endswith(("-v1", "-v5")):
-        return make_gym(name, render=False)
+        return make_gym(name, False)
     if name in ("free", "springs"):
         return Free(index) if name == "free" else Springs()
     return (Steady if name == "steady" else Timed)(name, index)
