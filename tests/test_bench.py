@@ -58,8 +58,8 @@ def test_slow_resets_and_rare_stalls_are_noticed(engine):
         """Stands in for the clock: step 100 of env 0 takes 1,000 s, and a later reset 500."""
 
         def delivered(self, delivery):
-            delivery.rows.seconds[:] = np.where(delivery.ended(), 500.001, 0.001)
-            delivery.rows.seconds[0] += 1000 * (delivery.rewards()[0] == 100)
+            delivery.rows.seconds[:] = np.where(delivery.ended, 500.001, 0.001)
+            delivery.rows.seconds[0] += 1000 * (delivery.rewards[0] == 100)
 
     envs = engine([partial(Counter, 151)] * 2, autoreset_mode="SameStep", backend="thread")
     envs.source.taps += [Scripted(), timings := trials.Timings(2)]

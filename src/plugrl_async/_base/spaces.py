@@ -41,6 +41,10 @@ class Leaf:
             raise Misfit(f"{self.name(root)} is missing") from None
         return value
 
+    def keeps(self, dtype: np.dtype) -> bool:
+        """Whether `convert` leaves values of this dtype as they are."""
+        return dtype == self.dtype or dtype.kind == self.dtype.kind == "f"
+
     def as_array(self, value: Any, root: str) -> np.ndarray:
         try:
             return to_numpy(value)
@@ -72,7 +76,7 @@ class Leaf:
                 f"{self.name(root)} has shape {array.shape}, but its space needs "
                 f"{lead + self.shape}"
             )
-        if array.dtype == self.dtype or array.dtype.kind == self.dtype.kind == "f":
+        if self.keeps(array.dtype):
             return array
         if array.dtype.kind in "biuf":
             with np.errstate(all="ignore"):

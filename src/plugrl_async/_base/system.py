@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +18,14 @@ T = TypeVar("T")
 def tuned() -> bool:
     """Whether to use Linux's own calls. PLUGRL_ASYNC_PORTABLE=1 takes the other systems' path."""
     return sys.platform == "linux" and os.environ.get("PLUGRL_ASYNC_PORTABLE") != "1"
+
+
+def kernel_named(name: str) -> Any:
+    """One of the engine's compiled modules, or None where its plain Python has to do."""
+    try:
+        return import_module(f"plugrl_async.{name}") if tuned() else None
+    except ImportError:  # it was installed without a compiler
+        return None
 
 
 def usable_cores() -> int:

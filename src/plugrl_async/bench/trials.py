@@ -101,7 +101,7 @@ class Timings(Tap):
         plain = np.flatnonzero(delivery.mask & ~resets)
         self._steps.append((plain, seconds[plain]))
         self._resets.append(seconds[resets])
-        self._episodes += count(delivery.ended())
+        self._episodes += count(delivery.ended)
         if delivery.reset_only.any():
             self._began = time.perf_counter()
 

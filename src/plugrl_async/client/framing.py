@@ -113,7 +113,7 @@ class Framer:
     def _feedback(self, delivery: Delivery, slots: Slots, fed: np.ndarray) -> dict[str, Any]:
         rows, stats, (envs, _, real) = delivery.rows, self._stats, slots
         flags, steps = delivery.flags.take(envs, 1), delivery.steps().take(envs)
-        rewards = delivery.rewards().take(envs).astype(np.float32)
+        rewards = delivery.rewards.take(envs).astype(np.float32)
         if flags[4].tobytes() != real.tobytes():  # some were delivered, and yet are masked
             flags, steps, rewards = flags & real, steps * real, np.where(real, rewards, 0)
         terminated, truncated, restarted = flags[0], flags[1], flags[3]
@@ -125,7 +125,7 @@ class Framer:
         shown, chunks = rows.shown.take(envs), stats.chunks.take(envs)
         self._reusable |= fed
         if delivery.any_ended or not info:
-            self._reusable &= ~delivery.ended()
+            self._reusable &= ~delivery.ended
             ended = (terminated | truncated).nonzero()[0]
             shown[ended] = delivery.last_rows().take(envs.take(ended))
             chunks[ended] = stats.last_chunks.take(envs.take(ended))

@@ -342,12 +342,12 @@ class Pipeline:
         stats.rows += count(delivery.mask)
         stats.skipped += count(group.members & self._table.pending)
         if not self._source.refuses_wild_rewards:
-            _check_rewards(delivery.rewards())
+            _check_rewards(delivery.rewards)
         told = fed if self._plan.step_info else self._without_markers(delivery, fed)
         self._unsent.append(self._framer.feedback(delivery, group, told))
         held = delivery.steps() if self._plan.step_info else 0
         if self._plan.step_info and delivery.any_ended:
-            held = held * ~delivery.ended()
+            held = held * ~delivery.ended
         self._receipts.fed_back(fed, held)
         stats.network += time.perf_counter() - began
         return delivery.mask

@@ -105,7 +105,7 @@ class DatasetTap(Tap):
         unusual = 1 in delivery.flags[2:4].tobytes()
         if unusual:
             stepped &= ~(delivery.reset_only | delivery.restarted)
-        rewards = self._add_chunks(delivery) if self._chunks else delivery.rewards()
+        rewards = self._add_chunks(delivery) if self._chunks else delivery.rewards
         if len(ids := stepped.nonzero()[0]):
             self._add_steps(ids, rewards, delivery)
         if unusual or delivery.any_ended:
@@ -126,7 +126,7 @@ class DatasetTap(Tap):
         last = (delivery.last_rows() if delivery.any_ended else last).take(ids)
         self._copy_observations(at, last)
         if self._layout.has_objects:
-            ended = delivery.ended()
+            ended = delivery.ended
             for i, row in zip(ids.tolist(), last.tolist()):
                 info = delivery.last_info if ended[i] else delivery.info
                 self._add_objects(i, [x[row] for x in delivery.rows.obs], info, i)
@@ -141,7 +141,7 @@ class DatasetTap(Tap):
 
     def _add_chunks(self, delivery: Delivery) -> np.ndarray:
         """All their steps but the last, which is left as a single one. Returns its rewards."""
-        rewards = delivery.rewards().copy()
+        rewards = delivery.rewards.copy()
         for i in delivery.mask.nonzero()[0].tolist():
             chunks, k = self._chunks.pop(i, ([], 0))
             if not chunks or i not in self._open or delivery.reset_only[i]:

@@ -62,7 +62,7 @@ class Sampler(Tap):
 
     def delivered(self, delivery: Delivery) -> None:
         table, rows, add, size = delivery.table, delivery.rows, self._backlog.add, self._row_bytes
-        ended, begun = delivery.ended(), delivery.begun()
+        ended, begun = delivery.ended, delivery.begun()
         filming = delivery.mask & (table.everyone == 0) & self._options.record_video
         for i in np.flatnonzero(ended | begun | filming).tolist():
             if ended[i]:

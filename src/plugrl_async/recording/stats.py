@@ -121,14 +121,14 @@ class Stats(Tap):
         self.last_step = time.monotonic()
         self.env_steps += sum(steps.data)
         self.steps += steps
-        self._returns += delivery.rewards()
+        self._returns += delivery.rewards
         self.chunks += delivery.mask
         self._times.add(steps, delivery.rows.seconds)
         if 1 in (fresh := delivery.reset_only).tobytes():
             self._returns[fresh] = self.chunks[fresh] = self._game_steps[fresh] = 0
             self._began_at[fresh] = self.steps[fresh]
         if delivery.any_ended:
-            for i in delivery.ended().nonzero()[0].tolist():
+            for i in delivery.ended.nonzero()[0].tolist():
                 self._end_episode(i, delivery)
 
     def _end_episode(self, i: int, delivery: Delivery) -> None:

@@ -49,7 +49,7 @@ class ResultPacker:
 
     def pack(self, delivery: Delivery) -> dict[str, Any]:
         table, rows, ids = delivery.table, delivery.rows, delivery.ids()
-        finals = np.flatnonzero(delivery.ended() & table.same_step)
+        finals = np.flatnonzero(delivery.ended & table.same_step)
         picked = np.concatenate([rows.shown[ids], rows.final_row(finals)])
         extras = {
             i: {key: extra[key] for key in ("info", "block_info", "refused") if key in extra}

@@ -246,7 +246,7 @@ class RemoteSource(Source):
         except Exception as error:
             self.failure = error
             raise
-        self.table.look()
+        self.table.tracker.look()
 
     def _read_rows(self, host: Host, message: dict[str, Any]) -> None:
         table, rows = self.table, self.table.rows

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from plugrl_async._base.interrupts import uninterrupted
 from plugrl_async.errors import EnvError
 from plugrl_async.vector.shared import batching
 from plugrl_async.vector.shared.infos import read_batch, read_one
@@ -14,57 +13,38 @@ from plugrl_async.vector.table import Extras, Table
 class Delivery:
     """Arrays have an entry for every env, which is zero for those outside `mask`.
 
-    The flags are private copies. The rest reads the shared rows, and so holds only until the env's
-    next job is posted.
+    The flags and rewards are private copies. The rest reads the shared rows, and so holds only
+    until the env's next job is posted.
     """
 
     _steps: np.ndarray | None = None
-    _rewards: np.ndarray | None = None
 
     def __init__(self, table: Table, among: np.ndarray | None) -> None:
         """Takes the finished envs, or those of them in `among`, out of the table."""
-        rows = table.rows
-        self.table, self.rows = table, rows
-        self.mask = mask = table.finished if among is None else table.finished & among
-        self.whole = 0 not in mask.tobytes()
-        self.extras: Extras = table.extras
-        turned = rows.shown ^ table.ones
-        if self.whole:
-            flags = rows.flags.copy()
-            uninterrupted(self._release, None, turned, table.none, table.none, {})
-        else:
-            each = mask.take(table.env_of_flag)  # broadcasting would cost a cold parent more
-            flags, kept = rows.flags & each, {}
-            if self.extras:
-                kept = {i: extra for i, extra in self.extras.items() if not mask[i]}
-                self.extras = {i: extra for i, extra in self.extras.items() if mask[i]}
-            left = table.none if among is None else table.finished ^ mask
-            uninterrupted(self._release, each, turned, table.pending ^ mask, left, kept)
-        self.flags, self.terminated, self.truncated = flags, flags[0], flags[1]
-        self.reset_only, self.restarted = flags[2], flags[3]
-
-    def _release(self, each: Any, turned: Any, pending: Any, finished: Any, extras: Extras) -> None:
-        table, rows = self.table, self.rows
-        if each is None:
-            rows.flags.fill(False)
-            rows.shown[...] = turned
-        else:  # `putmask` leaves the others alone, which the workers may be writing
-            np.putmask(rows.flags, each, table.none)
-            np.putmask(rows.shown, self.mask, turned)
-        table.pending, table.finished, table.extras = pending, finished, extras
+        self.table, self.rows, extras = table, table.rows, table.extras
+        try:
+            (
+                self.flags,
+                self.terminated,
+                self.truncated,
+                self.reset_only,
+                self.restarted,
+                self.mask,
+                self.ended,  # whose episode this result ends, by a real step or a restart marker
+                self.rewards,
+                self.whole,
+                self.any_ended,
+            ) = table.tracker.take(among)
+            if extras:
+                table.drop_taken_extras()
+        except BaseException:
+            table.drop_taken_extras()  # or after a Ctrl-C they would join the envs' next results
+            raise
+        self.extras: Extras = {i: e for i, e in extras.items() if self.mask[i]} if extras else {}
 
     def ids(self) -> np.ndarray:
         """The delivered envs, in the order they finished."""
-        ids, heads = self.mask.nonzero()[0], self.table.heads
-        return ids[self.rows.finished_at[ids if heads is None else heads[ids]].argsort(0, "stable")]
-
-    def rewards(self) -> np.ndarray:
-        if self._rewards is None and self.whole:
-            self._rewards = self.rows.reward.copy()
-        elif self._rewards is None:
-            self._rewards = self.table.zeros.copy()
-            np.putmask(self._rewards, self.mask, self.rows.reward)
-        return self._rewards
+        return self.table.tracker.in_order(self.mask)
 
     def steps(self) -> np.ndarray:
         """The env steps behind each result: 0 for a reset or marker, more for a chunk."""
@@ -72,23 +52,15 @@ class Delivery:
             self._steps = self.rows.steps * self.mask
         return self._steps
 
-    @property
-    def any_ended(self) -> bool:
-        return 1 in self.flags.tobytes()[: 2 * self.table.size]
-
-    def ended(self) -> np.ndarray:
-        """Whose episode this result ends, by a real step or a restart marker."""
-        return self.terminated | self.truncated
-
     def begun(self) -> np.ndarray:
         """Whose shown observation is the first of an episode."""
-        return self.reset_only | self.ended() if self.table.same_step else self.reset_only
+        return self.reset_only | self.ended if self.table.same_step else self.reset_only
 
     def last_rows(self) -> np.ndarray:
         """The row of what each env observed after its last step, before any reset."""
         if not self.table.same_step:
             return self.rows.shown
-        return np.where(self.ended(), self.table.final_rows, self.rows.shown)
+        return np.where(self.ended, self.table.final_rows, self.rows.shown)
 
     def last_info(self, env_id: int) -> dict[str, Any]:
         """The info of the step that ended an env's episode."""
@@ -124,14 +96,24 @@ class Delivery:
         """Gymnasium's batched infos, with a row for every env or for each of `ids`."""
         table = self.table
         infos = self._batched(self.mask, ids, False) if table.schemas or self.extras else {}
-        if table.same_step and 1 in (ended := self.terminated | self.truncated).tobytes():
-            mask = ended if ids is None else ended[ids]
-            infos["final_obs"] = finals = np.empty(len(mask), object)
-            for k in mask.nonzero()[0].tolist():
-                finals[k] = table.observation_at(self.rows.final_row(k if ids is None else ids[k]))
-            infos["_final_obs"], infos["_final_info"] = mask, mask.copy()
+        if self.any_ended and table.same_step:
+            mask = self.ended if ids is None else self.ended.take(ids)
+            envs = table.everyone if ids is None else ids
+            if ids is not None and 1 not in mask.tobytes():
+                return infos
+            if table.tree.plain:
+                finals = table.tracker.finals(mask, envs)
+            else:
+                finals = np.empty(len(mask), object)
+                for k in mask.nonzero()[0].tolist():
+                    finals[k] = table.observation_at(self.rows.final_row(envs[k]))
+            infos["final_obs"], infos["_final_obs"], infos["_final_info"] = (
+                finals,
+                mask,
+                mask.copy(),
+            )
             any_infos = table.schemas or self.extras
-            infos["final_info"] = self._batched(ended, ids, True) if any_infos else {}
+            infos["final_info"] = self._batched(self.ended, ids, True) if any_infos else {}
         return infos
 
     def _batched(self, having: np.ndarray, ids: np.ndarray | None, final: bool) -> dict[str, Any]:

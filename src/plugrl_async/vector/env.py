@@ -22,6 +22,7 @@ from plugrl_async.errors import (
     EnvError,
     InvalidAction,
     NotReady,
+    PlugRLAsyncError,
     WrongCount,
 )
 from plugrl_async.vector import checks
@@ -99,6 +100,7 @@ class SkippingVectorEnv(VectorEnv):
     def skip(self, skip: checks.Skip) -> None:
         checks.check_skipping(skip, None, "last")
         self._skip, self._leave = skip, skip_count(skip, self.num_envs)
+        self._step_quorum = None if skip == "auto" else Quorum(None, self._leave, 1)
         if skip == "auto" and self._auto is None:
             self._auto = AutoSkip(self.source.table)
             self.source.taps.append(self._auto)
@@ -175,8 +177,8 @@ class SkippingVectorEnv(VectorEnv):
         if refusal := delivery.refusal():
             self._state = _REFUSED
             raise refusal
-        valid = ~source.table.pending
-        infos = self._infos(delivery, None, delivery.flags, valid)
+        valid, infos = ~source.table.pending, delivery.infos()
+        self._add_flags(infos, delivery, None, valid, delivery.reset_only, delivery.restarted)
         observations = self._observations(valid)
         self._was_reset, self._state = True, None
         return observations, infos
@@ -188,37 +190,42 @@ class SkippingVectorEnv(VectorEnv):
 
     def step_async(self, actions: Any) -> None:
         source = self._steppable("step")
-        columns = checks.action_columns(source.actions, actions, (self.num_envs,))
-        pending = source.table.pending
         try:
-            source.submit(None, columns, 0, self._leave)
+            if not source.submit_as_is(None, actions):
+                columns = checks.action_columns(source.actions, actions, (self.num_envs,))
+                source.submit(None, columns, 0, self._leave)
             self._state = _STEPPING
-        except BaseException:
-            if source.table.pending is not pending:  # a Ctrl-C after the actions went out
-                self._state = _STEPPING
+        except BaseException as error:
+            if not isinstance(error, PlugRLAsyncError) and source.table.pending.all():
+                self._state = _STEPPING  # a Ctrl-C came after the actions went out
             raise
 
     def step_wait(self, timeout: float | None = None) -> StepResult:
         """After a `CallTimeout` the step is still pending: call this again."""
-        source = self.source.check_open("step_wait")
-        if self._state is not _STEPPING:
+        source = self.source
+        if self._state is not _STEPPING or source.failure is not None:
+            source.check_open("step_wait")
             raise nothing_pending("step")
-        if not source.ready(self.quorum(None, self._leave, 1, self.max_lag), timeout):
+        if (quorum := self._step_quorum) is None or self.max_lag is not None:
+            quorum = self.quorum(None, self._leave, 1, self.max_lag)
+        if not source.ready(quorum, timeout):
             raise CallTimeout(
                 f"The step was not complete after {timeout} s. It is still pending: call "
                 "step_wait() to go on waiting, or reset()."
             )
         self._state = _INTERRUPTED
-        delivery = source.take(None, self.counts_lag)
-        rewards, terminated, truncated = delivery.rewards(), delivery.terminated, delivery.truncated
-        valid = delivery.flags[4]
-        infos = self._infos(delivery, None, delivery.flags, valid)
+        delivery = source.take(None, quorum is not self._step_quorum)
+        infos = delivery.infos()
+        self._add_flags(
+            infos, delivery, None, delivery.mask, delivery.reset_only, delivery.restarted
+        )
+        rewards, terminated, truncated = delivery.rewards, delivery.terminated, delivery.truncated
         if self._outputs:
             results = {"rewards": rewards, "terminated": terminated, "truncated": truncated}
             for name, buffer in self._outputs.items():
                 buffer[...] = results[name]
             rewards, terminated, truncated = (results | self._outputs).values()
-        observations = self._observations(valid)
+        observations = self._observations(delivery.mask)
         self._state = None
         return observations, rewards, terminated, truncated, infos
 
@@ -229,6 +236,8 @@ class SkippingVectorEnv(VectorEnv):
         worker, stops at its episode's end, and gives one row with the summed reward.
         """
         source = self._steppable("send")
+        if env_ids is not None and not chunk and source.submit_as_is(env_ids, actions):
+            return
         ids, horizon = checks.env_id_array(env_ids, self.num_envs), 0
         if chunk:
             with suppress(Misfit, TypeError):
@@ -284,10 +293,11 @@ class SkippingVectorEnv(VectorEnv):
         table, rows = self.source.table, self.source.table.rows
         self._state = _INTERRUPTED
         delivery = self.source.take(quorum.among, quorum.leave is not None and self.counts_lag)
-        ids = delivery.mask.nonzero()[0] if by_id else delivery.ids()
+        ids = delivery.mask.nonzero()[0] if by_id else table.tracker.in_order(delivery.mask)
         as_is = by_id and delivery.whole
         flags = delivery.flags if as_is else delivery.flags.take(ids, 1)
-        infos = self._infos(delivery, None if as_is else ids, flags, flags[4])
+        some = None if as_is else ids
+        self._add_flags(infos := delivery.infos(some), delivery, some, flags[4], flags[2], flags[3])
         obs = table.tree.nest_batch(table.gather(rows.shown.take(ids)))
         rewards, steps = rows.reward.take(ids), rows.steps.take(ids)
         batch = Batch(ids, obs, rewards, flags[0], flags[1], infos, steps)
@@ -325,6 +335,8 @@ class SkippingVectorEnv(VectorEnv):
         table = self.source.table
         columns = self._buffers
         if columns is None:
+            if table.tree.plain and self.copy and not self._zero_dummies:
+                return table.rows.obs[0].take(table.rows.shown, 0)
             columns = table.gather(table.rows.shown)
             if not self.copy:
                 self._buffers = columns
@@ -340,24 +352,32 @@ class SkippingVectorEnv(VectorEnv):
                     column[~valid] = 0
         return table.tree.nest_batch(columns)
 
-    def _infos(
-        self, delivery: Delivery, ids: np.ndarray | None, flags: np.ndarray, valid: np.ndarray
-    ) -> dict[str, Any]:
-        """With a row for every env, or for each of `ids`."""
-        infos, table = delivery.infos(ids), delivery.table
-        ours = {"valid": valid, "reset_only": flags[2], "restarted": flags[3]}
+    def _add_flags(
+        self, infos: dict[str, Any], delivery: Delivery, ids: np.ndarray | None, *flags: np.ndarray
+    ) -> None:
+        """The engine's own infos, with a row for every env or for each of `ids`."""
+        table = delivery.table
+        everywhere = (table.all if ids is None else table.all[: len(ids)]).copy
+        ours = {
+            "valid": flags[0],
+            "_valid": everywhere(),
+            "reset_only": flags[1],
+            "_reset_only": everywhere(),
+            "restarted": flags[2],
+            "_restarted": everywhere(),
+        }
         if table.offline is not None:
             ours["offline"] = table.offline.copy() if ids is None else table.offline[ids]
+            ours["_offline"] = everywhere()
         if self._log is not None:
             episode_ids = self._log.advance(delivery, time.time())
             ours["episode_id"] = episode_ids if ids is None else episode_ids[ids]
-        everywhere = table.all if ids is None else table.all[: len(ids)]
-        for key, values in ours.items():
-            if key in infos:
+            ours["_episode_id"] = everywhere()
+        if table.schemas or delivery.extras:
+            for key in filter(infos.__contains__, [*ours][::2]):
                 warnings.warn(f"The envs' info[{key!r}] appears as 'env_{key}'.", stacklevel=4)
                 infos[f"env_{key}"], infos[f"_env_{key}"] = infos[key], infos[f"_{key}"]
-            infos[key], infos["_" + key] = values, everywhere.copy()
-        return infos
+        infos |= ours
 
     def finished_episodes(self) -> list[EpisodeRecord]:
         """The episodes that have ended since the last call. Needs `record_episodes=True`."""
@@ -414,8 +434,9 @@ class SkippingVectorEnv(VectorEnv):
         """The finalizer closes. Some Gymnasium versions would, too, in a forked child."""
 
     def _steppable(self, what: str) -> Source:
-        source = self.source.check_open(what)
-        if self._state is not None:
+        source = self.source
+        if self._state is not None or source.failure is not None:
+            source.check_open(what)
             error = NotReady(f"{what}() came {self._state}")
             if self._state in _PENDING:
                 raise also(error, AlreadyPendingCallError, {"name": _PENDING[self._state]})

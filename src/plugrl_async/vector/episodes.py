@@ -53,9 +53,9 @@ class EpisodeLog:
                 self._finished.append(self._record(i, False, True, now, {}))
             self._begin(i, now)
         self._steps += delivery.steps()
-        self._returns += delivery.rewards()
+        self._returns += delivery.rewards
         shown, begun = self._ids.copy(), delivery.begun()
-        for i in np.flatnonzero(delivery.ended()).tolist():
+        for i in np.flatnonzero(delivery.ended).tolist():
             flags = bool(delivery.terminated[i]), bool(delivery.truncated[i])
             self._finished.append(self._record(i, *flags, now, delivery.last_info(i)))
             if begun[i]:

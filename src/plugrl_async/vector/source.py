@@ -87,11 +87,11 @@ class Source(Waiting):
         for every env, and those of pending envs are ignored. `leave` is that of the quorum that
         will follow, if it is known: a remote host batches its rows by it.
         """
+        if not horizon and self.submit_as_is(ids, columns[0] if len(columns) == 1 else None):
+            return
         table = self.table
-        pending = table.all
         if ids is not None:
             mask = self.idle_mask(ids)
-            pending = table.pending | mask
         elif 1 not in table.pending.tobytes():
             ids, mask = table.everyone, table.all
         else:
@@ -109,19 +109,26 @@ class Source(Waiting):
             self._check_actions(columns, horizon)
             for tap in self.taps:
                 tap.accepted(ids, columns, horizon)
-            self._post(pending, self._post_steps, mask, ids, columns, horizon, leave)
+            self._post(self._post_steps, mask, ids, columns, horizon, leave)
+
+    def submit_as_is(self, ids: Any, actions: Any) -> bool:
+        """A shortcut for `submit`, with arguments that nobody has checked.
+
+        It may always answer False, and has then done nothing.
+        """
+        return False
 
     def reset(self, mask: np.ndarray, seeds: Sequence[int | None], options: Any) -> None:
         """Reset envs that are settled, and drop their results. `seeds` is by env id."""
         self.take(mask)
-        self._post(self.table.pending | mask, self._post_resets, mask, seeds, options)
+        self._post(self._post_resets, mask, seeds, options)
 
     def take(self, among: np.ndarray | None = None, counts_lag: bool = False) -> Delivery:
         """Deliver what `ready` found finished. With `counts_lag`, the rest count as skipped."""
         table = self.table
         delivery = Delivery(table, among)
         if table.tracks_ends:
-            np.copyto(table.ended, delivery.ended(), where=delivery.mask)
+            np.copyto(table.ended, delivery.ended, where=delivery.mask)
         if delivery.whole:
             table.lag = None
         elif counts_lag or table.lag is not None:
@@ -129,7 +136,8 @@ class Source(Waiting):
             table.lag = (skipped + (0 if table.lag is None else table.lag)) * ~delivery.mask
         for tap in self.taps:
             tap.delivered(delivery)
-        self.look_again()
+        if self._waiters:
+            self.look_again()
         return delivery
 
     def settle(self, among: np.ndarray, timeout: float | None = None, at_least: int = 0) -> None:
@@ -170,12 +178,12 @@ class Source(Waiting):
     def congested(self) -> bool:
         return any(tap.congested() for tap in self.taps)
 
-    def _post(self, pending: np.ndarray, post: Callable[..., None], *arguments: Any) -> None:
+    def _post(self, post: Callable[..., None], mask: np.ndarray, *arguments: Any) -> None:
         self.ticket += 1
 
         def start() -> None:
-            post(*arguments)
-            self.table.pending = pending
+            post(mask, *arguments)
+            self.table.pending |= mask
 
         uninterrupted(start)
         self.look_again()

@@ -1,8 +1,4 @@
-"""The parent's view of the rows: which envs are pending, which have finished, and their results.
-
-Invariant: an env is `pending` from the moment its job is accepted until its result is taken. Once
-it is also `finished`, every part of that result has arrived. Both masks are replaced, not changed.
-"""
+"""The parent's view of the rows: the state of each env, and its results."""
 
 import math
 from collections.abc import Sequence
@@ -16,6 +12,7 @@ from plugrl_async._base.memory import Field
 from plugrl_async._base.spaces import Tree
 from plugrl_async.vector.shared.infos import Layout, fields_of
 from plugrl_async.vector.shared.rows import Rows
+from plugrl_async.vector.tracker import Tracker
 
 Extras = dict[int, dict[Any, Any]]
 """By env id, the parts of a result that have no shared row: `info`, `final_info`, `block_info`,
@@ -33,12 +30,12 @@ class Table:
         self.tree, self.rows, self.size = tree, rows, rows.size
         self.same_step = mode is AutoresetMode.SAME_STEP
         self.heads = heads  # with blocks: the first env id of each env's block
-        self.everyone = np.arange(self.size)
-        # Made once: an operation with a Python number costs a cold parent several microseconds.
-        self.ones, self.final_rows = np.ones_like(rows.shown), rows.final_row(self.everyone)
-        self.zeros, self.env_of_flag = np.zeros(self.size), np.indices(rows.flags.shape)[1]
+        plain = Tracker(rows, heads)
+        self.kernel, self.everyone = plain.kernel(), plain.everyone
+        self.tracker: Tracker = self.kernel or plain
+        self.pending, self.finished = plain.pending, plain.finished  # which change in place
+        self.final_rows = rows.final_row(self.everyone)
         self.all, self.none = np.ones(self.size, bool), np.zeros(self.size, bool)
-        self.pending = self.finished = self.none
         self.offline: np.ndarray | None = None  # envs whose host is away
         self.lag: np.ndarray | None = None  # how many deliveries in a row have skipped each env
         self.ended = np.zeros(self.size, bool)  # delivered a done row, and has not reset since
@@ -47,13 +44,6 @@ class Table:
         self.extras: Extras = {}
         self.schemas: dict[Layout, tuple[int, Sequence[np.ndarray]]] = {}  # number, columns
         rows.shown[:], rows.slack[0] = 2 * self.everyone, -1
-
-    def look(self) -> None:
-        """See which envs are done. Their mail is then on its way, and must be read next."""
-        rows = self.rows
-        self.finished = rows.done.copy() if self.heads is None else rows.done[self.heads]
-        if rows.fence:
-            rows.fence()
 
     def unit_of(self, env_id: int) -> int:
         return env_id if self.heads is None else int(self.heads[env_id])
@@ -78,9 +68,10 @@ class Table:
         return [deepcopy(c[row]) if c.dtype.hasobject else c[row].copy() for c in self.rows.obs]
 
     def observation_at(self, row: int) -> Any:
-        if self.tree.plain:
-            return self.rows.obs[0][row].copy()
         return self.tree.nest(self.leaves_at(row))
+
+    def drop_taken_extras(self) -> None:
+        self.extras = {i: extra for i, extra in self.extras.items() if self.pending[i]}
 
     def repeat_last(self, env_id: int, as_final: bool) -> None:
         """Give a restart marker the last real observation."""

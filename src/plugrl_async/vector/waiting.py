@@ -83,6 +83,12 @@ class Waiting(ABC):
             raise self.failure
         self._absorb()
 
+    def _absorb_for_caller(self) -> None:
+        try:
+            self.absorb()
+        except EnvError as error:
+            raise also_its_cause(error) from error.__cause__
+
     @contextmanager
     def _fatal(self) -> Iterator[None]:
         """Around what can be neither repeated nor left half done: dealing with faults."""
@@ -104,10 +110,7 @@ class Waiting(ABC):
         while True:
             if short > 0 and self._expect(quorum.among, short):
                 self._bell.wait(max(0.0, min(self._tick(), left, quorum.patience)))
-            try:
-                self.absorb()
-            except EnvError as error:
-                raise also_its_cause(error) from error.__cause__
+            self._absorb_for_caller()
             if (short := quorum.missing(self.table)) <= 0 or (left := deadline - monotonic()) <= 0:
                 return short <= 0
 

@@ -131,7 +131,7 @@ class AsyncVecEnv(SubprocVecEnv):
 
     def _outcome(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, list[dict[str, Any]]]:
         delivery, table = self._latest.delivery, self._latest.delivery.table
-        dones, infos = delivery.ended()[ids], []
+        dones, infos = delivery.ended[ids], []
         timed_out = (delivery.truncated & ~delivery.terminated).tolist()
         last_rows = delivery.last_rows()
         for i, done in zip(ids.tolist(), dones.tolist()):
@@ -142,7 +142,7 @@ class AsyncVecEnv(SubprocVecEnv):
                 if delivery.restarted[i]:
                     info["restarted"] = True
             infos.append({**info, "TimeLimit.truncated": timed_out[i]})
-        return delivery.rewards()[ids].astype(np.float32), dones, infos
+        return delivery.rewards[ids].astype(np.float32), dones, infos
 
     def _call(self, verb: str, name: str, args: Any, kwargs: Any, indices: Any) -> list[Any]:
         try:

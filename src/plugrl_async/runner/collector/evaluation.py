@@ -44,7 +44,7 @@ class Evaluation(Tap):
         self.wanted = np.ones(len(self.env_fns), bool)
 
     def delivered(self, delivery: Delivery) -> None:
-        for i in np.flatnonzero(delivery.ended()).tolist():
+        for i in np.flatnonzero(delivery.ended).tolist():
             if result := delivery.last_info(i).get("evaluated"):
                 normalized = self._family.normalized_task_score(self._tasks[i], result["return"])
                 self.episodes.append({**result, "task": self._tasks[i], "normalized": normalized})

@@ -35,6 +35,12 @@ class Handle:
         self.backlog: set[Handle] = set()  # shared by all: the handles that must `push`
         self._unsent: deque[tuple[memoryview, list[int]]] = deque()  # and the sizes that went out
         self._unread = [b""]
+        self.line: tuple[Any, ...] = ()
+
+    def assign(self, span: slice) -> None:
+        self.span = span
+        # For the kernel, which does what `post` does.
+        self.line = self.commands.fileno(), span.start, span.stop, self._unsent, self.backlog
 
     def post(self, data: bytes) -> None:
         if not self._unsent and len(data) <= _SENT_WHOLE:

@@ -47,6 +47,9 @@ class InlineHandle(Handle):
         self._inbox, self._outbox = _Inbox(), _Outbox(ringer)
         self._worker: Any = Worker(self._inbox, self._outbox, arena, settings, factories)
 
+    def assign(self, span: slice) -> None:
+        self.span = span
+
     def post(self, data: bytes) -> None:
         self._inbox.commands.append(data)
         self.backlog.add(self)

@@ -26,7 +26,7 @@ from plugrl_async.vector.shared.infos import Layout
 from plugrl_async.vector.shared.messages import COMMAND
 from plugrl_async.vector.shared.rows import Rows, count
 from plugrl_async.vector.shared.settings import Description, Settings
-from plugrl_async.vector.source import Columns, PerEnv, Source, Unreadable
+from plugrl_async.vector.source import Columns, PerEnv, Source, Tap, Unreadable
 from plugrl_async.vector.table import Table
 from plugrl_async.vector.waiting import TICK, Quorum
 
@@ -42,8 +42,10 @@ class Pool(Source):
     ) -> None:
         self._launcher = Launcher(factories, num_workers, settings, context)
         super().__init__(self._launcher.bell)
+        self._inline = settings.inline
         self.mode, self._restarts = settings.mode, settings.restarts is not None
         self._regions: dict[Any, tuple[int, list[np.ndarray]]] = {}
+        self._as_is: tuple[int, memoryview] | None = None  # the region for `submit_as_is`
         self._check_at = 0.0
         self._helpers: list[Helper | None] = []
         self._workers = Workers(self._launcher)
@@ -99,6 +101,25 @@ class Pool(Source):
     def refuse_wild_rewards(self, if_restarting: bool = False) -> None:
         self.refuses_wild_rewards |= self._restarts or not if_restarting
 
+    def submit_as_is(self, ids: Any, actions: Any) -> bool:
+        if self._as_is is None or self._waiters:
+            return False
+        for tap in self.taps:
+            if type(tap).accepted is not Tap.accepted:
+                return False
+        return self.table.kernel.submit(ids, actions, self._as_is, self._workers.handles)
+
+    def ready(self, quorum: Quorum, timeout: float | None = None) -> bool:
+        if (
+            timeout is quorum.max_lag is quorum.also is self.failure is None
+            and (kernel := self.table.kernel)
+            and not (self._workers.backlog or self._supervisor.tasks or self.refuses_wild_rewards)
+        ):
+            if kernel.ready(quorum, self._bell.listener.fileno(), self._check_at):
+                return True
+            self._absorb_for_caller()  # before another sleep, as it may have rung for this
+        return super().ready(quorum, timeout)
+
     def _post_steps(
         self, mask: np.ndarray, ids: np.ndarray, columns: Columns, horizon: int, leave: int | None
     ) -> None:
@@ -109,6 +130,8 @@ class Pool(Source):
         # The dtypes are the caller's because Gymnasium, too, hands float64 actions on unrounded.
         key = (1 << (horizon - 1).bit_length() if horizon else 1, *[c.dtype for c in columns])
         region, targets = self._regions.get(key) or self._add_region(key)
+        if not horizon and self._suits_the_kernel(columns):
+            self._as_is = region, targets[0][0].data
         for target, column in zip(targets, columns):
             if horizon:
                 target[:horizon, ids] = column
@@ -123,6 +146,12 @@ class Pool(Source):
         for handle in handles:
             if 1 in (mine := chosen[handle.span]):
                 handle.post(COMMAND.pack(len(mine), self.ticket, region, horizon) + mine)
+
+    def _suits_the_kernel(self, columns: Columns) -> bool:
+        """Whether any such actions for idle envs need no more than a copy and a command."""
+        table, actions = self.table, self.actions
+        simple = table.kernel and table.autoresets and table.heads is None and not self._inline
+        return simple and actions.plain and actions.leaves[0].keeps(columns[0].dtype)
 
     def _post_pickled(self, ids: np.ndarray, columns: Columns, horizon: int) -> None:
         """For an action space with leaves that are not arrays."""
@@ -202,7 +231,7 @@ class Pool(Source):
         supervisor = self._supervisor
         for handle in list(self._workers.backlog):
             handle.push()
-        self.table.look()
+        self.table.tracker.look()
         if self.table.rows.mail[0]:
             uninterrupted(self._read_mail)
         if self.refuses_wild_rewards:
@@ -274,6 +303,7 @@ class Pool(Source):
             self._launcher.close()
             # Each mapping holds a descriptor until its last array goes.
             self._regions.clear()
+            self._as_is = None
             self.taps.clear()
             for name in ("table", "_supervisor", "_workers", "_call"):
                 self.__dict__.pop(name, None)

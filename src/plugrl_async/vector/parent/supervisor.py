@@ -84,7 +84,7 @@ class Supervisor(Tap):
         if not (self._unfinished or self._limits.recycle_episodes):
             return
         steps = delivery.steps()
-        ended = set(np.flatnonzero(delivery.ended() & (steps > 0)).tolist())
+        ended = set(np.flatnonzero(delivery.ended & (steps > 0)).tolist())
         for record, enough in ((self._strikes, _HEALTHY_STEPS), (self._unfinished, _LONG_STEPS)):
             for i, strikes in list(record.items()):
                 strikes[1] += int(steps[i])
@@ -190,7 +190,7 @@ class Supervisor(Tap):
         if self._limits.restarts is None:
             raise error(f"{name_envs(ids)} {what}:\n{text}".strip(":\n"), tuple(ids))
         self._rows.flags[:, ids] = False
-        self._table.finished = self._table.finished & ~self._table.mask_of(ids)
+        self._table.finished[ids] = False
         yield from self.blame(unit, what, Raised(text))
 
     def move(self, unit: int) -> Task:

@@ -42,7 +42,7 @@ class Workers:
 
     def _brief(self, handle: Handle) -> None:
         seat, ranges = self.seats[handle.seat], list(self.env_ids.values())
-        handle.span = slice(ranges[seat[0]].start, ranges[seat[-1]].stop)
+        handle.assign(slice(ranges[seat[0]].start, ranges[seat[-1]].stop))
         units = {k: ranges[k] for k in seat}
         handle.tell("rows", *self._rows, units, handle.seat in self.rendering)
         for message in self._standing:

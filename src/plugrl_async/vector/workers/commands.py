@@ -27,9 +27,10 @@ from plugrl_async.vector.shared.settings import Settings
 from plugrl_async.vector.workers.block_slot import BlockSlot
 from plugrl_async.vector.workers.env_slot import EnvSlot
 from plugrl_async.vector.workers.gl import GLContexts
-from plugrl_async.vector.workers.handover import Job, JobRunner
+from plugrl_async.vector.workers.handover import JobRunner
 from plugrl_async.vector.workers.inbox import Inbox
 from plugrl_async.vector.workers.inspection import describe, innermost, one_world_simulator
+from plugrl_async.vector.workers.job_loop import Job, JobLoop
 from plugrl_async.vector.workers.joint import JointSteps
 from plugrl_async.vector.workers.outbox import InfoWriter, Outbox
 from plugrl_async.vector.workers.slot import Context, close_env
@@ -129,9 +130,12 @@ class Worker:
         outbox.flag = rows.mail
         wanted = settings.skips if settings.handover is None else settings.handover
         handover = wanted and len(units) > 1 and not renders
-        self._jobs = JobRunner(self, rows, self._span, outbox.ring, handover)
+        loop = JobLoop(rows, tree, outbox.ring, self._report_fault)
+        self._jobs = JobRunner(self, loop, rows, self._span, handover)
         infos = InfoWriter(rows, outbox)
-        self._context = Context(settings, spaces, tree, rows, outbox, infos, self.inspect, self._gl)
+        self._context = Context(
+            settings, spaces, tree, rows, outbox, infos, loop, self.inspect, self._gl
+        )
         for unit, ids in units.items():
             kind = BlockSlot if blocks else EnvSlot
             slot = kind(self._context, ids.start, len(ids), self._factories[unit])
@@ -141,7 +145,7 @@ class Worker:
             if unit in self._built:
                 slot.install(self._built.pop(unit))
         self._steps = [slot.step for slot in self._slots.values()]
-        self._joint = JointSteps(self._context, self._jobs, self._slots)
+        self._joint = JointSteps(self._context, self._jobs.queue, self._slots)
         outbox.urgent("ready")
 
     def inspect(self, *envs: Any) -> None:
@@ -226,7 +230,7 @@ class Worker:
     def _on_switch_on(self, name: str) -> None:
         setattr(self._context, name, True)
 
-    def report_fault(self, env_id: int, error: BaseException) -> None:
+    def _report_fault(self, env_id: int, error: BaseException) -> None:
         doing, raised = (
             DOING[self._rows.phase[env_id]][0],
             Raised.of(error, self._settings.own_process),

@@ -27,6 +27,7 @@ class EnvSlot(Slot):
         cells: Any = [a.data for a in (rows.reward, rows.steps, rows.schema, rows.flags)]
         self._reward, self._steps, self._schema, self._flags = cells
         self._aim: Callable[[Any], None] | None = None
+        self._kernel, self._infos = context.loop.kernel, context.infos
         self._may_join = False
 
     def install(self, env: Any) -> None:
@@ -45,8 +46,12 @@ class EnvSlot(Slot):
         if self._detour:
             return self._instead_of_step()
         i = self.first
-        row = self._shown[i] ^ 1 if self._aim is None else self._aimed_row()
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        if self._aim is not None:
+            self._aimed_row()
+        result = self.env.step(action)
+        if self._kernel and self._kernel.write_step(i, result, self._infos):
+            return True
+        obs, reward, terminated, truncated, info = result
         try:
             self._reward[i] = reward
         except Exception:
@@ -54,7 +59,7 @@ class EnvSlot(Slot):
         self._steps[i] = 1
         if terminated or truncated:
             return self.end_episode((obs, terminated, truncated, info))
-        self._write(row, obs, i, info)
+        self._write(self._shown[i] ^ 1, obs, i, info)
         return True
 
     def chunk(self, actions: Sequence[Any]) -> bool:
@@ -163,7 +168,7 @@ class EnvSlot(Slot):
         elif obs is not self._nested[row]:  # else the env wrote straight into its row
             self._write_leaves(row, obs)
         if info:
-            self.context.infos.write(record, info)
+            self._infos.write(record, info)
         else:
             self._schema[record] = 0
 

@@ -13,12 +13,8 @@ from queue import SimpleQueue
 from time import monotonic, sleep
 from typing import Any, Protocol
 
-import numpy as np
-
 from plugrl_async.vector.shared.rows import CALLING, Rows, usual_step
-
-Job = tuple[int, Callable[[Any], bool], Any]
-"""An env's id, a method of its slot that returns whether there is a result, and the argument."""
+from plugrl_async.vector.workers.job_loop import Job, JobLoop
 
 MAX_THREADS = 64
 _OVERRUN = 2.5  # times the usual step
@@ -28,12 +24,10 @@ _ALERT_FOR = 5.0  # seconds after a straggler, in which the two values below hol
 _ALERT_OVERRUN, _ALERT_PATIENCE = 1.5, 0.0003
 _SHORT_PAUSE, _LONG_PAUSE = 0.001, 0.01  # between looks at the running job
 _LEARN_EVERY = 0.1
-_INSTANT = 1e-7
 
 
 class Owner(Protocol):
     def read_command(self) -> None: ...
-    def report_fault(self, env_id: int, error: BaseException) -> None: ...
     def inspect(self) -> None: ...
 
 
@@ -46,23 +40,22 @@ def start_thread(work: Callable[..., None], *arguments: Any) -> threading.Thread
 
 class _Thread:
     def __init__(self) -> None:
-        self.working = False
-        self.env_id = 0  # of its latest job
+        self.working = self.has_turn = False
+        self.env_id = 0
         self.wake: SimpleQueue[None] = SimpleQueue()
 
 
 class JobRunner:
     def __init__(
-        self, owner: Owner, rows: Rows, span: slice, ring: Callable[[], None], handover: bool
+        self, owner: Owner, loop: JobLoop, rows: Rows, span: slice, handover: bool
     ) -> None:
         self.queue: deque[Job] = deque()
         self.main_only: deque[Job] = deque()  # for the thread that builds and closes the envs
         self.handover = handover  # may be turned off later
-        self._owner, self._rows, self._span, self._ring = owner, rows, span, ring
-        self._cells: Any = [a.data for a in (rows.since, rows.seconds, rows.finished_at, rows.done)]
+        self._owner, self._loop, self._rows, self._span = owner, loop, rows, span
         self._lock = threading.Lock()  # guards the turn, and each thread's `working`
         self._turn = self._main = _Thread()
-        self._threads = [self._main]
+        self._main.has_turn, self._threads = True, [self._main]
         self._closed = False
         self._usual = self._alert_until = self._learn_at = 0.0
         self._patience = _FIRST_PATIENCE
@@ -79,7 +72,7 @@ class JobRunner:
                 if me is self._turn is not main and not (main.working and self.handover):
                     self._give_turn(main)
                 jobs = self.main_only if me is main and self.main_only else self.queue
-                my_turn = self._turn is me
+                my_turn = me.has_turn
                 me.working = bool(jobs) and (my_turn or jobs is self.main_only)
             if me.working:
                 if not self._busy.is_set():
@@ -107,50 +100,15 @@ class JobRunner:
         return {thread.env_id for thread in busy}, self._main in busy
 
     def _work(self, me: _Thread, jobs: deque[Job]) -> None:
-        since, seconds, finished_at, done = self._cells
-        rows, pop, any_turn = self._rows, jobs.popleft, jobs is self.main_only
-        fence, slack, closing = rows.fence, rows.slack, rows.closing
-        now = began = monotonic()
-        while jobs and (self._turn is me or any_turn):
-            if closing[0]:
+        any_turn, took = jobs is self.main_only, 0.0
+        while jobs and (me.has_turn or any_turn):
+            if self._rows.closing[0]:
                 self._drop_jobs()
-            if self.handover and not self._usual and self._learn(now):
+            if (untimed := self.handover and not self._usual) and self._learn(monotonic()):
                 self._owner.inspect()  # an env may make its GL context in its first step
-            try:
-                i, method, argument = pop()
-            except IndexError:
-                break
-            me.env_id = i
-            since[i] = began = now
-            try:
-                finished = method(argument)
-            except BaseException as error:  # sys.exit() in an env is a fault too
-                self._owner.report_fault(i, error)
-                finished = False
-            now = monotonic()
-            if finished:
-                since[i], seconds[i], finished_at[i] = 0.0, now - began, now
-                if fence:
-                    fence()
-                done[i] = True  # last: from here on the rows are the parent's
-                if len(jobs) <= slack[0] and rows.enough_done():
-                    slack[0] = -1  # one bell is enough
-                    self._ring()
-        if self._turn is not me and now - began > 3 * max(_MIN_PATIENCE, _OVERRUN * self._usual):
-            self._alert_until = now + _ALERT_FOR
-
-    def finish(self, ids: np.ndarray, seconds: float) -> None:
-        """For a job that has stepped several envs: what `_work` does for one."""
-        rows = self._rows
-        # Apart, so that they keep their turns. Else the same envs would always be skipped.
-        rows.finished_at[ids] = monotonic() + np.arange(-len(ids), 0) * _INSTANT
-        rows.seconds[ids] = seconds
-        if rows.fence:
-            rows.fence()
-        rows.done[ids] = True
-        if rows.slack[0] >= 0 and rows.enough_done():
-            rows.slack[0] = -1
-            self._ring()
+            took = self._loop.run(me, jobs, untimed)
+        if not me.has_turn and took > 3 * max(_MIN_PATIENCE, _OVERRUN * self._usual):
+            self._alert_until = monotonic() + _ALERT_FOR
 
     def _learn(self, now: float) -> float:
         """The usual step, from each env's latest."""
@@ -206,5 +164,6 @@ class JobRunner:
             self._give_turn(spare)
 
     def _give_turn(self, thread: _Thread) -> None:
-        self._turn = thread
+        self._turn.has_turn = False
+        self._turn, thread.has_turn = thread, True
         thread.wake.put(None)

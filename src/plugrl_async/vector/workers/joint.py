@@ -4,6 +4,7 @@ An env takes part if its class has a `joint_stepper`, whose `step(envs, actions)
 step does, with a row for each env. Whatever is not a plain step stays a job of the env's own.
 """
 
+from collections import deque
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any
@@ -12,15 +13,15 @@ import numpy as np
 
 from plugrl_async.vector.shared.rows import skip_count
 from plugrl_async.vector.workers.env_slot import EnvSlot
-from plugrl_async.vector.workers.handover import Job, JobRunner
+from plugrl_async.vector.workers.job_loop import Job
 from plugrl_async.vector.workers.slot import Context
 
 _MOST = 128  # envs in one job
 
 
 class JointSteps:
-    def __init__(self, context: Context, runner: JobRunner, slots: dict[int, EnvSlot]) -> None:
-        self._context, self._runner, self._slots = context, runner, slots
+    def __init__(self, context: Context, queue: deque[Job], slots: dict[int, EnvSlot]) -> None:
+        self._context, self._queue, self._slots = context, queue, slots
         self._start = min(slots)
 
     def split(self, ids: Sequence[int], chunk: np.ndarray) -> tuple[list[Job], list[int]]:
@@ -61,8 +62,8 @@ class JointSteps:
             endings += [(i, _raise, error) for i in ids.tolist()]
             ids = ids[:0]
         rows.since[first] = 0.0
-        self._runner.queue.extendleft(endings)
-        self._runner.finish(ids, (monotonic() - began) / count)
+        self._queue.extendleft(endings)
+        self._context.loop.finish(ids, (monotonic() - began) / count)
         return False
 
     def _ending(

@@ -19,6 +19,8 @@ from plugrl_async.vector.shared import messages
 from plugrl_async.vector.shared.infos import Layout, fields_of, layout_of
 from plugrl_async.vector.shared.rows import Rows
 
+Schema = tuple[int, list[Any], Layout]  # its number, columns and layout
+_NO_SCHEMA: Schema = 0, [], ()
 _MAX_LAYOUTS = 256  # an info whose shape always changes must not fill the memory
 
 
@@ -73,9 +75,10 @@ class InfoWriter:
     def __init__(self, rows: Rows, outbox: Outbox) -> None:
         self._size, self._outbox, self._schema = rows.size, outbox, rows.schema
         self._numbers: Any = rows.schema.data
-        self._schemas: dict[Layout, tuple[int, Any]] = {}  # the number, or 0, and the columns
-        self._flat: dict[Any, tuple[int, Any]] = {}  # the same, by keys and types alone
+        self._schemas: dict[Layout, Schema] = {}
+        self._flat: dict[Any, Schema] = {}  # the same, by keys and types alone
         self._by_column: dict[Any, tuple[int, Any]] = {}
+        self.latest = _NO_SCHEMA  # the kernel writes the infos that fit this one
 
     def write(self, record: int, info: Mapping[str, Any] | None) -> None:
         self._numbers[record] = 0
@@ -87,7 +90,7 @@ class InfoWriter:
             found = self._schemas.get(layout) or self._ask_for(layout)
             if found[0] and all(detail is None for _, _, detail in layout):
                 self._flat[kinds] = found
-        number, columns = found
+        number, columns, _ = self.latest = found
         try:
             for column, value in zip(columns, leaves):
                 column[record] = value
@@ -104,7 +107,7 @@ class InfoWriter:
         kinds = (*infos, *[(column.dtype, column.shape[1:]) for column in infos.values()])
         if (found := self._by_column.get(kinds)) is None:
             layout = layout_of({key: column[0] for key, column in infos.items()}, [])
-            if not (number := self._schemas.get(layout, (0,))[0]):
+            if not (number := self._schemas.get(layout, _NO_SCHEMA)[0]):
                 for k, record in enumerate(records.tolist()):
                     self.write(record, {key: column[k] for key, column in infos.items()})
                 return
@@ -115,11 +118,11 @@ class InfoWriter:
 
     def add_schema(self, number: int, layout: Layout, columns: list[np.ndarray]) -> None:
         quick = [c.data if c.ndim == 1 and c.dtype != "f2" else c for c in columns]
-        self._schemas[layout] = number, quick
+        self._schemas[layout] = number, quick, layout
 
-    def _ask_for(self, layout: Layout) -> tuple[int, Any]:
+    def _ask_for(self, layout: Layout) -> Schema:
         if len(self._schemas) < _MAX_LAYOUTS:
-            self._schemas.setdefault(layout, (0, ()))
+            self._schemas.setdefault(layout, _NO_SCHEMA)
             if fields_of(layout, self._size) is not None:
                 self._outbox.send("layout", layout)
-        return 0, ()
+        return _NO_SCHEMA

@@ -23,6 +23,7 @@ from plugrl_async.vector.shared.rows import BUILDING, CALLING, RESETTING, STEPPI
 from plugrl_async.vector.shared.settings import Settings
 from plugrl_async.vector.workers.gl import GLContexts
 from plugrl_async.vector.workers.inspection import describe
+from plugrl_async.vector.workers.job_loop import JobLoop
 from plugrl_async.vector.workers.outbox import InfoWriter, Outbox
 
 
@@ -36,6 +37,7 @@ class Context:
     rows: Rows
     outbox: Outbox
     infos: InfoWriter
+    loop: JobLoop
     inspect: Callable[[Any], None]  # notes what the env has turned out to need
     gl: GLContexts
     main_thread: int = field(default_factory=threading.get_ident)
