@@ -118,7 +118,7 @@ class Delivery:
 
     def _batched(self, having: np.ndarray, ids: np.ndarray | None, final: bool) -> dict[str, Any]:
         table, parts = self.table, []
-        envs, having = (table.everyone, having) if ids is None else (ids, having[ids])
+        envs, having = (table.everyone, having) if ids is None else (ids, having.take(ids))
         records, size = envs + table.size if final else envs, len(envs)
         if self.extras:
             place = dict(zip(envs.tolist(), range(size)))
@@ -129,14 +129,14 @@ class Delivery:
                     parts.append(
                         batching.widen(block[1], slice(place[i], place[i] + block[0]), size)
                     )
-        numbers = self.rows.schema.take(records) * having
-        used = numbers.tobytes()
+        used = (numbers := self.rows.schema.take(records)).tobytes()
         for layout, (number, columns) in table.schemas.items():
             if number in used:
-                mask, everywhere = numbers == number, used.count(number) == size
-                picked = records if everywhere else np.where(mask, records, 2 * table.size)
-                parts.append(read_batch(layout, iter(columns), picked, mask))
-        if all(batching.overlay(parts[0], part) for part in parts[1:]):
+                mask = having if used.count(number) == size else having & (numbers == number)
+                if 1 in mask.tobytes():
+                    np.putmask(picked := table.blank_records[:size].copy(), mask, records)
+                    parts.append(read_batch(layout, iter(columns), picked, mask))
+        if len(parts) < 2 or all(batching.overlay(parts[0], part) for part in parts[1:]):
             return parts[0] if parts else {}
         places = having.nonzero()[0].tolist()  # a key has several types, so look at every value
         return batching.merge(size, [(k, self.info(envs[k], final)) for k in places])

@@ -43,6 +43,7 @@ class Table:
         self.tracks_ends = not self.autoresets  # whether anything reads `ended`
         self.extras: Extras = {}
         self.schemas: dict[Layout, tuple[int, Sequence[np.ndarray]]] = {}  # number, columns
+        self.blank_records = np.full(self.size, 2 * self.size)
         rows.shown[:], rows.slack[0] = 2 * self.everyone, -1
 
     def unit_of(self, env_id: int) -> int:

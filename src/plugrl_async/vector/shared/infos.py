@@ -71,6 +71,6 @@ def read_batch(
         else:
             infos[key] = values = next(columns).take(records, 0)
             if kind is np.bool_:  # Gymnasium batches these as objects
-                infos[key] = _NUMPY_BOOLS[values.view("u1") + mask.view("u1")]
+                infos[key] = _NUMPY_BOOLS.take(values.view("u1") + mask.view("u1"))
         infos["_" + key] = mask.copy()
     return infos
