@@ -7,22 +7,24 @@ import argparse
 import os
 import subprocess
 import sys
+import tempfile
 import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PYTEST = ["pytest>=8.4", "pytest-timeout"]
-CONTRACT = [f"tests/test_{name}.py" for name in ("contract", "engine", "infos")]
+CONTRACT = [f"tests/test_{name}.py" for name in ("contract", "engine", "infos", "kernels")]
 LIFE = [f"tests/test_{name}.py" for name in ("handover", "interrupts", "faults", "lifecycle")]
-# Each suite: its pip commands, and its tests.
+# Each suite: its pip commands, and its tests. The two that CI runs beside the main one install a
+# copy, because an editable install replaces the kernels that the others are importing.
 SUITES = {
     None: ([["-e", ".[test]"]], ["-n", "3", "--dist", "worksteal"]),
     "oldest-gymnasium": (
-        [["-e", ".", "gymnasium==1.1.0", *PYTEST]],
+        [[".", "gymnasium==1.1.0", *PYTEST]],
         [*CONTRACT, "-k", "not (portable or process or alone or zero_copy)"],
     ),
     "newest-python": (  # whichever runs this file
-        [["-e", ".", *PYTEST]],
+        [[".", *PYTEST]],
         [*CONTRACT, *LIFE, "-k", "not (portable or remote or alone or zero_copy or one_thread)"],
     ),
     "d4rl": ([["-e", ".[d4rl]", *PYTEST]], ["tests/robots/test_d4rl.py"]),
@@ -50,7 +52,10 @@ if __name__ == "__main__":
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # Or every process that imports NumPy starts threads that spin beside the other tests.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    for arguments in installs:
-        install = [python, "-m", "pip", "install", "-q", "--no-compile"]
-        subprocess.run([*install, *arguments], cwd=ROOT, check=True)
+    with tempfile.TemporaryDirectory() as scratch:  # a shared build folder keeps deleted files
+        (config := Path(scratch, "build.cfg")).write_text(f"[build]\nbuild_base={scratch}\n")
+        environment = os.environ | {"DIST_EXTRA_CONFIG": str(config)}
+        for arguments in installs:
+            install = [python, "-m", "pip", "install", "-q", "--no-compile"]
+            subprocess.run([*install, *arguments], cwd=ROOT, env=environment, check=True)
     sys.exit(subprocess.run([python, "-m", "pytest", "-q", *tests, *extra], cwd=ROOT).returncode)

@@ -41,8 +41,9 @@ def test_an_installed_copy_runs_the_main_job(way, tmp_path):
     # Its dependencies come from this venv. A path in a .pth file brings no editable install along.
     (packages,) = home.glob("lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    compiled = bool(list(packages.glob("plugrl_async/envs/*.so")))
-    assert compiled == (way == "wheel" and bool(shutil.which("cc")))
+    compiled = {path.name.split(".")[0] for path in packages.glob("plugrl_async/**/*.so")}
+    kernels = {path.stem for path in (ROOT / "src").rglob("*.c")}
+    assert compiled == (kernels if way == "wheel" and shutil.which("cc") else set())
     assert sh(python, "-c", "import plugrl_async; print(plugrl_async.__file__)").startswith(
         str(home)
     )

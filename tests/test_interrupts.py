@@ -43,8 +43,8 @@ def interrupted(call, at):
 
 
 CALLS = {
-    "step": lambda envs: envs.step([7] * 4),
-    "send and recv": lambda envs: (envs.send([7] * 3, [3, 0, 1]), envs.recv(3)),
+    "step": lambda envs: envs.step(np.full(4, 7)),
+    "send and recv": lambda envs: (envs.send(np.full(3, 7), np.array([3, 0, 1])), envs.recv(3)),
     "reset": lambda envs: envs.reset(seed=9),
     "call": lambda envs: envs.call("pid"),
 }
@@ -52,7 +52,7 @@ CALLS = {
 
 @pytest.mark.parametrize(
     ("make", "call"),
-    [*itertools.product(["process"], CALLS), ("remote", "step"), ("remote", "reset")],
+    [*itertools.product(["process", "portable"], CALLS), ("remote", "step"), ("remote", "reset")],
     indirect=["make"],
 )
 def test_a_reset_goes_on_wherever_it_lands(make, call):
@@ -69,8 +69,9 @@ def test_a_reset_goes_on_wherever_it_lands(make, call):
     assert at > 50
 
 
-def test_a_step_after_it_never_answers_the_interrupted_actions(engine):
-    envs = engine([partial(Counter, 99)] * 4, num_workers=2)
+@pytest.mark.parametrize("make", ["process", "portable"], indirect=True)
+def test_a_step_after_it_never_answers_the_interrupted_actions(make):
+    envs = make([partial(Counter, 99)] * 4, num_workers=2)
     outcomes = set()
     for at in itertools.count():
         envs.reset()
