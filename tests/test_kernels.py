@@ -16,7 +16,7 @@ from plugrl_async.vector.parent.pool import Pool
 from plugrl_async.vector.shared.rows import Rows
 from plugrl_async.vector.tracker import Tracker
 from plugrl_async.vector.workers.env_slot import EnvSlot
-from tests.toys import Counter
+from tests.toys import Counter, until
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 GRID = spaces.Box(-9, 9, (2, 3), np.float32)
@@ -37,7 +37,7 @@ ARRAYS = [  # the same numbers, held in other ways
     np.asfortranarray,
     np.ndarray.tolist,
 ]
-IDS = [lambda ids: ids.astype(kind) for kind in ("i4", "u8", ">i8")]
+IDS = [partial(np.array, dtype=kind) for kind in ("i4", "u8", ">i8")]
 IDS += [lambda ids: ids.repeat(2)[::2], np.ndarray.tolist]
 REWARDS = [int, bool, np.float32, np.int8, np.array, lambda x: np.array([x])]
 FLAGS = [np.bool_, int, np.array]
@@ -198,11 +198,13 @@ def test_a_bad_result_raises_the_same(both, action):
 def test_commands_that_find_the_socket_full_arrive_in_order(engine, gate):
     envs = engine([partial(Counter, 9, gate), *[partial(Counter, 9)] * 999], num_workers=1)
     envs.reset()
-    for i in range(1000):
+    for i in range(999):
         envs.send(np.array([i % 100]), np.array([i]))
         gate.await_arrival()
     assert envs.source._workers.backlog
     gate.open()
+    until(lambda: envs.source.table.rows.done[1])  # so the socket has room again
+    envs.send(np.array([99]), np.array([999]))
     batch = envs.recv()
     assert batch.env_ids.tolist() == list(range(1000))
     assert batch.observations[:, 1:3].tolist() == [[1, i % 100] for i in range(1000)]

@@ -32,7 +32,7 @@ from plugrl_async.recording.stats import Stats
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.env import SkippingVectorEnv
 from plugrl_async.vector.shared.rows import count
-from plugrl_async.vector.source import MAX_REWARD
+from plugrl_async.vector.source import usable_rewards
 from plugrl_async.vector.waiting import Quorum
 
 T = TypeVar("T")
@@ -459,7 +459,7 @@ class Pipeline:
 
 
 def _check_rewards(rewards: np.ndarray) -> None:
-    if 0 in (usable := abs(rewards) < MAX_REWARD).tobytes():
+    if 0 in (usable := usable_rewards(rewards)).tobytes():
         raise ProtocolError(
             f"Env {usable.argmin()} returned a reward that is NaN or infinite, which would ruin "
             "the server's run. Mend the env."

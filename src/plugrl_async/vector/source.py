@@ -21,7 +21,7 @@ from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.waiting import Quorum, Waiting
 
 Columns = Sequence[np.ndarray]  # one for each leaf of the action space
-MAX_REWARD = 3e38  # what float32 holds
+_MAX_REWARD = np.array(3e38)  # what float32 holds
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,11 @@ def fresh_seed(base: int | None, life: int) -> int:
     """The seed of an env's `life`th rebuild. It has 30 bits, as native envs take a C int."""
     entropy = np.random.SeedSequence(None if base is None else [base, life])
     return int(entropy.generate_state(1)[0] >> 2)
+
+
+def usable_rewards(rewards: Any) -> Any:
+    """Which of them are finite, also as the float32 that is sent."""
+    return abs(rewards) < _MAX_REWARD
 
 
 class Tap:
@@ -193,7 +198,7 @@ class Source(Waiting):
         return np.zeros(len(ids), bool)
 
     def refuse_wild_rewards(self, if_restarting: bool = False) -> None:
-        """From now on, a reward beyond `MAX_REWARD` is its env's fault, where that can be done."""
+        """From now on, a reward that is not usable is its env's fault, where that can be done."""
 
     def check_options(self, options: Any) -> None:
         """Raise for reset options that this kind of source cannot carry."""

@@ -9,12 +9,11 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from plugrl_async._base.bell import Bell
-from plugrl_async._base.processes import explain_exit
 from plugrl_async._base.spaces import Tree
-from plugrl_async.errors import ConfigError, EnvError, EnvHung, WorkerDied
+from plugrl_async.errors import ConfigError, EnvError
 from plugrl_async.vector.catching import also, also_its_cause, env_error
 from plugrl_async.vector.parent.handle import Handle
-from plugrl_async.vector.parent.supervisor import dump_stacks
+from plugrl_async.vector.parent.health import Hang, death_of, dump_stacks
 from plugrl_async.vector.parent.workers import Workers
 from plugrl_async.vector.shared.raised import FORK_HINT
 from plugrl_async.vector.shared.settings import Description, Settings
@@ -53,20 +52,15 @@ def build_envs(
             handle.read(on_mail)
             unit = next((k for k in workers.seats[handle.seat] if k not in found), None)
             if died:
-                raise WorkerDied(
-                    f"Worker {handle.seat} {explain_exit(handle.exit_code(1.0))} while it was "
-                    f"building env {unit}. Call that env's factory on its own to see why.\n"
-                    f"{handle.last_words()}".strip(),
-                    () if unit is None else (unit,),
-                )
+                handle.exit_code(1.0)
+                name, during = f"Worker {handle.seat}", f"it was building env {unit}"
+                cure = "Call that env's factory on its own to see why."
+                raise death_of(handle, name, during, () if unit is None else (unit,), cure)
             if unit is not None and timeout and time.monotonic() - handle.heard_at > timeout:
                 for _ in dump_stacks(handle):
                     time.sleep(0.005)
-                raise EnvHung(
-                    f"Env {unit} took more than {timeout:g} s to build. Raise start_timeout if "
-                    f"that is normal.\n{handle.last_words()}".strip(),
-                    (unit,),
-                )
+                what = f"Env {unit} took more than {timeout:g} s to build"
+                raise Hang(handle, what, "start_timeout", [unit]).error((unit,))
         if progress is not None:
             progress(len(found), total)
     return [found[unit] for unit in range(total)]
