@@ -179,6 +179,14 @@ def test_a_bad_send_raises_the_same_and_starts_nothing(both, ids, rows, error):
     assert len(messages) == 1
 
 
+def test_envs_run_in_the_same_order(both):
+    for envs in both([Counter] * 3, num_workers=1):
+        for i in (turns := [2, 0, 1]):
+            envs.send(np.array([0]), np.array([i])), envs.recv()
+        envs.send(np.zeros(3, int), np.arange(3))
+        assert envs.recv().env_ids.tolist() == turns
+
+
 class Spoilt(Counter):
     def step(self, action):
         obs, *rest = super().step(action)

@@ -217,10 +217,11 @@ static PyObject *submit(Kernel *self, PyObject *const *args, Py_ssize_t given) {
     if (!command) return PyErr_NoMemory();
     *command = (Command){.region = PyLong_AsLong(PyTuple_GetItem(args[2], 0))};
     for (Py_ssize_t i = 0; i < size; i++) self->pending[i] |= chosen[i];
-    int posted = 1;
+    /* Envs that are named come with a mask even if they are all, so that they keep their turns. */
+    int posted = 1, unnamed = args[0] == self->everyone || (args[0] == Py_None && count == size);
     for (Py_ssize_t k = 0; posted && k < PyList_Size(handles); k++) {
         PyObject *handle = PyList_GetItem(handles, k), *line = PyObject_GetAttr(handle, LINE);
-        posted = line && post(handle, line, command, count == size ? NULL : chosen);
+        posted = line && post(handle, line, command, unnamed ? NULL : chosen);
         Py_XDECREF(line);
     }
     PyMem_Free(command);
