@@ -25,6 +25,14 @@ def many_workers(rounds=31):
     return _beside_the_barrier(rounds, 24)
 
 
+def kernels(rounds=41):
+    work = {"env": "CartPole-v1", "num_envs": 64, **SAME_STEP}
+    portable = ["env", "PLUGRL_ASYNC_PORTABLE=1"]
+    entries = {"portable": entry("ours", **work, prefix=portable), "kernels": entry("ours", **work)}
+    results = compete(entries, 0.25, rounds)
+    return results, [ratio(results, *entries, key=key) for key in ("rate", PARENT_CALL)]
+
+
 def limits(rounds=31):
     results, ratios = {}, []
     for env, bare, seconds in (("HalfCheetah-v5",) * 2 + (0.4,), ("stragglers", "no-waits", 1.0)):
@@ -62,7 +70,7 @@ def halves(rounds=31):
     return results, ratios
 
 
-SUITES = (barrier, many_workers, limits, infos, halves)
+SUITES = (barrier, many_workers, kernels, limits, infos, halves)
 
 
 def quick():
