@@ -33,16 +33,14 @@ def kernels(rounds=41):
     return results, [ratio(results, *entries, key=key) for key in ("rate", PARENT_CALL)]
 
 
-def limits(rounds=31):
-    results, ratios = {}, []
-    for env, bare, seconds in (("HalfCheetah-v5",) * 2 + (0.4,), ("stragglers", "no-waits", 1.0)):
-        entries = {
-            env: entry("ours", env=env, num_envs=64, skip=0.1),
-            f"limit, {env}": entry("limit", env=bare, num_envs=64),
-        }
-        results |= compete(entries, seconds, rounds)
-        ratios.append(ratio(results, *entries))
-    return results, ratios
+def limits(rounds=81):
+    """The rounds span minutes, because these ratios follow the machine's slow and fast spells."""
+    entries = {}
+    for env, bare in (("HalfCheetah-v5", "HalfCheetah-v5"), ("stragglers", "no-waits")):
+        entries[env] = entry("ours", env=env, num_envs=64, skip=0.1)
+        entries[f"limit, {env}"] = entry("limit", env=bare, num_envs=64)
+    results, names = compete(entries, 0.8, rounds), list(entries)
+    return results, [ratio(results, *names[k : k + 2]) for k in (0, 2)]
 
 
 def infos(rounds=21):
@@ -76,4 +74,4 @@ SUITES = (barrier, many_workers, kernels, limits, infos, halves)
 def quick():
     for suite in SUITES:
         print(suite.__name__, flush=True)
-        suite(rounds=13)
+        suite(rounds=11)
