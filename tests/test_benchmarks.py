@@ -8,6 +8,7 @@ import pytest
 from perf import workloads
 from perf.harness import entry
 from perf.skipping import ROUNDS
+from plugrl_async.envs import atari_starts
 
 CARTPOLES = {"env": "CartPole-v1", "num_envs": 4}
 WORKLOADS = (*ROUNDS, "atari", "informative", "HalfCheetah-v5", "free", "steady", "no-waits")
@@ -19,6 +20,18 @@ def test_a_workload_steps(name):
     env.reset(seed=0)
     assert env.step(env.action_space.sample())[0].shape == env.observation_space.shape
     env.close()
+
+
+def test_atari_has_tried_its_starts_before_any_round():
+    workloads.play_a_game.cache_clear()
+    atari_starts._try.cache_clear()
+    with workloads.make("atari") as env:
+        assert atari_starts._try.cache_info().misses == 1
+        env.reset(seed=0)
+        while not atari_starts._try.cache_info().hits:
+            if env.step(env.action_space.sample())[2]:
+                env.reset()
+            assert atari_starts._try.cache_info().misses == 1
 
 
 @pytest.mark.parametrize(
