@@ -22,6 +22,8 @@ count = np.count_nonzero
 
 
 def factories(env, num_envs):
+    if env.startswith("apart:"):
+        return [partial(workloads.make_tallied, env.removeprefix("apart:"))] * num_envs
     return [partial(workloads.make, env, index) for index in range(num_envs)]
 
 

@@ -25,6 +25,15 @@ def many_workers(rounds=31):
     return _beside_the_barrier(rounds, 24)
 
 
+def apart(rounds=41):
+    """Envs that need a process each, with default arguments on both sides."""
+    work = {"env": "apart:CartPole-v1", "num_envs": 32}
+    entries = {"ours": entry("ours", **work), "Gymnasium": entry("gymnasium", **work, kind="Async")}
+    results = compete(entries, 0.4, rounds)
+    print("  MB (PSS):", {name: round(found["pss_mb"]) for name, found in results.items()})
+    return results, [ratio(results, *entries)]
+
+
 def kernels(rounds=41):
     work = {"env": "CartPole-v1", "num_envs": 64, **SAME_STEP}
     portable = ["env", "PLUGRL_ASYNC_PORTABLE=1"]
@@ -68,7 +77,7 @@ def halves(rounds=31):
     return results, ratios
 
 
-SUITES = (barrier, many_workers, kernels, limits, infos, halves)
+SUITES = (barrier, many_workers, apart, kernels, limits, infos, halves)
 
 
 def quick():

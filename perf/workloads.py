@@ -60,11 +60,28 @@ class Timed(gym.Env):
         return self.obs, 1.0, False, not self.t, {}
 
 
+class Tally(gym.Wrapper):
+    """Counts its steps in a global, so that it needs a process of its own."""
+
+    def step(self, action):
+        global tally
+        tally += 1
+        return self.env.step(action)
+
+
+tally = 0
+
+
+def make_tallied(name):
+    return Tally(gym.make(name))
+
+
 class Free(gym.Env):
     """Atari-sized rows of noise, which cost only a copy and cannot be packed."""
 
     observation_space = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)
     action_space = gym.spaces.Discrete(4)
+    metadata = {"shares_process": True}
 
     noise = np.random.default_rng(0).integers(256, size=(64, 4, 84, 84), dtype=np.uint8)
 
@@ -135,6 +152,7 @@ class Springs:
 
     observation_space = gym.spaces.Box(-np.inf, np.inf, (64,), np.float32)
     action_space = gym.spaces.Discrete(3)
+    metadata = {"shares_process": True}
 
     def __init__(self):
         self.native_step = native_library().step

@@ -11,6 +11,7 @@ from plugrl_async.bench import trials
 from plugrl_async.bench.command import _table
 from plugrl_async.bench.plan import Plan
 from plugrl_async.cli.parse import parse
+from tests.awkward import InGlobal
 from tests.conftest import summary_of
 from tests.toys import Counter
 
@@ -72,3 +73,15 @@ def test_slow_resets_and_rare_stalls_are_noticed(engine):
     assert vars(timings.slowness(probing=True)) == pytest.approx(
         {"reset_seconds": 500, "steps_for_stalls": 10 * 300}
     )
+
+
+class Boasting(InGlobal):
+    metadata = {"shares_process": True}
+
+
+@pytest.mark.parametrize(
+    "words", ["awkward:InGlobal", "awkward:InGlobal --num-workers 2", "test_bench:Boasting"]
+)
+def test_it_tries_no_sharing_that_is_unsafe(words):
+    options = parse(f"gym-v1 --num-envs 6 --env.factory tests.{words}".split())[0]
+    assert Plan(options, 1, 1, 0)._safe_worker_counts() == [6]

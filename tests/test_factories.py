@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
+from plugrl_async.errors import ConfigError
 from plugrl_async.vector.parent.packing import Packer
 from tests.test_lifecycle import output_of
 from tests.toys import Runs
@@ -54,7 +55,8 @@ def test_an_array_is_held_once_and_a_write_stays_with_its_env(engine, monkeypatc
     assert envs.call("use", lambda data: (np.add.at(data, 0, 1), data.sum())[1]) == (1e6 + 1,) * 12
     maps = psutil.Process(envs.call("pid")[0]).memory_maps(grouped=False)
     copied = [m.anonymous for m in maps if "plugrl-async" in m.path and m.size >= data.nbytes]
-    assert copied == [os.sysconf("SC_PAGE_SIZE")] * 12 and data[0] == 1
+    mapped = 12 if portable == "1" else 11  # in a fork, the first env has the inherited array
+    assert copied == [os.sysconf("SC_PAGE_SIZE")] * mapped and data[0] == 1
 
 
 def test_what_cannot_change_is_one_object_and_the_rest_is_copied(engine):
@@ -67,7 +69,7 @@ def test_what_cannot_change_is_one_object_and_the_rest_is_copied(engine):
         return id(data["blob"]), id(data["names"][0]), len(data["names"]), *data["tasks"][0].goal
 
     results = engine(holding(data, 3), num_workers=1).call("use", change)
-    assert len({*results}) == 1 and results[0][2:] == (299, 0, 1)
+    assert results[1] == results[2] and {result[2:] for result in results} == {(299, 0, 1)}
 
 
 @pytest.mark.parametrize(
@@ -87,7 +89,7 @@ def test_values_are_held_once_even_inside_what_each_env_may_change(engine, kind,
 
     data = LARGE[kind]()
     results = engine(holding(data, 3), num_workers=1).call("use", replace)
-    assert len({*results}) == 1 and results[0][0] == replace(data)[0]
+    assert results[1] == results[2] and {value for value, _ in results} == {replace(data)[0]}
 
 
 def test_one_object_stays_one_object(engine):
@@ -127,9 +129,16 @@ def test_a_mapped_file_and_shared_memory_stay_shared():
     assert output_of(body) == ["7", "7"]
 
 
-def test_a_tensor_is_sent_once_and_one_in_shared_memory_is_warned_of():
+@pytest.mark.keeps_descriptors
+def test_a_tensor_is_sent_once_and_one_in_shared_memory_is_never_copied(engine):
     torch = pytest.importorskip("torch")
     weights = torch.nn.Linear(300, 300)
     assert max(len(factory.data) for factory in Packer(holding(weights, 2)).pickled) < 10_000
-    with pytest.warns(RuntimeWarning, match='Its env gets a copy.*context="fork"'):
-        Packer(holding(weights.share_memory(), 1))
+    shared = torch.zeros(1).share_memory_()
+    with pytest.raises(ConfigError, match=r'would arrive as a copy.*context="fork"'):
+        Packer(holding(shared, 1))
+    for workers in (None, 1):
+        shared.zero_()
+        envs = engine(holding(shared, 3), num_workers=workers)
+        shared += 5
+        assert envs.call("use", float) == (5.0,) * 3

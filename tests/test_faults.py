@@ -194,7 +194,7 @@ def test_a_limit_that_every_worker_exceeds_starts_one_successor_which_may_die(en
     envs.reset()
     first = envs.call("pid")[0]
     assert not len(envs.recv(1, timeout=1.5))
-    (successor,) = (child for child in psutil.Process().children() if child.pid != first)
+    (successor,) = (x for x in psutil.Process(first).parent().children() if x.pid != first)
     successor.kill()
     until(lambda: not len(envs.recv(timeout=0.01)) and "Restarting" in "".join(logs))
     assert [envs.step([0])[0][0, 1] for _ in range(4)] == [1, 2, 0, 1]

@@ -66,7 +66,8 @@ def test_named_start_methods(context):
     assert output_of(body) == ["True", "3.0"]
 
 
-def test_a_factory_that_cannot_travel_fails_by_name(engine):
+def test_a_factory_that_cannot_travel_fails_by_name(engine, monkeypatch):
+    monkeypatch.setenv("PLUGRL_ASYNC_PORTABLE", "1")  # where workers are not forks
     lock = threading.Lock()
     with pytest.raises(ConfigError, match=r"env_fns\[1\].*cannot be sent"):
         engine([Counter, lambda: lock and Counter()])
@@ -116,8 +117,10 @@ def test_global_generators_are_distinct_and_reproducible(engine):
     assert len({*draws[0], *draws[1]}) == 8 and draws[1] == draws[2]
 
 
-@pytest.mark.parametrize("given", [None, "2"])
-def test_workers_get_one_thread_unless_the_user_chose(engine, monkeypatch, given):
+@pytest.mark.parametrize(("given", "portable"), [(None, "0"), (None, "1"), ("2", "1")])
+def test_workers_get_one_thread_unless_the_user_chose(engine, monkeypatch, given, portable):
+    monkeypatch.setenv("PLUGRL_ASYNC_PORTABLE", portable)
+
     class Threads(Counter):
         def counts(self):
             import cv2
@@ -202,7 +205,8 @@ def test_nothing_outlives_the_parent(number, portable, tmp_path):
         tree = psutil.Process(process.pid).children(recursive=True)
         os.killpg(process.pid, number)
         assert process.communicate(timeout=30)[1].count("Traceback") == (number == signal.SIGINT)
-    assert len(tree) == 4 and until(lambda: not living(tree), 5) and not list(temp.iterdir())
+    assert len(tree) == 4 + (portable == "0")  # with the template
+    assert until(lambda: not living(tree), 5) and not list(temp.iterdir())
 
 
 @pytest.mark.parametrize(("backend", "cycles"), [("process", 10), ("thread", 100)])

@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-import warnings
 from ctypes.util import find_library
 from functools import partial
 from importlib.util import find_spec
@@ -17,6 +16,7 @@ from plugrl_async import check_env
 from plugrl_async.errors import ConfigError, EnvError
 from tests.awkward import Alone, Bound, Camera, InThread, Unseeded
 from tests.conftest import needs_gl
+from tests.test_lifecycle import output_of
 from tests.toys import Counter, Faulty, Masked, Runs
 
 
@@ -59,35 +59,50 @@ def test_looking_for_a_context_does_not_deadlock_with_other_threads(collects):
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
 
 
-def test_envs_on_pybullets_default_client_are_warned_of(engine):
-    def connect():
-        import pybullet
-
-        pybullet.connect(pybullet.DIRECT)
-
+@pytest.mark.parametrize(
+    ("connects", "outcome"),
+    [
+        ("pybullet.connect(pybullet.DIRECT)", "refused"),
+        ("bullet_client.BulletClient(pybullet.DIRECT)", "shared"),
+    ],
+)
+def test_pybullets_default_client_needs_a_process_for_each_env(connects, outcome):
     if not find_spec("pybullet"):
         pytest.skip("PyBullet has no wheel for this Python")
-    with pytest.warns(RuntimeWarning, match="PyBullet.*OVERWRITE.*num_workers=4"):
-        engine([partial(Runs, connect)] * 4, num_workers=2)
+    body = f"""
+        import pybullet
+        from pybullet_utils import bullet_client
+        fns = [lambda: Runs(lambda: {connects})] * 4
+        with AsyncVectorEnvWithSkipping(fns) as envs:
+            print(len({{*envs.call("pid")}}))
+        try:
+            AsyncVectorEnvWithSkipping(fns, num_workers=2).close()
+            print("shared")
+        except ValueError as error:
+            print("refused" if "PyBullet" in str(error) else error)
+    """
+    assert [x for x in output_of(body) if "argv" not in x] == ["4", outcome]
 
 
-def test_a_simulator_with_one_world_is_warned_of_only_where_envs_share_a_process(engine):
+def test_a_simulator_with_one_world_is_refused_only_where_envs_share_a_process(engine):
     Path("libsumo.py").touch()
 
     def load():
         sys.path.append(os.getcwd())
         __import__("libsumo")
 
-    with pytest.warns(RuntimeWarning, match="SUMO.*num_workers=2"):
+    class Declared(Runs):
+        metadata = {"shares_process": True}
+
+    with pytest.raises(ConfigError, match=r"SUMO.*Leave num_workers"):
         engine([partial(Runs, load)] * 2, num_workers=1)
     late = engine([Runs] * 2, num_workers=1)
-    with pytest.warns(RuntimeWarning, match="SUMO") as heard:
+    with pytest.raises(ConfigError, match="SUMO"):
         late.call("run", load)
         late.reset(seed=0)
-    assert len(heard) == 1
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", RuntimeWarning)
-        engine([partial(Runs, load)] * 2, num_workers=2).reset(seed=0)
+    engine([partial(Runs, load)] * 2, num_workers=2).reset(seed=0)
+    engine([partial(Declared, load)] * 2, num_workers=1).reset(seed=0)
+    assert "SUMO" in check_env(partial(Runs, load), steps=2).findings["shares_worker"]
 
 
 @pytest.mark.parametrize(

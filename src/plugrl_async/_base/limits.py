@@ -50,21 +50,26 @@ def free_memory() -> float:
     return min(psutil.virtual_memory().available, allowed)
 
 
-def check_fits(envs: int, workers: int = 0, collectors: int = 1) -> None:
+def check_fits(
+    envs: int,
+    workers: int = 0,
+    collectors: int = 1,
+    worker_bytes: int = _WORKER_BYTES,
+    cure: str = "Use fewer envs, workers or processes.",
+) -> None:
     """Refuse at once what would run out of memory or processes. Each collector has that many."""
     processes = collectors * (1 + workers)
     allowed = min(_cgroup_limit("pids", "pids.max"), own_limit("RLIMIT_NPROC"))
     if processes > allowed:
         raise ConfigError(
-            f"This needs {processes:,} processes, and {allowed:,.0f} are allowed. Use fewer "
-            "workers or processes."
+            f"This needs {processes:,} processes, and {allowed:,.0f} are allowed. {cure}"
         )
-    each = envs * _ENV_BYTES + workers * _WORKER_BYTES
+    each = envs * _ENV_BYTES + workers * worker_bytes
     needed, free = collectors * (each + _COLLECTOR_BYTES) - _COLLECTOR_BYTES, free_memory()
     if collectors == 1:
         free = min(free, own_limit("RLIMIT_AS") * (1 + workers))
     if needed > free:
         raise ConfigError(
             f"{collectors * envs:,} envs in {processes:,} processes need at least "
-            f"{needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB are to be had. Use fewer."
+            f"{needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB are to be had. {cure}"
         )

@@ -5,7 +5,6 @@ On Linux it is a memfd: it has no name, cannot outlive its users, and does not c
 at once and never a SIGBUS later.
 """
 
-import ctypes
 import math
 import mmap
 import os
@@ -17,12 +16,11 @@ from typing import NamedTuple
 import numpy as np
 
 from plugrl_async._base.limits import free_memory
-from plugrl_async._base.system import tuned
+from plugrl_async._base.system import memory_file
 from plugrl_async.errors import ConfigError
 
 Field = tuple[tuple[int, ...], str]  # shape and dtype
 _CACHE_LINE = 64
-_CLOSE_ON_EXEC = 1
 _BINARY = getattr(os, "O_BINARY", 0) | getattr(os, "O_TEMPORARY", 0)
 
 
@@ -48,9 +46,7 @@ class Arena:
 
     @classmethod
     def create(cls) -> "Arena":
-        # From the C library, because conda's builds of Python lack `os.memfd_create`.
-        create = getattr(ctypes.CDLL(None), "memfd_create", None) if tuned() else None
-        if create is not None and (fd := create(b"plugrl-async", _CLOSE_ON_EXEC)) >= 0:
+        if (fd := memory_file("plugrl-async")) is not None:
             return cls(fd)
         fd, path = tempfile.mkstemp(prefix="plugrl-async-")
         os.close(fd)

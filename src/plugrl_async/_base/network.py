@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from plugrl_async._base.forks import keep_from_forks
 from plugrl_async.errors import ConfigError
 
 API_KEY_VARIABLE = "PLUGRL_API_KEY"
@@ -96,9 +97,11 @@ def listen(host: str, port: int) -> socket.socket:
     host = host_to_bind(host)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
+        listener = socket.create_server((host, port), family=family)
     except (OSError, OverflowError, TypeError) as error:
         raise ConfigError(f"Cannot listen on {host}:{port}: {error}. Pick another port.") from None
+    keep_from_forks(listener)
+    return listener
 
 
 def url_of(listener: socket.socket, tls: bool = False) -> str:
@@ -106,12 +109,14 @@ def url_of(listener: socket.socket, tls: bool = False) -> str:
     return f"{'wss' if tls else 'ws'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def keep_alive(sock: Any) -> None:
+def prepare_connection(sock: Any) -> None:
     """Have the kernel notice, in about a minute, a peer whose host is gone."""
-    settings = (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3))
-    with suppress(OSError, AttributeError):
+    keep_from_forks(sock)
+    idle = "TCP_KEEPIDLE" if hasattr(socket, "TCP_KEEPIDLE") else "TCP_KEEPALIVE"  # on macOS
+    with suppress(OSError):
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in settings:
+    for name, value in ((idle, 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3)):
+        with suppress(OSError, AttributeError):
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 

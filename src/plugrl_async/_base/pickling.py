@@ -4,9 +4,11 @@ cloudpickle drops those, and then tracebacks, warnings and log records cannot sh
 """
 
 import io
+import sys
 from collections import ChainMap
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import cloudpickle
 
@@ -19,11 +21,46 @@ def _code_in(filename: str, make: Any, arguments: Any) -> CodeType:
     return make(*arguments).replace(co_filename=filename)
 
 
+class CommonObjects(dict[int, Any]):
+    """Objects that a process and its forks both have, by id. Between them, these go by that id.
+
+    A class of the main script would otherwise arrive as a second class, whose instances and enum
+    members are not equal to those of the first.
+    """
+
+    def __init__(self) -> None:
+        _tables[id(self)] = self
+
+    def reduce(self, value: Any) -> tuple[Any, ...]:
+        self[id(value)] = value
+        return common_object, (id(value),)
+
+    def add_main_script(self) -> None:
+        for value in list(vars(sys.modules["__main__"]).values()):
+            if isinstance(value, (type, FunctionType)) and value.__module__ == "__main__":
+                self[id(value)] = value
+
+
+_tables: "WeakValueDictionary[int, CommonObjects]" = WeakValueDictionary()
+
+
+def common_object(key: int) -> Any:
+    return next(table[key] for table in list(_tables.values()) if key in table)
+
+
 class Pickler(cloudpickle.Pickler):
     dispatch_table = ChainMap({CodeType: _reduce_code}, *cloudpickle.Pickler.dispatch_table.maps)
+    common: CommonObjects | None = None
+
+    def reducer_override(self, value: Any) -> Any:
+        if self.common and id(value) in self.common:
+            return self.common.reduce(value)
+        return super().reducer_override(value)
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: Any, common: CommonObjects | None = None) -> bytes:
     with io.BytesIO() as file:
-        Pickler(file, 5).dump(value)
+        pickler = Pickler(file, 5)
+        pickler.common = common
+        pickler.dump(value)
         return file.getvalue()

@@ -14,12 +14,13 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 from plugrl_async._base import strays
-from plugrl_async._base.forks import without_thread_pools
+from plugrl_async._base.forks import ForkedProcess
 from plugrl_async._base.streams import forgive_streams
 from plugrl_async._base.surroundings import Surroundings, hidden_from_children, interpreter_flags
 from plugrl_async._base.system import tuned
@@ -70,8 +71,8 @@ class Helper:
     ) -> None:
         """Takes `sockets` over. `litter` is a file to delete if the parent is killed.
 
-        The default start is a fresh interpreter. Unlike fork it is safe beside threads, CUDA and
-        GL; unlike spawn it neither runs `__main__` again nor leaves a resource tracker behind.
+        Without a `context` it is a fresh interpreter. Unlike spawn, that neither runs `__main__`
+        again nor leaves a resource tracker behind.
         """
         self._mark = strays.new_mark()
         surroundings = (surroundings or Surroundings.now()).plus(strays.variable_of(self._mark))
@@ -96,14 +97,17 @@ class Helper:
                 with suppress(BrokenPipeError), self._popen.stdin as pipe:
                     pickle.dump((sys.path, sys.argv), pipe)
                     pickle.dump((target, fds, arguments, litter), pipe)
+            elif context == "fork":
+                work = partial(_boot_in, surroundings, target, ends, arguments, litter)
+                with _signals_held():
+                    self._process = ForkedProcess(work)
             else:
                 import multiprocess
 
                 self._process = multiprocess.get_context(context or "spawn").Process(
                     target=_boot_in, args=(surroundings, target, ends, arguments, litter)
                 )
-                forking = without_thread_pools() if context == "fork" else nullcontext()
-                with hidden_from_children(), forking:
+                with hidden_from_children():
                     self._process.start()
                 # At exit the library would wait for it, before we have told it to stop.
                 multiprocess.process._children.discard(self._process)

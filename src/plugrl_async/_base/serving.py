@@ -77,7 +77,7 @@ async def serving(
     class Arrival(_Peer):
         def connection_made(self, transport: asyncio.BaseTransport) -> None:
             super().connection_made(transport)
-            network.keep_alive(transport.get_extra_info("socket"))
+            network.prepare_connection(transport.get_extra_info("socket"))
             if len(arriving) >= max(_MIN_HANDSHAKES, access.max_connections):
                 arriving.pop(oldest := next(iter(arriving)))  # so that silent ones keep no one out
                 oldest.transport.abort()

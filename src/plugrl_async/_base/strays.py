@@ -3,13 +3,16 @@
 Each helper has a mark in its environment, which its descendants inherit.
 """
 
-import ctypes
+import mmap
 import os
 import signal
 import sys
 from contextlib import suppress
+from pathlib import Path
 
-FORK_VARIABLE = "PLUGRL_ASYNC_FORK"  # a template holds room in it for the mark of each fork
+from plugrl_async._base.system import memory_file
+
+_mappings: list[mmap.mmap] = []
 
 
 def new_mark() -> str:
@@ -22,16 +25,21 @@ def variable_of(mark: str) -> dict[str, str]:
 
 
 def mark_fork(mark: str) -> None:
-    """In place, because /proc shows only the environment with which a program was started."""
-    getenv = ctypes.CDLL(None).getenv
-    getenv.restype = ctypes.c_void_p
-    if len(os.environ.get(FORK_VARIABLE, "")) == len(mark):
-        ctypes.memmove(getenv(FORK_VARIABLE.encode()), mark.encode(), len(mark))
+    """/proc shows only the environment with which a program was started.
+
+    So a helper that is a fork also maps a file with the mark as its name, as its own forks will.
+    """
     os.environ.update(variable_of(mark))
+    if (descriptor := memory_file(mark)) is not None:
+        os.ftruncate(descriptor, 1)
+        _mappings.append(mmap.mmap(descriptor, 1))
+        os.close(descriptor)
 
 
 def kill_marked(mark: str) -> None:
-    for name in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):
-        with suppress(OSError), open(f"/proc/{name}/environ", "rb") as file:
-            if mark.encode() in file.read():
-                os.kill(int(name), signal.SIGKILL)
+    for pid in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):
+        with suppress(OSError):
+            if any(
+                mark.encode() in Path("/proc", pid, x).read_bytes() for x in ("environ", "maps")
+            ):
+                os.kill(int(pid), signal.SIGKILL)

@@ -3,7 +3,10 @@
 import io
 import os
 import sys
+from contextlib import suppress
 from typing import Any
+
+_replaced: list[Any] = []  # kept, because a stream that is freed closes its descriptor
 
 
 class _Forgiving(io.FileIO):
@@ -35,3 +38,24 @@ def forgive_streams() -> None:
             setattr(
                 sys, name, io.TextIOWrapper(raw, stream.encoding, "backslashreplace", None, lines)
             )
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):
+            stream.flush()
+
+
+def reopen_streams() -> None:
+    """For a fork: read nothing, and print to stderr.
+
+    The parent's stream objects may be locked by a thread that the fork lacks, or be a notebook's.
+    """
+    _replaced.extend([sys.stdin, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__])
+    os.dup2(os.open(os.devnull, os.O_RDWR), 0)
+    os.dup2(2, 1)
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        mode = "w" if number else "r"
+        stream = open(number, mode, buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)

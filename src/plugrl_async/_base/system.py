@@ -1,11 +1,12 @@
 """What this machine offers: cores, memory, descriptors and an event loop."""
 
+import ctypes
 import math
 import os
 import sys
 import time
-from collections.abc import Coroutine
-from contextlib import suppress
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,6 +27,29 @@ def kernel_named(name: str) -> Any:
         return import_module(f"plugrl_async.{name}") if tuned() else None
     except ImportError:  # it was installed without a compiler
         return None
+
+
+def memory_file(name: str) -> int | None:
+    """The descriptor of a new memfd, or None where there are none."""
+    if not tuned():
+        return None
+    # From the C library, because conda's builds of Python lack `os.memfd_create`.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    close_on_exec = 1
+    descriptor = -1 if create is None else create(name.encode(), close_on_exec)
+    return descriptor if descriptor >= 0 else None
+
+
+@contextmanager
+def byte_locked(descriptor: int, place: int) -> Iterator[None]:
+    """A lock between processes, on one byte of a file. It is freed if its holder dies."""
+    import fcntl
+
+    fcntl.lockf(descriptor, fcntl.LOCK_EX, 1, place)
+    try:
+        yield
+    finally:
+        fcntl.lockf(descriptor, fcntl.LOCK_UN, 1, place)
 
 
 def usable_cores() -> int:
@@ -76,6 +100,15 @@ def tree_memory(pid: int | None = None) -> int:
                 linux = sys.platform == "linux"
                 total += process.memory_full_info().pss if linux else process.memory_info().rss
     return total
+
+
+def private_memory(pid: int) -> int:
+    """Bytes that a process has written to, and so shares with no other. 0 if that is unknown."""
+    with suppress(OSError):
+        for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines():
+            if line.startswith("Private_Dirty:"):
+                return 1024 * int(line.split()[1])
+    return 0
 
 
 def run_loop(main: Coroutine[Any, Any, T]) -> T:
@@ -140,8 +173,6 @@ def keep_large_buffers() -> None:
     Every message of images passes through several. Only for processes that are wholly ours.
     """
     if tuned():
-        import ctypes
-
         trim_threshold, mmap_threshold = -1, -3
         with suppress(OSError, AttributeError):
             mallopt = ctypes.CDLL(None).mallopt

@@ -1,57 +1,99 @@
-"""Fork many helpers from one fresh interpreter, the template. For Linux.
+"""Fork many helpers from one process, the template. For Linux.
 
-Forks have their code at the same addresses, so those that take turns on a core share what its
-branch predictor has learned. Interpreters that were started apart each unlearn the others'.
+The template is a fork of the program, or a fresh interpreter. It does nothing but fork, so a helper
+that is started days later is just like the first. Forks share most of their memory, and have their
+code at the same addresses, so those that take turns on a core share what it has learned of it.
 """
 
+import gc
 import os
 import pickle
 import select
 import signal
 import socket
 import struct
-import traceback
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import Any
 
 from plugrl_async._base import strays
+from plugrl_async._base.forks import ignoring_threads, run_to_exit
 from plugrl_async._base.processes import Helper, boot, socket_pair
 from plugrl_async._base.surroundings import Surroundings
+from plugrl_async.errors import ConfigError
 
-_NUMBER = struct.Struct("=i")  # a pid, or an exit code
+_NUMBER = struct.Struct("=i")  # a pid, an exit code, or the negative errno of a fork that failed
+
+
+_IMPORT = "import"  # in place of a target
+_IMPORT_SECONDS = 120  # that an answer may take if it follows imports
 
 
 class Template:
-    def __init__(self, preload: str, surroundings: Surroundings) -> None:
-        """`preload` is a `module:function` that imports what every fork needs."""
+    def __init__(self, preload: str, surroundings: Surroundings, inherited: Any = None) -> None:
+        """`preload` is a `module:function` that prepares what every helper needs.
+
+        With `inherited`, the template is a fork of this process. That object is the argument of
+        `preload`, and the last one of each helper.
+        """
+        self._preload, self._surroundings, self._inherited = preload, surroundings, inherited
+        self._processes: list[Helper] = []
+        self._launch()
+
+    def _launch(self) -> None:
         self._requests, theirs = socket_pair()
-        self._requests.settimeout(120)  # the first answer waits for the imports
-        with_room = surroundings.plus({strays.FORK_VARIABLE: strays.new_mark()})
-        self._helper = Helper(f"{__name__}:_serve", [theirs], [preload], surroundings=with_room)
-        self._surroundings = surroundings
+        self._requests.settimeout(_IMPORT_SECONDS)
+        process = Helper(
+            f"{__name__}:_serve",
+            [theirs],
+            [self._preload, self._inherited],
+            context=None if self._inherited is None else "fork",
+            surroundings=self._surroundings,
+        )
+        self._processes.append(process)
+
+    def import_modules(self, names: list[str]) -> None:
+        self._requests.settimeout(_IMPORT_SECONDS)
+        with suppress(OSError):  # the next `start` replaces a template that has been killed
+            _send(self._requests, (_IMPORT, names, None), [])
 
     def start(self, target: str, sockets: Sequence[socket.socket], arguments: Any) -> Helper:
-        """As `Helper`, which it falls back on if the template has been killed."""
+        """As `Helper`."""
+        try:
+            try:
+                return self._fork(target, sockets, arguments)
+            except (OSError, struct.error):  # somebody has killed the template
+                self._requests.close()
+                self._launch()
+                return self._fork(target, sockets, arguments)
+        finally:
+            for end in sockets:
+                end.close()
+
+    def _fork(self, target: str, sockets: Sequence[socket.socket], arguments: Any) -> Helper:
         (lifeline, theirs), mark = socket_pair(), strays.new_mark()
         try:
             with theirs:
                 fds = [end.fileno() for end in (theirs, *sockets)]
-                socket.send_fds(self._requests, [pickle.dumps((target, arguments, mark))], fds)
-                (pid,) = _NUMBER.unpack(self._requests.recv(_NUMBER.size))
-        except (OSError, struct.error):
+                _send(self._requests, (target, arguments, mark), fds)
+            (pid,) = _NUMBER.unpack(self._requests.recv(_NUMBER.size))
+            if pid < 0:
+                raise ConfigError(
+                    f"The system refuses another process: {os.strerror(-pid)}. Use fewer envs or "
+                    "workers, or raise its limit on processes."
+                )
+        except BaseException:
             lifeline.close()
-            self._requests.close()
-            return Helper(target, sockets, arguments, surroundings=self._surroundings)
+            raise
         self._requests.settimeout(5)
-        for end in sockets:
-            end.close()
         return _Fork(pid, lifeline, mark)
 
     def close(self) -> None:
         self._requests.close()
-        self._helper.kill()
+        for process in self._processes:
+            process.kill()
 
 
 class _Fork(Helper):
@@ -70,9 +112,23 @@ class _Fork(Helper):
         return self._code
 
 
-def _serve(requests: socket.socket, preload: str) -> None:
+def _send(requests: socket.socket, request: Any, fds: list[int]) -> None:
+    data = pickle.dumps(request)
+    socket.send_fds(requests, [_NUMBER.pack(len(data))], fds)
+    requests.sendall(data)
+
+
+def _import(names: list[str]) -> None:
+    for name in names:
+        with suppress(Exception):  # a helper that needs it will tell what is wrong
+            import_module(name)
+    gc.freeze()
+
+
+def _serve(requests: socket.socket, preload: str, inherited: Any) -> None:
     module, name = preload.split(":")
-    getattr(import_module(module), name)()
+    getattr(import_module(module), name)(inherited)
+    gc.freeze()  # or each fork's collections would write to, and so copy, every shared page
     woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(waker)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -89,27 +145,33 @@ def _serve(requests: socket.socket, preload: str) -> None:
                         os.write(lifelines[pid], _NUMBER.pack(os.waitstatus_to_exitcode(status)))
                     os.close(lifelines.pop(pid))
             continue
-        request, fds, *_ = socket.recv_fds(requests, 1 << 16, 8)
-        if not request:
+        size, fds, *_ = socket.recv_fds(requests, _NUMBER.size, 8)
+        if not size:
             return
-        if not (pid := os.fork()):
-            _become(request, fds, [requests.detach(), woken, waker, *lifelines.values()])
-        lifelines[pid] = fds[0]
-        for fd in fds[1:]:
+        request = pickle.loads(requests.recv(_NUMBER.unpack(size)[0], socket.MSG_WAITALL))
+        if request[0] == _IMPORT:
+            _import(request[1])
+            continue
+        try:
+            with ignoring_threads():
+                pid = os.fork()
+        except OSError as error:
+            pid = -(error.errno or 1)
+        if not pid:
+            not_ours = [requests.detach(), woken, waker, *lifelines.values()]
+            run_to_exit(partial(_become, request, fds, not_ours, inherited))
+        if pid > 0:
+            lifelines[pid] = fds.pop(0)
+        for fd in fds:
             os.close(fd)
         requests.send(_NUMBER.pack(pid))
 
 
-def _become(request: bytes, fds: list[int], not_ours: list[int]) -> NoReturn:
-    try:
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for fd in not_ours:
-            os.close(fd)
-        target, arguments, mark = pickle.loads(request)
-        strays.mark_fork(mark)
-        boot(target, fds, arguments, None)
-        os._exit(0)
-    except BaseException:
-        traceback.print_exc()
-    os._exit(1)
+def _become(request: Any, fds: list[int], not_ours: list[int], inherited: Any) -> None:
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for fd in not_ours:
+        os.close(fd)
+    target, arguments, mark = request
+    strays.mark_fork(mark)
+    boot(target, fds, [*arguments, inherited], None)

@@ -11,6 +11,7 @@ from loguru import logger
 from plugrl_async._base.system import usable_cores
 from plugrl_async.bench import trials
 from plugrl_async.bench.trials import Round
+from plugrl_async.checking.trials import check_pair
 from plugrl_async.runner import factories
 from plugrl_async.runner.options import EngineOptions
 from plugrl_async.server.embedded import EmbeddedServer
@@ -23,6 +24,7 @@ _SKIPS = (0.0, "auto", 0.05, 0.1, 0.25, 0.5, 1.0)
 _DEPTHS = (1, 2, 3)
 _GOOD_ENOUGH = 0.95
 _ROUNDS = 3
+_CHECK_STEPS = 50
 _MAX_PROCESSES = 32  # Gymnasium starts one per env
 
 
@@ -39,6 +41,7 @@ class Plan:
         self._env_fns = [factories.factory(options, spot) for spot in factories.spots(options)]
         fixed = {"autoreset_mode": "SameStep", "on_error": "raise"}
         self._arguments: dict[str, Any] = factories.engine_arguments(options) | fixed
+        self._check_arguments = factories.check_arguments(options)
         self._results: dict[str, Any] = {"num_envs": self._count, "cores": usable_cores()}
         self._results |= {"inference_ms": inference_ms, "spread": {}, "cut_short": []}
 
@@ -65,11 +68,31 @@ class Plan:
     def _round(self, envs: Any, seconds: float) -> Round:
         return trials.run_round(envs, seconds, self._max_seconds, lambda: self._slowness)
 
-    def _choose_workers(self) -> AsyncVectorEnvWithSkipping:
-        """Also times the env. Returns an engine that does not skip, as `--skip 0` makes it."""
-        cores, fixed = self._results["cores"], self._arguments["num_workers"]
+    def _safe_worker_counts(self) -> list[int]:
+        """Sharing is tried only if the engine would share by itself, and `check` does not object.
+
+        The user's --num-workers overrules the first, as it does in a run, but not the second.
+        """
+        cores, fixed = self._results["cores"], self._arguments.get("num_workers")
         wanted = [fixed] if fixed else [cores // 2 or 1, cores, 2 * cores]
         counts = sorted({min(self._count, n) for n in wanted})
+        if counts == [self._count]:
+            return counts
+        logger.info("Checking whether the envs can share a worker")
+        pair = self._env_fns[:2]
+        if not fixed:
+            with AsyncVectorEnvWithSkipping(pair, _cores=1, **self._check_arguments) as envs:
+                if envs.num_workers > 1:
+                    return [self._count]
+        report = check_pair(pair, _CHECK_STEPS, 0, self._check_arguments)
+        if report.shares_worker is False:
+            logger.info(f"Each env gets a worker. {report.findings['shares_worker']}")
+            return [self._count]
+        return counts
+
+    def _choose_workers(self) -> AsyncVectorEnvWithSkipping:
+        """Also times the env. Returns an engine that does not skip, as `--skip 0` makes it."""
+        cores, counts = self._results["cores"], self._safe_worker_counts()
         rounds: dict[int, list[Round]] = {}
         for workers in counts:
             envs, timings = self._engine(workers, 0.0), trials.Timings(self._count)

@@ -3,7 +3,6 @@
 import hashlib
 import pickle
 import traceback
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from textwrap import shorten
@@ -52,7 +51,7 @@ def check_pair(pair: Sequence[Factory], steps: int, seed: int, options: Any) -> 
         try:
             trace = run(factories, workers)
             findings[name] = _difference(alone, trace, where) if repeatable else ""
-        except EnvError as error:
+        except (EnvError, ConfigError) as error:  # the latter for a simulator with one world
             cause = "".join(traceback.format_exception_only(error.__cause__ or error))
             findings[name] = f"It failed {where}: {shorten(cause, 200)}"
     shares, hands_over = (False if findings[name] else repeatable or None for name in trials)
@@ -60,22 +59,20 @@ def check_pair(pair: Sequence[Factory], steps: int, seed: int, options: Any) -> 
 
 
 def _trace(pair: Sequence[Factory], workers: int, steps: int, seed: int, options: Any) -> Trace:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*one world")  # that is what this finds out
-        with AsyncVectorEnvWithSkipping(pair, num_workers=workers, **options) as envs:
-            envs.action_space.seed(seed)
-            tree = Tree(envs.single_observation_space)
-            obs, infos = envs.reset(seed=seed)
-            trace, outcome = [], dict[str, Any]()
-            for step in range(steps + 1):
-                if step:
-                    obs, rewards, *flags, infos = envs.step(_actions(envs, infos))
-                    outcome = {"rewards": rewards, "episode ends": flags}
-                seen = {x.name("observation"): x.pick(obs, "") for x in tree.leaves} | outcome
-                if envs.render_mode == "rgb_array" and step % _RENDER_EVERY == 0:
-                    seen["rendered frames"] = np.concatenate([*map(np.ravel, envs.render())])
-                trace.append({name: _digest(value) for name, value in seen.items()})
-            return trace
+    with AsyncVectorEnvWithSkipping(pair, num_workers=workers, **options) as envs:
+        envs.action_space.seed(seed)
+        tree = Tree(envs.single_observation_space)
+        obs, infos = envs.reset(seed=seed)
+        trace, outcome = [], dict[str, Any]()
+        for step in range(steps + 1):
+            if step:
+                obs, rewards, *flags, infos = envs.step(_actions(envs, infos))
+                outcome = {"rewards": rewards, "episode ends": flags}
+            seen = {x.name("observation"): x.pick(obs, "") for x in tree.leaves} | outcome
+            if envs.render_mode == "rgb_array" and step % _RENDER_EVERY == 0:
+                seen["rendered frames"] = np.concatenate([*map(np.ravel, envs.render())])
+            trace.append({name: _digest(value) for name, value in seen.items()})
+        return trace
 
 
 def _actions(envs: Any, infos: dict[str, Any]) -> Any:

@@ -106,9 +106,9 @@ class Check(EngineOptions):
         self.check()
         spots = factories.spots(self)
         pair = [factories.factory(self, spot) for spot in (spots * 2)[:2]]
-        options = {k: v for k, v in vars(self).items() if k.endswith("_timeout")}
-        options |= {"context": self.runner.start_method, "autoreset_mode": "SameStep"}
-        report = check_pair(pair, self.steps, self.runner.seed or 0, options)
+        report = check_pair(
+            pair, self.steps, self.runner.seed or 0, factories.check_arguments(self)
+        )
         flags = " ".join(
             f"--{name.replace('_', '-')} {value or 'off'}"
             for name, value in report.options(self.num_envs).items()

@@ -86,7 +86,7 @@ class Link:
                     logger.info(f"Waiting for {shown}: {why}")
                 await asyncio.sleep(delay if limit is None else min(delay, began + limit - now, 1))
             else:
-                network.keep_alive(socket.transport.get_extra_info("socket"))
+                network.prepare_connection(socket.transport.get_extra_info("socket"))
                 return cls(socket)
 
     def never_give_up(self) -> None:

@@ -65,6 +65,10 @@ class Family:
         """Engine arguments that suit this family, where the user gave none."""
         return {}
 
+    def _code_by_name(self) -> list[Callable[..., Any]]:
+        """What the options name and `make` loads, for the rule on sharing a process to read."""
+        return wrappers_of(self)
+
 
 def wrappers_of(family: Family) -> list[Callable[[Any], Any]]:
     """What `wrappers` names. Empty for a family that has an option of its own by that name."""

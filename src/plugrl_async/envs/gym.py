@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -142,6 +143,9 @@ class AnyGym(Classic):
             raise ConfigError("gym-v1 needs --env.name ID or --env.factory module:callable.")
         else:
             super().check()
+
+    def _code_by_name(self) -> list[Callable[..., Any]]:
+        return super()._code_by_name() + ([load_callable(self.factory)] if self.factory else [])
 
     def wire_text(self) -> str:
         return self.name or self.factory or ""

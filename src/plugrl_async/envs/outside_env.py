@@ -65,7 +65,7 @@ class OutsideEnv(gymnasium.Env):
             print(f"Waiting for a simulator on {host}:{port}", file=sys.stderr, flush=True)
             self._socket, _ = listener.accept()
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        network.keep_alive(self._socket)
+        network.prepare_connection(self._socket)
         self._splitter = JsonSplitter(limit)
         self._current: np.ndarray | None = None  # the observation of an episode under way
         hello = self._receive("actionCount", "observationCount")

@@ -31,7 +31,7 @@ def _import_robosuite() -> Any:
 
 
 class _RobosuiteEnv(gymnasium.Env):
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 20}
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 20, "shares_process": True}
     render_mode = "rgb_array"
     _sim: Any
     _limit: int

@@ -118,7 +118,7 @@ def make_ray_vec(
     try:
         on_error = options.get("on_error", "raise")
         engine = {"skip": options.get("skip", 0.0), "on_error": on_error, **(engine_options or {})}
-        engine["num_workers"], cpus = cluster.share(num_actors, engine.get("num_workers"))
+        engine["_cores"], cpus = cluster.share(num_actors, engine.get("num_workers"))
         restarts = -1 if on_error == "restart" else 0
         actors = [
             cluster.place(

@@ -28,9 +28,15 @@ def factory(options: EngineOptions, spot: Spot, lock: Path | None = None) -> Cal
     return partial(build_env, options.env, spot, limit, lock if locking else None)
 
 
+def check_arguments(options: EngineOptions) -> dict[str, Any]:
+    """The engine's arguments for the trials of `check`."""
+    timeouts = {name: getattr(options, name) for name in _PASSED_ON if name.endswith("_timeout")}
+    return timeouts | {"context": options.runner.start_method, "autoreset_mode": "SameStep"}
+
+
 def engine_arguments(options: EngineOptions, cores: int | None = None) -> dict[str, Any]:
     arguments = {name: getattr(options, name) for name in _PASSED_ON}
-    arguments |= {"context": options.runner.start_method, "num_workers": cores}
+    arguments |= {"context": options.runner.start_method, "_cores": cores}
     arguments |= options.env.engine_options(options.num_envs)
     if wrappers_of(options.env):
         arguments.pop("handover", None)  # a wrapper may wait where the env never does

@@ -1,5 +1,6 @@
 """The local engine's constructor, and `make_vec`."""
 
+import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from inspect import signature
@@ -11,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces
 
-from plugrl_async._base.system import tuned, usable_cores
+from plugrl_async._base.system import usable_cores
 from plugrl_async.envs import family_names
 from plugrl_async.envs.building import Wrappers
 from plugrl_async.errors import CallTimeout, ConfigError
@@ -67,6 +68,7 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv, AsyncVectorEnv):  # type: ig
         recycle_memory_mb: float | None = None,
         record_episodes: bool = False,
         progress: Callable[[int, int], None] | None = None,
+        _cores: int | None = None,  # not public: this engine's share, where a machine has several
     ) -> None:
         self.env_fns = factories = list(env_fns)
         check_skipping(skip, max_lag, dummy)
@@ -105,25 +107,31 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv, AsyncVectorEnv):  # type: ig
         self.worker, self.max_concurrency = worker, max_concurrency
         self.observation_mode: Any = observation_mode
         self.error_queue: Any = SimpleQueue()  # stays empty, as errors are raised
-        cores, own_process, inline = usable_cores(), backend == "process", backend == "inline"
+        cores, own_process, inline = (
+            _cores or usable_cores(),
+            backend == "process",
+            backend == "inline",
+        )
         most = 1 if inline else max_concurrency or len(factories)
-        self.num_workers = min(num_workers or cores, most, len(factories))
+        workers = min(num_workers or cores, most, len(factories))
         settings = Settings(
             mode=AutoresetMode(autoreset_mode),
             skips=skip != 0,
             share=0.0 if isinstance(skip, str) else skip,
             handover=False if max_concurrency or inline else handover,
             own_process=own_process,
-            forked=own_process and context == "fork",
+            by_default=own_process and num_workers is None,
             build_seed=program_seed() if own_process else None,
             inline=inline,
-            core_each=own_process and tuned() and self.num_workers <= cores,
+            cores=usable_cores(),
+            max_concurrency=max_concurrency if os.name == "posix" else None,
             same_spaces=observation_mode == "same",
             timeouts=timeouts,
             restarts=max_restarts if on_error == "restart" else None,
             **recycling,
         )
-        pool = Pool(factories, self.num_workers, settings, context, progress)
+        pool = Pool(factories, workers, settings, context, progress)
+        self.num_workers = pool.num_workers
         super().__init__(pool, skip, max_lag, dummy, copy, record_episodes)
         if isinstance(observation_mode, tuple):
             self.observation_space, self.single_observation_space = observation_mode

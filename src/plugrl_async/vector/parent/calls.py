@@ -4,8 +4,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from plugrl_async._base import pickling
-from plugrl_async.errors import ConfigError, EnvError
+from plugrl_async.errors import EnvError
 from plugrl_async.vector.catching import env_error
 from plugrl_async.vector.parent.workers import Workers
 from plugrl_async.vector.shared.raised import Raised
@@ -26,7 +25,7 @@ class Call:
         values, jobs = dict(zip(ids, args, strict=True)) if verb == "set" else {}, {}
         for unit in dict.fromkeys(unit for _, unit in self._units):
             own = [values[i] for i in self._workers.env_ids[unit]] if values else args
-            jobs[unit] = self._ticket, pickled((verb, name, own, kwargs), "arguments")
+            jobs[unit] = self._ticket, self._workers.pickled((verb, name, own, kwargs), "arguments")
         self._replies = dict.fromkeys(jobs)
         self._workers.post_jobs("call", jobs)
         return Quorum(leave=None, also=lambda: all(self._replies.values()))
@@ -52,11 +51,3 @@ class Call:
                 why = f"Its answer cannot be unpickled: {error!r}"
                 raise EnvError(f"Env {unit} failed on {self._name!r}:\n{why}", (unit,)) from None
         return [values[unit][i - unit] for i, unit in self._units]
-
-
-def pickled(value: Any, what: str) -> bytes:
-    """For one env alone, so that it has its own copy, and a failure to load is its own."""
-    try:
-        return pickling.dumps(value)
-    except Exception as error:
-        raise ConfigError(f"The {what} cannot be sent to a worker: {error}.") from None

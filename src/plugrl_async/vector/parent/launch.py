@@ -11,18 +11,21 @@ import numpy as np
 from plugrl_async._base.bell import Bell
 from plugrl_async._base.limits import check_fits
 from plugrl_async._base.memory import Arena
+from plugrl_async._base.pickling import CommonObjects
 from plugrl_async._base.processes import Helper, socket_pair
 from plugrl_async._base.surroundings import Surroundings
-from plugrl_async._base.system import free_descriptors, tuned
+from plugrl_async._base.system import allow_descriptors, free_descriptors, tuned
 from plugrl_async._base.template import Template
 from plugrl_async.errors import ConfigError
 from plugrl_async.vector.parent.handle import Handle
 from plugrl_async.vector.parent.inline import InlineHandle
 from plugrl_async.vector.parent.packing import Packer
+from plugrl_async.vector.shared.log_records import LogSetup
 from plugrl_async.vector.shared.settings import Settings
 from plugrl_async.vector.shared.setup import Setup
 from plugrl_async.vector.workers import main
 from plugrl_async.vector.workers.commands import Worker
+from plugrl_async.vector.workers.factories import Inheritance
 from plugrl_async.vector.workers.handover import start_thread
 from plugrl_async.vector.workers.inbox import Inbox
 from plugrl_async.vector.workers.outbox import Outbox
@@ -30,34 +33,53 @@ from plugrl_async.vector.workers.outbox import Outbox
 _DESCRIPTORS_PER_WORKER = 5
 
 
+def check_room(envs: int, workers: int, processes: bool, **estimate: Any) -> None:
+    """Raise for workers that cannot fit. `estimate` goes to `check_fits`."""
+    check_fits(envs, workers * processes, **estimate)
+    needed = _DESCRIPTORS_PER_WORKER * workers + 16
+    if needed > free_descriptors():
+        allow_descriptors(needed)
+    if needed > (free := free_descriptors()):
+        raise ConfigError(
+            f"{workers} workers need about {needed} file descriptors, and {free} are free. Raise "
+            f"the limit (ulimit -n). {estimate.get('cure', 'Or use fewer workers.')}"
+        )
+
+
 class Launcher:
     def __init__(
         self, factories: Sequence[Any], num_workers: int, settings: Settings, context: str | None
     ) -> None:
-        check_fits(len(factories), num_workers * settings.own_process)
-        needed, free = _DESCRIPTORS_PER_WORKER * num_workers + 16, free_descriptors()
-        if needed > free:
-            raise ConfigError(
-                f"{num_workers} workers need about {needed} file descriptors, and {free} are "
-                "free. Use fewer workers, or raise the limit (ulimit -n)."
-            )
+        check_room(len(factories), num_workers, settings.own_process)
         # The factories of each worker, by their place in `env_fns`.
         self.seats = [x.tolist() for x in np.array_split(range(len(factories)), num_workers)]
         self._settings, self._context = settings, context
         self._surroundings = Surroundings.now()
-        # A forked worker inherits its factories, and all that the program has set up.
-        packer = Packer(factories) if settings.own_process and not settings.forked else None
-        self._factories: list[Any] = packer.pickled if packer else list(factories)
+        self._factories: list[Any] = list(factories)
+        self.common = CommonObjects() if settings.forked else None
+        self._inherited: Inheritance | None = None
+        self.template: Template | None = None
+        packer = Packer(factories, self.common) if settings.own_process else None
         self.arena, self.bell = Arena.create(), Bell()
-        self._template: Template | None = None
         try:
-            self._fresh_start = packer and (Setup(), packer.store(self.arena))
+            if packer is not None:
+                self._prepare_processes(packer)
         except BaseException:
             self.close()
             raise
-        crowded = settings.own_process and not settings.core_each and context is None and tuned()
-        if crowded:
-            self._template = Template(f"{main.__name__}:preload", self._surroundings)
+
+    def _prepare_processes(self, packer: Packer) -> None:
+        setup = None
+        if self.common is not None:
+            self.common.add_main_script()
+            self._inherited = Inheritance(self._factories, self.common)
+        else:
+            setup = Setup(runs_main=self._context is None and os.name == "posix")
+        self._briefing = self._settings, setup, LogSetup(), packer.store(self.arena)
+        self._factories = packer.pickled
+        if tuned() and self._context in (None, "fork"):
+            preload = f"{main.__name__}:preload"
+            self.template = Template(preload, self._surroundings, self._inherited)
 
     def start(self, seat: int) -> Handle:
         factories = {unit: self._factories[unit] for unit in self.seats[seat]}
@@ -73,20 +95,24 @@ class Launcher:
         path = self.arena.path
         if path is None:
             socket.send_fds(commands, [b"\0"], [self.arena.fd])
-        inherited = factories if self._settings.forked else None
-        start: Any = f"{main.__name__}:main", ends, [path, inherited]
-        if self._template is None:
-            handle.helper = Helper(
-                *start, context=self._context, litter=path, surroundings=self._surroundings
-            )
+        target = f"{main.__name__}:main"
+        if self.template is not None:
+            handle.helper = self.template.start(target, ends, [path])
         else:
-            handle.helper = self._template.start(*start)
-        handle.tell(self._settings, self._fresh_start and (factories, *self._fresh_start))
+            handle.helper = Helper(
+                target,
+                ends,
+                [path, self._inherited],
+                context=self._context,
+                litter=path,
+                surroundings=self._surroundings,
+            )
+        handle.tell(*self._briefing, factories)
         return handle
 
     def close(self) -> None:
-        if self._template is not None:
-            self._template.close()
+        if self.template is not None:
+            self.template.close()
         self.bell.close()
         self.arena.close()
         self.arena.unlink()

@@ -4,19 +4,20 @@ import io
 import mmap
 import pickle
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from enum import Enum
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from plugrl_async._base import pickling
 from plugrl_async._base.memory import Arena, Region
+from plugrl_async._base.pickling import CommonObjects, common_object
 from plugrl_async.errors import ConfigError
 from plugrl_async.vector.shared import attaching
 from plugrl_async.vector.shared.factories import Part, Pickled, Span
+from plugrl_async.vector.shared.libraries import is_copied
 from plugrl_async.vector.shared.raised import FORK_HINT
 
 _LARGE_ARRAY, _LARGE_ARRAY_IN_PART = 1 << 14, 1 << 7  # bytes
@@ -33,18 +34,28 @@ _CONSTANT = (
 
 
 class Packer:
-    def __init__(self, factories: Sequence[Callable[[], Any]]) -> None:
+    def __init__(
+        self, factories: Sequence[Callable[[], Any]], common: CommonObjects | None = None
+    ) -> None:
+        """With `common`, the workers will be forks. What they need no copy of is put there.
+
+        A fork has the factory itself too. So for one that cannot be pickled, `pickled` says why.
+        """
+        self.common = common
         # Whatever has its id or address in a key is kept, so that nothing else can get it.
         self._spans: dict[Any, tuple[Span, np.ndarray]] = {}
         self._parts: dict[int, tuple[Part, set[int], Any]] = {}
         self._contiguous: dict[int, tuple[np.ndarray, Any]] = {}
         self.in_large_factories: dict[int, Any] = {}
         self._size = 0
-        by_id: dict[int, Pickled] = {}
+        by_id: dict[int, Pickled | str] = {}
         for k, factory in enumerate(factories):
             try:
                 by_id[id(factory)] = by_id.get(id(factory)) or self._pickle(factory)
             except Exception as error:
+                if common is not None:
+                    by_id[id(factory)] = str(error)[:200]
+                    continue
                 raise ConfigError(
                     f"env_fns[{k}] ({factory!r:.200}) cannot be sent to a worker: {error}. Create "
                     f"such objects inside the factory. {FORK_HINT}"
@@ -129,18 +140,20 @@ class _Pickler(pickling.Pickler):
         return {key: x for key, (_, x) in memo.copy().items() if not isinstance(x, _CONSTANT)}
 
     def reducer_override(self, value: Any) -> Any:
+        common = self.packer.common
+        if common is not None and _is_inherited(value):
+            return NotImplemented if value is common_object else common.reduce(value)
         if reduced := attaching.reduce_shared(value):
             return reduced
+        if _is_in_shared_memory(value):
+            raise TypeError("an array or tensor in shared memory would arrive as a copy")
         torch: Any = sys.modules.get("torch")
         if type(value) is np.ndarray:
-            if _is_in_shared_memory(value):
-                _warn_of_copy("an array")
             if not value.flags.forc and value.nbytes >= self._large:
                 return self.packer.contiguous(value).__reduce_ex__(5)
-        elif torch and type(value) is torch.Tensor and (array := _as_array(value)) is not None:
-            if value.is_shared():
-                _warn_of_copy("a tensor")
-            if array.nbytes >= self._large:
+        elif torch and type(value) is torch.Tensor:
+            array = _as_array(value)
+            if array is not None and array.nbytes >= self._large:
                 return torch.from_numpy, (array,)
         return super().reducer_override(value)
 
@@ -185,17 +198,25 @@ def _as_array(tensor: Any) -> np.ndarray | None:
     return array if whole and not vars(tensor) else None
 
 
-def _is_in_shared_memory(array: np.ndarray) -> bool:
-    base: Any = array
+def _is_inherited(value: Any) -> bool:
+    """Whether every env of a fork is to have this very object: code, or what processes share."""
+    kind = type(value)
+    if kind is FunctionType:
+        return not is_copied(value)
+    is_code = issubclass(kind, (type, ModuleType, CodeType))
+    is_marker = kind is object  # which is compared by `is`
+    of_processes = kind.__module__.startswith(("multiprocessing.", "multiprocess.", "_thread"))
+    return is_code or is_marker or of_processes or _is_in_shared_memory(value)
+
+
+def _is_in_shared_memory(value: Any) -> bool:
+    torch: Any = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        return value.is_cpu and value.layout is torch.strided and value.is_shared()
+    if not isinstance(value, np.ndarray) or getattr(value, "mode", None) == "c":
+        return False  # what is written to a memmap in that mode stays private
+    base: Any = value
     while isinstance(base, (np.ndarray, memoryview)):
         base = base.base if isinstance(base, np.ndarray) else base.obj
-    return array.flags.writeable and (isinstance(base, mmap.mmap) or hasattr(base, "_wrapper"))
-
-
-def _warn_of_copy(what: str) -> None:
-    warnings.warn(
-        f"A factory holds {what} in shared memory. Its env gets a copy, so neither side will see "
-        f"what the other writes. {FORK_HINT}",
-        RuntimeWarning,
-        stacklevel=1,
-    )
+    mapped = isinstance(base, mmap.mmap) or hasattr(base, "_wrapper")  # as multiprocessing's have
+    return value.flags.writeable and (mapped or _is_in_shared_memory(base))

@@ -2,27 +2,32 @@
 
 import pickle
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from time import monotonic
 from typing import Any
 
 import numpy as np
+from loguru import logger
 
 from plugrl_async._base.interrupts import uninterrupted
 from plugrl_async._base.processes import Helper
 from plugrl_async._base.spaces import Tree
+from plugrl_async._base.system import tuned
 from plugrl_async.errors import ConfigError, EnvError
 from plugrl_async.vector.catching import also_its_cause
 from plugrl_async.vector.parent import startup
-from plugrl_async.vector.parent.calls import Call, pickled
+from plugrl_async.vector.parent.calls import Call
 from plugrl_async.vector.parent.handle import Handle
 from plugrl_async.vector.parent.launch import Launcher
 from plugrl_async.vector.parent.shutdown import close_workers
 from plugrl_async.vector.parent.supervisor import Supervisor
 from plugrl_async.vector.parent.workers import Workers
 from plugrl_async.vector.shared.infos import Layout
+from plugrl_async.vector.shared.libraries import unusable_in_a_fork
 from plugrl_async.vector.shared.messages import COMMAND
 from plugrl_async.vector.shared.rows import Rows, count
 from plugrl_async.vector.shared.settings import Description, Settings
@@ -40,25 +45,45 @@ class Pool(Source):
         context: str | None,
         progress: Callable[[int, int], None] | None,
     ) -> None:
-        self._launcher = Launcher(factories, num_workers, settings, context)
-        super().__init__(self._launcher.bell)
-        self._inline = settings.inline
+        self._inline, self._settings = settings.inline, settings
         self.mode, self._restarts = settings.mode, settings.restarts is not None
         self._regions: dict[Any, tuple[int, list[np.ndarray]]] = {}
         self._as_is: tuple[int, memoryview] | None = None  # the region for `submit_as_is`
         self._check_at = 0.0
         self._helpers: list[Helper | None] = []
+        by_default = settings.own_process and context is None and tuned()
+        forked = by_default or (settings.own_process and context == "fork")
+        broken = unusable_in_a_fork() if by_default else {}
+        start = partial(self._start, factories, num_workers, context, progress)
+        try:
+            start(replace(settings, forked=forked, broken_by_fork=broken))
+        except startup.BrokenByFork as library:
+            logger.info(
+                f"These envs use {library}, which this process has started, and which does not "
+                "work in a fork. So the workers are fresh interpreters. They lack the patches and "
+                "globals that you have set, unless the factory or the script's top level sets them."
+            )
+            start(settings)
+
+    def _start(
+        self,
+        factories: Sequence[Callable[[], Any]],
+        num_workers: int,
+        context: str | None,
+        progress: Callable[[int, int], None] | None,
+        settings: Settings,
+    ) -> None:
+        self._launcher = Launcher(factories, num_workers, settings, context)
+        super().__init__(self._launcher.bell)
         self._workers = Workers(self._launcher)
         try:
-            found = startup.build_envs(self._workers, self._bell, settings, progress)
+            found = startup.FirstBuild(self._workers, settings, context).run(self._bell, progress)
             startup.check_agreement(found, settings)
             self._lay_out(found, settings)
-            self._may_warn = len(found) > (num_workers if settings.own_process else 1)
-            for unit in found:
-                self._note_simulator(unit.one_world)
         except BaseException:
             self.close(0.5)
             raise
+        self.num_workers = len(self._workers.seats)
 
     def _lay_out(self, found: Sequence[Description], settings: Settings) -> None:
         first, arena = found[0], self._launcher.arena
@@ -87,10 +112,10 @@ class Pool(Source):
         self._supervisor.forgives_resets = True
         self._prepare_to_revive()
 
-    def _note_simulator(self, one_world: str | None) -> None:
-        if one_world and self._may_warn:
-            self._may_warn = False
-            startup.warn_of_one_world(one_world, len(self._workers.env_ids))
+    def _check_one_world(self, simulator: str, handle: Handle) -> Iterator[None]:
+        """As a task of the supervisor's, whose error ends the engine."""
+        startup.check_one_world(simulator, self._workers, handle, self._settings)
+        yield from ()
 
     def trace(self, infos: bool = False) -> None:
         """From now on, results carry the earlier steps of their chunks."""
@@ -157,7 +182,9 @@ class Pool(Source):
         """For an action space with leaves that are not arrays."""
         chunks = [np.array(column if horizon else column[None]) for column in columns]
         jobs = {
-            i: pickled([*map(self.actions.nest, zip(*(c[:, k] for c in chunks)))], "actions")
+            i: self._workers.pickled(
+                [*map(self.actions.nest, zip(*(c[:, k] for c in chunks)))], "actions"
+            )
             for k, i in enumerate(ids.tolist())
         }
         self._workers.post_jobs("pickled_chunk", jobs, self.ticket)
@@ -172,12 +199,12 @@ class Pool(Source):
         return self._regions[key]
 
     def check_options(self, options: Any) -> None:
-        pickled(options, "options")
+        self._workers.pickled(options, "options")
 
     def _post_resets(self, mask: np.ndarray, seeds: Sequence[int | None], options: Any) -> None:
         each = PerEnv.of(options, self.table.size)
         jobs = {
-            unit: pickled((seeds[unit : ids.stop], each[unit]), "options")
+            unit: self._workers.pickled((seeds[unit : ids.stop], each[unit]), "options")
             for unit, ids in self._workers.env_ids.items()
             if mask[unit]
         }
@@ -262,8 +289,8 @@ class Pool(Source):
                 self._call.reply(*reply)
             case ("renders",):
                 self._workers.rendering.add(handle.seat)
-            case "one_world", simulator:
-                self._note_simulator(simulator)
+            case "one_world", _, simulator:
+                supervisor.tasks["one world"] = self._check_one_world(simulator, handle)
             case "fault", unit, what, raised:
                 supervisor.tasks[unit] = supervisor.blame(unit, what, raised)
             case "left", unit:

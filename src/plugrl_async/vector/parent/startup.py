@@ -1,80 +1,154 @@
 """Wait for the workers to build their envs, and check that the envs agree."""
 
+import os
 import pickle
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from gymnasium.vector import AutoresetMode
+from loguru import logger
 
 from plugrl_async._base.bell import Bell
 from plugrl_async._base.spaces import Tree
+from plugrl_async._base.system import private_memory
 from plugrl_async.errors import ConfigError, EnvError
 from plugrl_async.vector.catching import also, also_its_cause, env_error
 from plugrl_async.vector.parent.handle import Handle
-from plugrl_async.vector.parent.health import Hang, death_of, dump_stacks
+from plugrl_async.vector.parent.health import Hang, death_of, dump_stacks, until
+from plugrl_async.vector.parent.launch import check_room
+from plugrl_async.vector.parent.shutdown import CLOSE_GRACE
 from plugrl_async.vector.parent.workers import Workers
 from plugrl_async.vector.shared.raised import FORK_HINT
 from plugrl_async.vector.shared.settings import Description, Settings
 from plugrl_async.vector.waiting import TICK
 
 _IF_IT_WORKS_HERE = f"Does the factory work in your own process? {FORK_HINT}"
+_IF_IT_WORKS_UNFORKED = (
+    "If the factory works in your own process, it may need something that does not survive a "
+    'fork. context="spawn" starts fresh interpreters instead.'
+)
+_IF_UNGUARDED = (
+    'These workers run your main script again, so put its work under `if __name__ == "__main__":`.'
+)
+_TO_SHARE = (
+    'If it keeps no state outside itself, set metadata["shares_process"] = True on it, or pass '
+    "num_workers (--num-workers)."
+)
 
 
-def build_envs(
-    workers: Workers, bell: Bell, settings: Settings, progress: Callable[[int, int], None] | None
-) -> list[Description]:
-    found: dict[int, Description] = {}
-    total, timeout = sum(map(len, workers.seats)), settings.timeouts["start_timeout"]
+class BrokenByFork(Exception):
+    """The envs use this library, which the program had started before it forked their workers."""
 
-    def on_mail(handle: Handle, name: str, unit: int, value: Any) -> None:
+
+class FirstBuild:
+    """Workers start with a share of the envs each, and stop at one that should be alone.
+
+    Such a worker's envs then get a process each. It keeps its first, if that is all it has built.
+    """
+
+    def __init__(self, workers: Workers, settings: Settings, context: str | None) -> None:
+        self._workers, self._settings = workers, settings
+        self._runs_main = context in ("spawn", "forkserver") or os.name != "posix"
+        self._total = sum(map(len, workers.seats))
+        self._found: dict[int, Description] = {}
+        self._doubtful: list[tuple[Handle, int]] = []  # a worker, and the unit at which it stopped
+        self._has_split = False
+
+    def run(self, bell: Bell, progress: Callable[[int, int], None] | None) -> list[Description]:
+        workers = self._workers
+        for seat in range(len(workers.seats)):
+            workers.start(seat).tell("build")
+        while len(self._found) < self._total:
+            bell.wait(0.002 if workers.backlog else TICK)
+            for handle in workers.handles:
+                self._hear_from(handle)
+            while self._doubtful:
+                self._split(*self._doubtful.pop())
+            if progress is not None:
+                progress(len(self._found), self._total)
+        workers.renumber()
+        return [self._found[unit] for unit in range(self._total)]
+
+    def _hear_from(self, handle: Handle) -> None:
+        died, timeout = not handle.lives(), self._settings.timeouts["start_timeout"]
+        handle.read(self._on_mail)
+        unit = next((k for k in self._workers.seats[handle.seat] if k not in self._found), None)
+        if died:
+            name, during = f"Worker {handle.seat}", f"it was building env {unit}"
+            cure = "Call that env's factory on its own to see why."
+            if handle.exit_code(1.0) == 1 and self._runs_main:
+                cure = f"{_IF_UNGUARDED} {cure}"
+            raise death_of(handle, name, during, () if unit is None else (unit,), cure)
+        if unit is not None and timeout and time.monotonic() - handle.heard_at > timeout:
+            for _ in dump_stacks(handle):
+                time.sleep(0.005)
+            what = f"Env {unit} took more than {timeout:g} s to build"
+            raise Hang(handle, what, "start_timeout", [unit]).error((unit,))
+
+    def _on_mail(self, handle: Handle, name: str, unit: int, value: Any) -> None:
+        settings = self._settings
+        if name == "broken_by_fork":
+            raise BrokenByFork(value)
+        if name == "one_world":
+            check_one_world(value, self._workers, handle, settings)
+            return
         if name == "unbuilt":
+            cure = _IF_IT_WORKS_UNFORKED if settings.forked else _IF_IT_WORKS_HERE
             what = f"Env {unit} raised while it was being built"
-            fresh = settings.own_process and not settings.forked
-            raise also_its_cause(env_error(what, (unit,), value, _IF_IT_WORKS_HERE * fresh))
+            raise also_its_cause(env_error(what, (unit,), value, cure * settings.own_process))
         try:
-            found[unit] = description = pickle.loads(value)
+            self._found[unit] = description = pickle.loads(value)
         except Exception as error:
             raise EnvError(
                 f"Env {unit} has spaces or metadata that cannot be unpickled: {error!r}", (unit,)
             ) from None
         if description.spaces[0] is None:
-            description.spaces = found[unit - 1].spaces
+            description.spaces = self._found[unit - 1].spaces
+        if description.doubt:
+            self._doubtful.append((handle, unit))
         handle.heard_at = time.monotonic()
 
-    for seat in range(len(workers.seats)):
-        workers.start(seat).tell("build")
-    while len(found) < total:
-        bell.wait(0.002 if workers.backlog else TICK)
-        for handle in workers.handles:
-            died = not handle.lives()
-            handle.read(on_mail)
-            unit = next((k for k in workers.seats[handle.seat] if k not in found), None)
-            if died:
-                handle.exit_code(1.0)
-                name, during = f"Worker {handle.seat}", f"it was building env {unit}"
-                cure = "Call that env's factory on its own to see why."
-                raise death_of(handle, name, during, () if unit is None else (unit,), cure)
-            if unit is not None and timeout and time.monotonic() - handle.heard_at > timeout:
-                for _ in dump_stacks(handle):
-                    time.sleep(0.005)
-                what = f"Env {unit} took more than {timeout:g} s to build"
-                raise Hang(handle, what, "start_timeout", [unit]).error((unit,))
-        if progress is not None:
-            progress(len(found), total)
-    return [found[unit] for unit in range(total)]
+    def _split(self, handle: Handle, doubtful: int) -> None:
+        workers = self._workers
+        if not self._has_split:
+            self._has_split = True
+            self._announce_split(handle, doubtful)
+            workers.import_for_all(self._found[doubtful].imports)
+        units = workers.seats[handle.seat]
+        if doubtful == units[0]:
+            workers.seats[handle.seat], units = units[:1], units[1:]
+        else:  # it may have disturbed the envs before it, so all are built again
+            handle.tell("close", 0.0)
+            for _ in until(lambda: not handle.lives(), CLOSE_GRACE):
+                time.sleep(0.005)
+            workers.remove(handle)
+        for unit in units:
+            self._found.pop(unit, None)
+            workers.start_alone(unit).tell("build")
+
+    def _announce_split(self, handle: Handle, unit: int) -> None:
+        why = f"Env {unit} may disturb other envs in its process: {self._found[unit].doubt}."
+        assert handle.helper is not None
+        check_room(
+            self._total,
+            self._total,
+            processes=True,
+            worker_bytes=private_memory(handle.helper.pid),
+            cure=f"{why} So each env needs a process. Use fewer envs. {_TO_SHARE}",
+        )
+        logger.info(f"{why} So such envs get a process each, which is slower. {_TO_SHARE}")
 
 
-def warn_of_one_world(simulator: str, units: int) -> None:
-    warnings.warn(
-        f"These envs use {simulator}, which can keep one world for a whole process, and they share "
-        "processes. THEY MAY OVERWRITE EACH OTHER without any error. Give each a process: pass "
-        f"num_workers={units} (--num-workers {units}), with the default backend. "
-        "plugrl_async.check_env(factory) tells whether they need it.",
-        RuntimeWarning,
-        stacklevel=1,
-    )
+def check_one_world(simulator: str, workers: Workers, handle: Handle, settings: Settings) -> None:
+    """Raise if an env that uses this simulator has a neighbour in its process."""
+    total = sum(map(len, workers.seats))
+    if (len(workers.seats[handle.seat]) if settings.own_process else total) > 1:
+        raise ConfigError(
+            f"These envs use {simulator}, which keeps one world for a whole process, so they would "
+            "overwrite each other. Leave num_workers (--num-workers) and the backend out, and each "
+            'gets a process. If each has a world of its own, set metadata["shares_process"] = True.'
+        )
 
 
 def check_agreement(found: Sequence[Description], settings: Settings) -> None:

@@ -16,7 +16,6 @@ from loguru import logger
 from plugrl_async.errors import EnvError
 from plugrl_async.vector.catching import env_error
 from plugrl_async.vector.delivery import Delivery
-from plugrl_async.vector.parent.calls import pickled
 from plugrl_async.vector.parent.failures import Failures
 from plugrl_async.vector.parent.handle import Handle
 from plugrl_async.vector.parent.health import Hang, HangFinder, Task, death_of, dump_stacks, until
@@ -171,7 +170,8 @@ class Supervisor(Tap):
             return False
         self._tries[unit] -= 1
         if not self._tries[unit]:
-            self._resets[unit], self._refused[unit] = pickled(([None], None), "options"), str(error)
+            self._resets[unit] = self._workers.pickled(([None], None), "options")
+            self._refused[unit] = str(error)
         logger.warning(str(error))
         return True
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from plugrl_async._base import pickling
+from plugrl_async.errors import ConfigError
 from plugrl_async.vector.parent.handle import Handle
 from plugrl_async.vector.parent.launch import Launcher
 from plugrl_async.vector.shared.messages import command
@@ -34,8 +36,34 @@ class Workers:
             self._brief(handle)
         return handle
 
-    def share_rows(self, ranges: Sequence[range], *rows: Any) -> None:
-        self._rows, self.env_ids = rows, {ids.start: ids for ids in ranges}
+    def start_alone(self, unit: int) -> Handle:
+        """During the first build: a further worker, for one unit that has left its seat."""
+        self.seats.append([unit])
+        return self.start(len(self.seats) - 1)
+
+    def import_for_all(self, modules: list[str]) -> None:
+        """Have the workers that start from now on share these, where they are forks."""
+        if modules and self._launcher.template is not None:
+            self._launcher.template.import_modules(modules)
+
+    def renumber(self) -> None:
+        """After the first build: number the workers in the order of their envs."""
+        self.handles = sorted(self.handles, key=lambda handle: self.seats[handle.seat])
+        self.seats[:] = [self.seats[handle.seat] for handle in self.handles]
+        self.current = dict(enumerate(self.handles))
+        for seat, handle in self.current.items():
+            handle.seat = seat
+
+    def pickled(self, value: Any, what: str) -> bytes:
+        """For one env alone, so that it has its own copy, and a failure to load is its own."""
+        try:
+            return pickling.dumps(value, self._launcher.common)
+        except Exception as error:
+            raise ConfigError(f"The {what} cannot be sent to a worker: {error}.") from None
+
+    def share_rows(self, ranges: Sequence[range], spaces: Any, *rows: Any) -> None:
+        self._rows = self.pickled(spaces, "spaces"), *rows
+        self.env_ids = {ids.start: ids for ids in ranges}
         for handle in self.handles:
             self._brief(handle)
             self.owners |= {ranges[k].start: handle for k in self.seats[handle.seat]}
@@ -44,7 +72,8 @@ class Workers:
         seat, ranges = self.seats[handle.seat], list(self.env_ids.values())
         handle.assign(slice(ranges[seat[0]].start, ranges[seat[-1]].stop))
         units = {k: ranges[k] for k in seat}
-        handle.tell("rows", *self._rows, units, handle.seat in self.rendering)
+        place = handle.seat, len(self.seats)
+        handle.tell("rows", *self._rows, units, handle.seat in self.rendering, place)
         for message in self._standing:
             handle.post(message)
 

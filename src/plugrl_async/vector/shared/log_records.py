@@ -31,6 +31,18 @@ class LogSetup:
         self._has_warnings = getattr(logging, "_warnings_showwarning", None) is not None
         self._loguru_level = _loguru_level()
 
+    def drop_inherited_handlers(self) -> None:
+        """In a worker that is a fork. None is closed, as that may rotate the parent's file."""
+        self._dropped: list[Any] = []
+        for name in [name for name, (*_, handles) in self._loggers.items() if handles]:
+            logger = logging.getLogger(name)
+            self._dropped.append(logger.handlers)
+            logger.handlers = []
+        if self._loguru_level is not None:
+            core = sys.modules["loguru"].logger._core  # noqa: SLF001
+            self._dropped.append(core.handlers)
+            core.handlers = {}
+
     def apply(self, send: Send) -> None:
         """In a worker, and again after imports, which may undo it."""
         logging.disable(self._off_up_to)

@@ -21,9 +21,18 @@ MAIL = struct.Struct("=Q")  # the size of the pickle that follows
 DUMP_SIGNAL = getattr(signal, "SIGUSR2", None)
 
 
+_common: pickling.CommonObjects | None = None
+
+
 def command(*message: Any, ticket: int = 0) -> bytes:
-    payload = pickling.dumps(message)  # a worker lacks the parent's __main__
+    payload = pickling.dumps(message)
     return COMMAND.pack(len(payload), ticket, 0, 0) + payload
+
+
+def share_with_parent(common: pickling.CommonObjects) -> None:
+    """In a worker that is a fork."""
+    global _common
+    _common = common
 
 
 def dumps(value: Any) -> bytes:
@@ -31,4 +40,4 @@ def dumps(value: Any) -> bytes:
     try:
         return pickle.dumps(value, 5)
     except Exception:  # a lambda, or a class that came from the parent's __main__
-        return pickling.dumps(value)
+        return pickling.dumps(value, _common)

@@ -10,8 +10,8 @@ from plugrl_async.vector.shared.messages import dumps
 
 DEBUG_HINT = "A worker has no terminal. With backend='inline', envs run in the calling thread."
 FORK_HINT = (
-    'With context="fork", workers inherit all that your process has set up, such as its locks, '
-    "queues, patches and the globals of its modules."
+    "These workers are not forks of your process, so they lack its locks, queues, patches and "
+    'globals. Where that is safe, context="fork" gives them those.'
 )
 _unclaimed: dict[int, BaseException] = {}  # from workers inside the parent's own process
 

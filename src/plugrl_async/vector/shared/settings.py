@@ -1,6 +1,6 @@
 """The settings of a run, which the parent tells every worker, and what it hears of each env."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
@@ -14,15 +14,18 @@ class Settings:
     share: float  # of envs that every call skips; 0 for "auto"
     handover: bool | None
     own_process: bool
-    forked: bool  # from the parent, with all that it has set up
+    by_default: bool  # the user has left the number of worker processes to us
     build_seed: int | None  # of the global generators, as each env is first built
     inline: bool  # the only worker runs in the parent's thread
-    core_each: bool  # every worker is a process with a core to itself
+    cores: int  # that the engine may use
+    max_concurrency: int | None  # of envs that run at once
     same_spaces: bool  # False lets the bounds of the observation spaces differ
     timeouts: dict[str, float | None]  # by the name of the argument
     restarts: int | None  # None: a fault raises
     recycle_episodes: int | None
     recycle_memory_mb: float | None
+    forked: bool = False  # from the parent, with all that it has set up
+    broken_by_fork: dict[str, str] = field(default_factory=dict)  # libraries, by their packages
 
 
 @dataclass
@@ -31,7 +34,8 @@ class Description:
     block: tuple[int, AutoresetMode] | None  # a batched env's size and autoreset mode
     metadata: dict[str, Any]
     render_mode: str | None
-    one_world: str | None  # the name of a simulator that keeps one world per process
+    doubt: str | None = None  # why it should not share its process
+    imports: list[str] = field(default_factory=list)  # with a doubt: what further workers need
 
     def misfit(self, spaces: tuple[Any, Any], same: bool) -> str | None:
         """Why this env cannot use rows that were laid out for env 0's `spaces`."""

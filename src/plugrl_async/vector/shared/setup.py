@@ -7,6 +7,7 @@ import decimal
 import linecache
 import locale
 import multiprocessing
+import multiprocessing.spawn
 import pickle
 import socket
 import sys
@@ -21,7 +22,7 @@ import gymnasium
 import numpy as np
 
 from plugrl_async._base import pickling
-from plugrl_async.vector.shared.log_records import LogSetup
+from plugrl_async._base.main_script import guarded_main
 from plugrl_async.vector.shared.registry import adopt_registry, pickled_registry
 
 
@@ -71,9 +72,9 @@ _VALUES: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
 
 
 class Setup:
-    def __init__(self) -> None:
-        """In the parent."""
-        self.logs = LogSetup()
+    def __init__(self, runs_main: bool) -> None:
+        """In the parent. With `runs_main`, a worker runs the main script if that is safe."""
+        self._main = guarded_main() if runs_main else {}
         self._specs = pickled_registry()
         self._modules = frozenset(sys.modules) - {"__main__", "__mp_main__"}
         self._filters: list[Any] = [
@@ -89,6 +90,8 @@ class Setup:
 
     def apply(self) -> None:
         """In a worker."""
+        if self._main:  # Gymnasium's workers get a script's patches in this way, where not by fork
+            multiprocessing.spawn.prepare(self._main)
         for k, data in self._values.items():
             with suppress(Exception):
                 _VALUES[k][1](pickle.loads(data))

@@ -18,18 +18,17 @@ import numpy as np
 from plugrl_async._base.forks import end_fork
 from plugrl_async._base.memory import Arena, Region
 from plugrl_async._base.spaces import Tree
-from plugrl_async.vector.shared.generators import seed_globals
+from plugrl_async._base.system import byte_locked, tuned
 from plugrl_async.vector.shared.infos import Layout
-from plugrl_async.vector.shared.messages import dumps
 from plugrl_async.vector.shared.raised import Raised
 from plugrl_async.vector.shared.rows import CLOSED, CLOSING, DOING, Rows
 from plugrl_async.vector.shared.settings import Settings
 from plugrl_async.vector.workers.block_slot import BlockSlot
+from plugrl_async.vector.workers.building import Builder
 from plugrl_async.vector.workers.env_slot import EnvSlot
 from plugrl_async.vector.workers.gl import GLContexts
 from plugrl_async.vector.workers.handover import JobRunner
 from plugrl_async.vector.workers.inbox import Inbox
-from plugrl_async.vector.workers.inspection import describe, innermost, one_world_simulator
 from plugrl_async.vector.workers.job_loop import Job, JobLoop
 from plugrl_async.vector.workers.joint import JointSteps
 from plugrl_async.vector.workers.outbox import InfoWriter, Outbox
@@ -49,15 +48,17 @@ class Worker:
     ) -> None:
         """`factories` has one per unit: an env or a block."""
         self._inbox, self._outbox = inbox, outbox
-        inbox.has_core = settings.core_each
         self._arena, self._settings, self._factories = arena, settings, factories
-        self._built: dict[int, Any] = {}  # by unit, until they have slots
         self._slots: dict[int, Any] = {}  # an EnvSlot or BlockSlot, by its first env id
         self._actions: dict[int, list[np.ndarray]] = {}  # this worker's rows of each region
         self._gl = GLContexts()
+        self._builder = Builder(settings, outbox, self._gl)
+        self._built = self._builder.envs
+        self._turn: int | None = None  # with max_concurrency: which of that many this worker takes
         self._units: dict[int, int] = {}  # by first env id
         self._unstepped: set[int] = set()  # an env may make its GL context in its first step
         self._told_of_simulator = False
+        self._is_alone = False  # whether `_step_alone` applies
         self._ticket = 0
         self._close_by = 0.0  # once closing: until when running jobs may take
         self._closing = threading.Lock()
@@ -78,6 +79,8 @@ class Worker:
 
     def read_command(self) -> None:
         try:
+            if self._is_alone:
+                self._step_alone()
             ticket, region, horizon, payload = self._inbox.read()
             if ticket and ticket == self._ticket:
                 return
@@ -96,34 +99,43 @@ class Worker:
                 sleep(_LIFELINE_SECONDS)  # which also ends what the envs started; an exit would not
             self._on_close(0.0)
 
+    def _step_alone(self) -> None:
+        """Run a worker's only env for as long as the commands are plain steps.
+
+        Many such workers take turns on a core, so each finds its caches cold. The general way
+        through `_on_step` would then cost as much as a cheap env does.
+        """
+        (slot,), plain_step, run = self._slots.values(), self._inbox.plain_step, self._jobs.run_now
+        while slot.hosted and not self._context.joint_stepper and (command := plain_step()):
+            ticket, region = command
+            if not ticket or ticket != self._ticket:
+                self._ticket = ticket or self._ticket
+                run((slot.first, slot.step, self._actions[region][0][0].copy()[0]))
+
     def _on_build(self) -> None:
-        previous, cores = None, dict[int, int]()
-        for unit, factory in self._factories.items():
-            try:
-                if self._settings.build_seed is not None:
-                    seed_globals(self._settings.build_seed, unit, 0)
-                env = self._built[unit] = self._gl.run(unit, factory)
-                found, first = describe(env), cores.setdefault(id(innermost(env)), unit)
-                if first != unit and self._settings.own_process:
-                    raise ValueError(
-                        f"It is the same object as env {first}, with which it shares a worker. "
-                        "Have each factory make a new env, or raise num_workers to one per env."
-                    )
-                if previous is not None and found.spaces == previous:
-                    found.spaces = (None, None)  # large Boxes are costly to send
-                else:
-                    previous = found.spaces
-                self._outbox.urgent("built", unit, dumps(found))
-            except BaseException as error:
-                self._outbox.urgent("unbuilt", unit, Raised.of(error, self._settings.own_process))
-                self._pass_on_interrupt(error)
-                return
+        try:
+            self._builder.build(self._factories)
+        except BaseException as error:  # the parent has been told
+            self._pass_on_interrupt(error)
 
     def _on_rows(
-        self, spaces: Any, region: Region, blocks: bool, units: dict[int, range], renders: bool
+        self,
+        pickled_spaces: bytes,
+        region: Region,
+        blocks: bool,
+        units: dict[int, range],
+        renders: bool,
+        place: tuple[int, int],
     ) -> None:
-        """`renders` says that an earlier instance of these envs did."""
+        """`renders` says that an earlier instance of these envs did.
+
+        `place` is this worker's number, and the number of workers.
+        """
+        spaces, (seat, seats) = pickle.loads(pickled_spaces), place
         settings, outbox, tree = self._settings, self._outbox, Tree(spaces[0])
+        self._inbox.has_core = settings.own_process and tuned() and seats <= settings.cores
+        if settings.max_concurrency and seats > settings.max_concurrency:
+            self._turn = seat % settings.max_concurrency
         self._action_tree, self._blocks = Tree(spaces[1]), blocks
         self._rows = rows = Rows(tree, self._arena.map(region))
         self._span = slice(units[min(units)].start, units[max(units)].stop)
@@ -134,7 +146,16 @@ class Worker:
         self._jobs = JobRunner(self, loop, rows, self._span, handover)
         infos = InfoWriter(rows, outbox)
         self._context = Context(
-            settings, spaces, tree, rows, outbox, infos, loop, self.inspect, self._gl
+            settings,
+            spaces,
+            tree,
+            rows,
+            outbox,
+            infos,
+            loop,
+            self.inspect,
+            self._gl,
+            self._builder.generators,
         )
         for unit, ids in units.items():
             kind = BlockSlot if blocks else EnvSlot
@@ -146,6 +167,8 @@ class Worker:
                 slot.install(self._built.pop(unit))
         self._steps = [slot.step for slot in self._slots.values()]
         self._joint = JointSteps(self._context, self._jobs.queue, self._slots)
+        plain = self._action_tree.plain and not blocks and self._turn is None
+        self._is_alone = bool(plain) and len(units) == 1 and settings.own_process
         outbox.urgent("ready")
 
     def inspect(self, *envs: Any) -> None:
@@ -156,9 +179,12 @@ class Worker:
         if by_choice and (gl.has_render_mode or gl.seen or gl.current()):
             self._jobs.handover = False
             self._outbox.send("renders")
-        if not self._told_of_simulator and (simulator := one_world_simulator()):
-            self._told_of_simulator = True
-            self._outbox.send("one_world", simulator)
+        if self._settings.own_process and len(self._slots) < 2 and not self._built:
+            return
+        for env in () if self._told_of_simulator else envs[:1]:
+            if env is not None and (simulator := self._builder.one_world(env)):
+                self._told_of_simulator = True
+                self._outbox.urgent("one_world", min(self._units.values()), simulator)
 
     def _on_step(self, columns: list[np.ndarray], horizon: int, chosen: bytearray) -> None:
         start, slots, context, joint = self._span.start, self._slots, self._context, None
@@ -211,11 +237,17 @@ class Worker:
         runner, untried = self._jobs, self._context.untried
         if may_draw and len(self._slots) > 1:
             jobs = [(i, partial(self._gl.run, self._units[i], job), x) for i, job, x in jobs]
+        if self._turn is not None:
+            jobs = [(i, partial(self._in_its_turn, job), x) for i, job, x in jobs]
         if untried and runner.handover:
             for job in jobs:
                 (runner.main_only if job[0] in untried else runner.queue).append(job)
         else:
             runner.queue.extend(jobs)
+
+    def _in_its_turn(self, job: Callable[[Any], bool], argument: Any) -> bool:
+        with byte_locked(self._arena.fd, self._turn or 0):
+            return job(argument)
 
     def _on_actions(self, number: int, region: Region) -> None:
         self._actions[number] = [column[:, self._span] for column in self._arena.map(region)]

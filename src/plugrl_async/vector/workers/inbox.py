@@ -8,6 +8,7 @@ from time import monotonic
 from plugrl_async.vector.shared.messages import COMMAND
 
 _STAY_AWAKE = 0.0005  # seconds
+_SHORT = 256  # bytes, which Python takes from its own pools
 
 
 class Inbox:
@@ -38,6 +39,21 @@ class Inbox:
         payload = data[COMMAND.size : COMMAND.size + size]
         del data[: COMMAND.size + size]
         return ticket, region, horizon, payload
+
+    def plain_step(self) -> tuple[int, int] | None:
+        """The next command's ticket and region if it is one step. Else it is left for `read`."""
+        if self._data or self.has_core:
+            return None
+        try:
+            data = self._socket.recv(_SHORT)
+        except OSError:
+            return None
+        if len(data) >= COMMAND.size:
+            size, ticket, region, horizon = COMMAND.unpack_from(data)
+            if region and not horizon and len(data) == COMMAND.size + size:
+                return ticket, region
+        self._data += data
+        return None
 
     def hang_up(self) -> None:
         with suppress(OSError):

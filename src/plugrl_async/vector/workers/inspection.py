@@ -9,16 +9,6 @@ from gymnasium.vector import AutoresetMode
 from plugrl_async.vector.shared.settings import Description
 
 _MOST_WRAPPERS = 100
-_ONE_WORLD = {  # by module
-    "libsumo": "SUMO",
-    "traci": "SUMO",
-    "retro": "Retro",
-    "stable_retro": "Retro",
-    "pyrep": "CoppeliaSim",
-    "metadrive": "MetaDrive",
-    "isaacgym": "Isaac Gym",
-    "isaacsim": "Isaac Sim",
-}
 
 
 def is_sb3_style(env: Any) -> bool:
@@ -49,7 +39,6 @@ def describe(env: Any) -> Description:
         block=(size, _block_mode(env)) if size else None,
         metadata=dict(getattr(env, "metadata", None) or {}),
         render_mode=getattr(env, "render_mode", None),
-        one_world=one_world_simulator(),
     )
 
 
@@ -58,22 +47,14 @@ def _space(env: Any, name: str) -> Any:
     return space.to_gymnasium_space() if hasattr(space, "to_gymnasium_space") else space
 
 
-def one_world_simulator() -> str | None:
-    """A simulator in this process whose envs may share one world without knowing."""
-    bullet = sys.modules.get("pybullet")
-    # Envs that use its BulletClient have a world each.
-    if bullet and "pybullet_utils.bullet_client" not in sys.modules and bullet.isConnected():
-        return "PyBullet"
-    return next((name for module, name in _ONE_WORLD.items() if module in sys.modules), None)
-
-
-def innermost(env: Any) -> Any:
-    """Without `unwrapped`, which not every env has."""
-    for _ in range(_MOST_WRAPPERS):
-        if not hasattr(inner := getattr(env, "__dict__", {}).get("env"), "step"):
+def layers_of(env: Any) -> list[Any]:
+    """Its wrappers from the outside in, and then the env. Not every env has `unwrapped`."""
+    layers = [env]
+    while len(layers) < _MOST_WRAPPERS:
+        if not hasattr(inner := getattr(layers[-1], "__dict__", {}).get("env"), "step"):
             break
-        env = inner
-    return env
+        layers.append(inner)
+    return layers
 
 
 def _refuse_other_apis(env: Any) -> None:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from plugrl_async._base.forks import begin_fork
+from plugrl_async._base.forks import begin_fork, limit_inherited_pools
 from plugrl_async.vector.shared.messages import DUMP_SIGNAL
 from plugrl_async.vector.workers.inbox import Inbox
 
@@ -23,12 +23,17 @@ _THREAD_LIMITS = (
 )
 
 
+_is_preloaded = False
+
+
 def main(
     commands: socket.socket, mail: Any, ringer: Any, arena_path: str | None, inherited: Any
 ) -> None:
-    if inherited:
+    """`inherited` is an `Inheritance` in a fork of the program, and else None."""
+    if not _is_preloaded:
+        preload(inherited)
+    if inherited is not None:
         begin_fork()
-    _limit_threads()
     if not os.environ.get("PYTHONBREAKPOINT"):
         sys.breakpointhook = _refuse_breakpoint
     with suppress(OSError, AttributeError):
@@ -40,30 +45,37 @@ def main(
     if DUMP_SIGNAL is not None:
         faulthandler.register(DUMP_SIGNAL, commands.fileno())
 
-    import numpy as np
-
     from plugrl_async._base.memory import Arena
+    from plugrl_async.vector.shared import messages
     from plugrl_async.vector.workers.commands import Worker
-    from plugrl_async.vector.workers.fresh_start import load_factories
+    from plugrl_async.vector.workers.factories import Factories
     from plugrl_async.vector.workers.outbox import Outbox
 
-    np.random.seed()  # a forked worker has its parent's state
     if arena_path is None:
         arena = Arena(socket.recv_fds(commands, 1, 1)[1][0])
         os.set_inheritable(arena.fd, False)
     else:
         arena = Arena.open(arena_path)
     inbox, outbox = Inbox(commands), Outbox(mail, ringer)
-    settings, sent = pickle.loads(inbox.read()[-1])
-    factories = inherited or load_factories(arena, outbox, *sent)
+    settings, setup, logs, data, copies = pickle.loads(inbox.read()[-1])
+    if inherited is None:
+        setup.apply()
+    else:
+        messages.share_with_parent(inherited.common)
+        logs.drop_inherited_handlers()
+    factories = Factories(arena, outbox, logs, data, inherited).of(copies)
     Worker(inbox, outbox, arena, settings, factories).run()
 
 
-def preload() -> None:
-    """For a template, from which workers are forked."""
+def preload(inherited: Any) -> None:
+    """What a template does once, for all the workers that are forked from it."""
+    global _is_preloaded
+    _is_preloaded = True
+    if inherited is not None:
+        limit_inherited_pools()
     _limit_threads()
-    import_module("plugrl_async.vector.workers.commands")
-    import_module("plugrl_async.vector.workers.fresh_start")
+    for module in ("workers.commands", "shared.setup"):
+        import_module(f"plugrl_async.vector.{module}")
 
 
 def _limit_threads() -> None:

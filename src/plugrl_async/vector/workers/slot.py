@@ -17,7 +17,7 @@ from gymnasium.vector import AutoresetMode
 
 from plugrl_async._base.spaces import Tree
 from plugrl_async.vector.shared import messages
-from plugrl_async.vector.shared.generators import seed_globals
+from plugrl_async.vector.shared.generators import GlobalGenerators
 from plugrl_async.vector.shared.raised import Raised
 from plugrl_async.vector.shared.rows import BUILDING, CALLING, RESETTING, STEPPING, Rows
 from plugrl_async.vector.shared.settings import Settings
@@ -40,6 +40,7 @@ class Context:
     loop: JobLoop
     inspect: Callable[[Any], None]  # notes what the env has turned out to need
     gl: GLContexts
+    generators: GlobalGenerators | None  # None where they are the program's own
     main_thread: int = field(default_factory=threading.get_ident)
     untried: set[int] = field(default_factory=set)  # envs not yet known to be safe to hand over
     joint_stepper: Any = None  # of the envs that can be stepped together
@@ -126,11 +127,13 @@ class Slot:
     def _begin_reset(self, seed: Any) -> Any:
         self._build()
         self.enter(RESETTING)
-        seed, self._seed = self._seed if seed is None else seed, None
+        restarts = seed is None and self._seed is not None
+        seed, self._seed = self._seed if restarts else seed, None
         if seed is not None:
             self.context.rows.note_seed(self.first, seed)
-            if self.context.settings.own_process:
-                seed_globals(seed)
+            if self.context.generators is not None:
+                # A new worker starts as the first did, and must not repeat its draws.
+                self.context.generators.seed(seed, anyway=restarts)
         return seed
 
     def _end_reset(self, had_arguments: bool) -> None:
