@@ -59,7 +59,7 @@ class Pool(Source):
             start(replace(settings, forked=forked, broken_by_fork=broken))
         except startup.BrokenByFork as library:
             logger.info(
-                f"These envs use {library}, which this process has started, and which does not "
+                f"These envs may use {library}, which this process has started, and which does not "
                 "work in a fork. So the workers are fresh interpreters. They lack the patches and "
                 "globals that you have set, unless the factory or the script's top level sets them."
             )

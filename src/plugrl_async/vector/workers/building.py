@@ -41,6 +41,7 @@ class Builder:
         spaces, units_by_core = None, dict[int, int]()
         for unit, factory in factories.items():
             try:
+                self._check_fork(None, factory)
                 env = self._make(unit, factory)
                 found, first = describe(env), units_by_core.setdefault(id(layers_of(env)[-1]), unit)
                 self._check_fork(env, factory)
@@ -60,8 +61,8 @@ class Builder:
                     spaces = found.spaces
                 self._outbox.urgent("built", unit, dumps(found))
             except BaseException as error:
-                if library := self._settings.broken_by_fork.get("cuda"):
-                    self._give_up_fork(library)  # nothing but a failure shows that it is used
+                if broken := self._settings.broken_by_fork:  # only a failure shows a use of CUDA
+                    self._give_up_fork(" or ".join(sorted({*broken.values()})))
                 self._outbox.urgent("unbuilt", unit, Raised.of(error, self._settings.own_process))
                 raise
             if found.doubt:
@@ -134,7 +135,7 @@ class Builder:
             sys.setprofile(None)
 
     def _check_fork(self, env: Any, factory: Any) -> None:
-        """For envs that will use such a library only later."""
+        """Before a build and after it, for code that names such a library."""
         if not (broken := self._settings.broken_by_fork):
             return
         packages = _examined(env, factory).packages

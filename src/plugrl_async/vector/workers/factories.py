@@ -32,7 +32,7 @@ class Factories:
         inherited: Inheritance | None,
     ) -> None:
         self._outbox, self._logs, self._loader = outbox, logs, Loader(arena, data)
-        self._has_large_data, self._inherited = data is not None, inherited
+        self._has_large_data, self.inherited = data is not None, inherited
         self._has_made_one = False
         logs.apply(outbox.log)
 
@@ -48,8 +48,8 @@ class Factories:
         It may keep and change what that holds. So later envs get copies, which were made before.
         """
         is_first, self._has_made_one = not self._has_made_one, True
-        if self._inherited is not None and (is_first or isinstance(copy, str)):
-            return self._inherited.factories[unit]
+        if self.inherited is not None and (is_first or isinstance(copy, str)):
+            return self.inherited.factories[unit]
         assert isinstance(copy, Pickled)
         modules = len(sys.modules)
         try:
@@ -73,7 +73,8 @@ class Factory:
     def __init__(self, factories: Factories, unit: int, copy: Pickled | str) -> None:
         self._factories, self._unit, self._copy = factories, unit, copy
         self.why_not_copied = copy if isinstance(copy, str) else None
-        self.latest: Callable[[], Any] | None = None  # the user's factory that it has called
+        # The user's factory: the one that was called last, or before that the inherited one.
+        self.latest: Any = factories.inherited and factories.inherited.factories[unit]
 
     def __call__(self) -> Any:
         self.latest = self._factories.load(self._unit, self._copy)
