@@ -17,13 +17,14 @@ from plugrl_async import open_dataset
 from plugrl_async._base.spaces import Tree
 from plugrl_async.envs import Spot
 from plugrl_async.envs.atari import Atari
-from plugrl_async.errors import StorageError
+from plugrl_async.errors import ConfigError, StorageError
 from plugrl_async.recording import backlog, dataset
 from plugrl_async.recording.stats import Stats
 from plugrl_async.recording.storage import minari_writer, waiting
 from plugrl_async.recording.storage.episodes import About, Episode, Piece, RowLayout
 from plugrl_async.recording.storage.folder import Origin
 from plugrl_async.recording.storage.formats import open_writer
+from plugrl_async.recording.storage.infos import stack_infos
 from tests.conftest import logged, summary_of
 from tests.test_contract import ARRAYS
 from tests.toys import Changeable, Counter, Faulty, Sampled, until
@@ -149,14 +150,42 @@ def test_other_spaces_files_and_formats_are_refused(spawn, run):
     run(*UNEVEN, "--num-steps", 5)
     before = Path("set-v0/data/metadata.json").read_text()
     for options, says in (
-        (["set-v0"], "another observation space"),
+        (["set-v0"], "another env: the family was gym-v1"),
         (["runs"], "holds other files"),
-        (["set-v0", "--dataset-format", "shards"], "has the format minari"),
+        (["set-v0", "--dataset-format", "minari"], "has the format shards"),
         (["x" * 300], "cannot be written"),
     ):
         process = spawn("classic-v1", "--dataset", *options)
-        assert process.wait(60) == 1 and says in process.log.read_text()
+        assert process.wait(60) and says in process.log.read_text()
+    other = RowLayout(Tree(spaces.Discrete(2)), LAYOUT.actions, False)
+    with pytest.raises(StorageError, match="another observation space"):
+        open_writer("shards", Path("set-v0"), other, Origin())
     assert Path("set-v0/data/metadata.json").read_text() == before
+
+
+def test_a_folder_keeps_its_format(run):
+    run(*UNEVEN, "--num-steps", 5, "--dataset-format", "minari")
+    run(*UNEVEN, "--num-steps", 5)
+    assert minari.MinariDataset("set-v0/data").total_steps >= 10
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(0, "f4"), (3, ">f4"), (3, "g"), (2000, ">f4"), (3, "f2")]
+)
+def test_an_odd_space_is_stored_exactly_or_refused_at_the_start_by_key(kind, size, dtype):
+    odd = spaces.Box(-1, 9, (size,), np.dtype(dtype))
+    layout = RowLayout(Tree(spaces.Dict(odd=odd)), LAYOUT.actions, False)
+    try:
+        writer = open_writer(kind, Path("set-v0"), layout, Origin())
+    except ConfigError as error:
+        assert "observation['odd']" in str(error) and dtype != "f2" and not Path("set-v0").exists()
+        return
+    rows = np.zeros(2, layout.dtype)
+    rows["o0"] = 3
+    with closing(writer):
+        writer.add(Episode(About(1, 0.0, *[None] * 11), [Piece(rows.tobytes(), [])]))
+        writer.commit()
+    assert open_dataset("set-v0")[0].observations["odd"].tolist() == [[3] * size] * 2
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
@@ -281,9 +310,19 @@ def test_infos_on_request(engine, record, load):
     without, episode = open_dataset("set-v0")
     nan = np.nan
     assert without.infos == {} and episode.infos["say"].tolist() == [None] * 3 + ["so", None]
-    np.testing.assert_equal(episode.infos["t"], [nan, 0, 1, nan, 3])
-    np.testing.assert_equal(episode.infos["goal"]["at"][1:3], [[nan, nan], [2, 2]])
-    np.testing.assert_equal([*load()][1].infos["t"], episode.infos["t"])
+    assert repr(episode.infos["t"].tolist()) == "[None, 0, 1, None, 3]"
+    assert repr(episode.infos["on"].tolist()) == "[None, True, None, None, True]"
+    np.testing.assert_equal(episode.infos["x"], [nan, 0, nan, nan, 1])
+    assert episode.infos["goal"]["at"][1:3].tolist() == [None, [2, 2]]
+    np.testing.assert_equal([*load()][1].infos["x"], episode.infos["x"])
+
+
+@pytest.mark.parametrize(
+    "values", [[2**60 + 1, None], [2**60 + 1, 0.5], [True, 2], [[True, False], None], [2**64, 1]]
+)
+def test_infos_come_back_exactly(values):
+    stacked = stack_infos([{} if value is None else {"k": value} for value in values])
+    assert repr(stacked["k"].tolist()) == repr(values)
 
 
 def test_an_endless_episode_is_stored_in_parts(engine, record, load, monkeypatch):

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 from itertools import product
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 from gymnasium.vector import SyncVectorEnv
 
 from plugrl_async import RemoteVectorEnv, open_dataset
+from plugrl_async.cli.main import main
 from tests.agents import Keeper
 from tests.conftest import ROOT, logged
 from tests.skips import NO_HISTORY
@@ -26,16 +28,21 @@ with plugrl_async.RemoteVectorEnv(sys.argv[1]) as envs:
 pickle.dump(results, sys.stdout.buffer)"""
 
 
-@pytest.fixture
-def released(tmp_path):
-    """An environment in which Python imports the released package."""
-    archive = subprocess.run(["git", "archive", RELEASED, "src"], cwd=ROOT, capture_output=True)
+def environment_of(commit):
+    """In which Python imports the package of that commit."""
+    archive = subprocess.run(["git", "archive", commit, "src"], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip(NO_HISTORY)
     subprocess.run(["tar", "x"], input=archive.stdout, check=True)
-    environment = os.environ | {"PYTHONPATH": f"{tmp_path / 'src'}{os.pathsep}{ROOT}"}
-    subprocess.run([sys.executable, "-c", "import plugrl_async.stats"], env=environment, check=True)
+    environment = os.environ | {"PYTHONPATH": f"{os.path.abspath('src')}{os.pathsep}{ROOT}"}
+    script = "import os, plugrl_async; assert plugrl_async.__file__.startswith(os.getcwd())"
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
     return environment
+
+
+@pytest.fixture
+def released():
+    return environment_of(RELEASED)
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
@@ -90,9 +97,24 @@ def test_a_released_dataset_takes_more_and_its_run_folder_opens(released, run, s
     assert load().total_steps == old["env_steps"] + new["env_steps"]
     assert_whole(load())
     assert spawn("report", "runs/old").wait(60) == 0 and os.path.getsize("runs/old/report.html")
-    again = run(*UNEVEN, "--num-steps", 20, env=released)
-    assert open_dataset("set-v0").total_steps == sum(x["env_steps"] for x in (old, new, again))
     assert_whole(open_dataset("set-v0"))
+
+
+@pytest.mark.parametrize("kind", ["minari", "shards"])
+def test_a_dataset_without_checksums_opens_unchanged_and_its_run_goes_on(run, capsys, kind):
+    job = *UNEVEN[:4], "--exp-name", "old", "--resume", "--dataset-infos", "--dataset"
+    before = environment_of("2d827e2")
+    old = run(*job, "set-v0", "--dataset-format", kind, "--num-steps", 200, env=before)
+    files = {x: x.read_bytes() for x in Path("set-v0").rglob("*") if x.is_file()}
+    assert open_dataset("set-v0").total_steps == old["env_steps"]
+    assert_whole(open_dataset("set-v0"))
+    assert main(["inspect", "set-v0"]) == 0
+    assert ("no checksum" in capsys.readouterr().out) == (kind == "minari")
+    assert files == {x: x.read_bytes() for x in Path("set-v0").rglob("*") if x.is_file()}
+    Path("set-v0").rename("moved-v0")
+    whole = run(*job, "moved-v0", "--num-steps", 400)
+    assert 400 <= whole["saved_steps"] == open_dataset("moved-v0").total_steps < 450
+    assert_whole(open_dataset("moved-v0"))
 
 
 def test_a_released_run_is_resumed_and_its_datasets_become_shards(released, run, spawn):

@@ -8,9 +8,11 @@ import pytest
 
 from plugrl_async import open_dataset
 from plugrl_async.cli.main import main
+from plugrl_async.cli.parse import parse
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.launcher.disk import DiskWatch
 from plugrl_async.runner.launcher.display import summary_text
+from plugrl_async.runner.same_env import env_changes, env_options
 from tests.conftest import logged, summary_of
 from tests.test_dataset import UNEVEN, about, assert_no_repeats, assert_whole
 from tests.toys import until
@@ -55,7 +57,64 @@ def test_without_a_dataset_the_summary_covers_every_attempt(run):
     assert sum(whole["steps_by_env"]) == whole["env_steps"] and whole["seconds"] > first["seconds"]
     assert whole["success_rate"] is None and main(["report", "runs/week"]) == 0
     assert json.loads(Path("runs/week/rollout/proc_000/manifest.json").read_text())["seed"] == 4
-    assert run(*UNEVEN[:4], *RESUMED[:2], "--num-steps", 10)["env_steps"] < 100  # a new run
+
+
+def test_a_runs_record_is_never_replaced(spawn, run, capsys):
+    def refusal(*words):
+        assert main(["gym-v1", *map(str, words), "--exp-name", "week"])
+        return capsys.readouterr().err
+
+    def record():
+        return {x: x.read_bytes() for x in Path("runs/week").rglob("*.json*")}
+
+    live = spawn(*UNEVEN[:4], *RESUMED, "--json")
+    logged(live, "Connected")
+    for words in ([], ["--resume"]):
+        assert "still going" in refusal(*UNEVEN[:4], *words)
+    live.terminate()
+    summary_of(live)
+    before = record()
+    assert "holds another run" in refusal(*UNEVEN[:4])
+    assert "has another env" in refusal("--env.name", "CartPole-v1", "--resume")
+    assert record() == before
+
+
+def test_an_evaluation_is_neither_replaced_nor_resumed_and_a_failed_start_leaves_its_name(
+    run, spawn
+):
+    job = "classic-v1", "--num-episodes", 1, "--exp-name", "score"
+    assert spawn("eval", *job, "--policy", "no_such:policy").wait(60)
+    run("eval", *job)
+    before = Path("runs/score/evaluation.json").read_bytes()
+    assert [spawn(*words).wait(60) for words in (["eval", *job], [*job, "--resume"])] == [2, 2]
+    assert Path("runs/score/evaluation.json").read_bytes() == before
+
+
+def test_a_dataset_is_known_wherever_it_lies(run):
+    def resumed(folder, steps):
+        summary = run(*UNEVEN[:4], *RESUMED, "--dataset", folder, "--num-steps", steps)
+        assert steps <= summary["env_steps"] < steps + 20
+        return summary["saved_steps"]
+
+    resumed("first", 100)
+    Path("first").rename("moved")
+    assert resumed(Path("moved").absolute(), 200) == open_dataset("moved").total_steps
+    resumed("other", 300)
+    assert resumed("moved", 400) == sum(open_dataset(x).total_steps for x in ("moved", "other"))
+
+
+def test_one_env_may_be_spelled_in_several_ways():
+    def options(*words):
+        return parse(["gym-v1", "--env.factory", *words])[0]
+
+    old = env_options(options("./envs/e.py:make", "--env.kwargs", "a=1", "b=2"))
+    del old["wrappers"]  # as from a release that had no such option
+    same = options("/home/envs/e.py:make", "--env.kwargs", '{"b": 2, "a": 1}')
+    assert env_changes(same, "gym-v1", "gym-v1", old) == []
+    assert (
+        len(env_changes(options("e.py:make", "--env.wrappers", "a:b"), "gym-v1", "gym-v1", old))
+        == 2
+    )
 
 
 def test_a_run_that_had_a_dataset_resumes_without_one(run):

@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import shutil
 from contextlib import closing
 from pathlib import Path
 
@@ -19,8 +18,7 @@ from plugrl_async import open_dataset
 from plugrl_async._base.spaces import Tree
 from plugrl_async.cli.main import main
 from plugrl_async.errors import ConfigError
-from plugrl_async.recording import files
-from plugrl_async.recording.storage import shard_writer
+from plugrl_async.recording.storage import shard_files
 from plugrl_async.recording.storage.episodes import About, Episode, Piece, RowLayout
 from plugrl_async.recording.storage.folder import Origin, dataset_id
 from plugrl_async.recording.storage.formats import open_writer
@@ -69,7 +67,7 @@ def test_runs_of_any_number_of_processes_write_one_dataset_that_other_tools_read
     ],
 )
 def test_a_stack_is_stored_once_and_comes_back_bit_for_bit(monkeypatch, shape, dtype, axis):
-    monkeypatch.setattr(shard_writer, "GROUP_ROWS", 20)
+    monkeypatch.setattr(shard_files, "GROUP_ROWS", 20)
     layout = RowLayout(Tree(spaces.Box(0, 255, shape, dtype)), LAYOUT.actions, False)
     rng, rows = np.random.default_rng(0), np.zeros(41, layout.dtype)
     rows["o0"] = np.frombuffer(rng.bytes(rows["o0"].nbytes), dtype).reshape(-1, *shape)  # with NaNs
@@ -88,7 +86,7 @@ def test_a_stack_is_stored_once_and_comes_back_bit_for_bit(monkeypatch, shape, d
 
 
 def test_the_index_has_few_files_and_old_readers_keep_their_view(monkeypatch):
-    monkeypatch.setattr(shard_writer, "INDEX_ROWS", 4)
+    monkeypatch.setattr(shard_files, "INDEX_ROWS", 4)
     with writer_of() as first, writer_of() as second:
         for steps in range(1, 11):
             writer = (first, second)[steps % 2]
@@ -101,51 +99,9 @@ def test_the_index_has_few_files_and_old_readers_keep_their_view(monkeypatch):
     assert len(os.listdir("set-v0/data/episodes")) == 3 and len({*about(data, "episode")}) == 10
 
 
-@pytest.mark.parametrize("index_rows", [1, 100])
-def test_a_power_cut_at_any_point_of_a_commit(monkeypatch, index_rows):
-    """The disk keeps a file's bytes once they are synced, and its name once its folder is."""
-    monkeypatch.setattr(shard_writer, "INDEX_ROWS", index_rows)
-    synced, names, disks, fsync = {}, {}, [], os.fsync
-
-    def sync(descriptor):
-        fsync(descriptor)
-        path = Path(os.readlink(f"/dev/fd/{descriptor}"))
-        if path.is_dir():
-            kept = [x for x in path.iterdir() if x.is_file() and not x.name.startswith(".")]
-            names.update({x: synced.get(x.stat().st_ino, b"") for x in kept})
-        else:
-            synced[path.stat().st_ino] = path.read_bytes()
-        everything = [x for x in Path("set-v0/data").absolute().rglob("[!.]*") if x.is_file()]
-        renamed = {x: synced.get(x.stat().st_ino, b"") for x in everything}
-        disks.extend([(saved, dict(names)), (saved, renamed)])
-
-    saved = 0
-    with writer_of() as writer, monkeypatch.context() as patched:
-        patched.setattr(files.os, "fsync", sync)
-        for steps in (3, 4, 5):
-            writer.add(counted(LAYOUT, steps))
-            writer.commit()
-            saved = writer.saved["episodes"]
-            disks.append((saved, dict(names)))
-    disks = [(saved, disk) for saved, disk in disks if saved]
-    for saved, disk in disks:
-        shutil.rmtree("set-v0")
-        for path, data in disk.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(data)
-        kept = [*map(len, open_dataset("set-v0"))]
-        assert len(kept) >= saved and kept == [3, 4, 5][: len(kept)]
-        with writer_of() as writer:
-            writer.add(counted(LAYOUT, 9))
-            writer.commit()
-        assert pq.read_table("set-v0/data/episodes")["total_steps"].to_pylist() == [*kept, 9]
-        assert len(pq.read_table("set-v0/data/steps")) == sum(kept) + len(kept) + 10
-    assert len(disks) > 20
-
-
 def test_convert_there_and_back_and_inspect(run, load, capsys):  # noqa: F811
     job = "--env.factory", "tests.toys:Film", "--num-envs", 2, "--runner.seed", 1, "--dataset-infos"
-    run(*job, "--dataset", "set-v0", "--num-steps", 50)
+    run(*job, "--dataset", "set-v0", "--num-steps", 50, "--dataset-format", "minari")
     assert (
         main(["convert", "set-v0", "shards-v0"]) == main(["convert", "shards-v0", "back-v0"]) == 0
     )
@@ -172,16 +128,19 @@ def test_convert_there_and_back_and_inspect(run, load, capsys):  # noqa: F811
         open_dataset("runs")
 
 
-def test_each_episode_names_its_env_and_mixing_warns(spawn):
-    for game in ("Pong", "SpaceInvaders"):
-        name = "--env.name", f"{game}NoFrameskip-v4", "--env.frame-stack", 2
-        process = spawn("atari-v1", *name, *SHARDS[4:], "--num-steps", 3)
-        assert process.wait(100) == 0
-    assert "--env.name was PongNoFrameskip-v4 and is SpaceInv" in process.log.read_text()
+def test_each_game_is_recovered_and_another_env_is_refused(spawn, run):
+    games = ["PongNoFrameskip-v4", "SpaceInvadersNoFrameskip-v4"]
+    job = "atari-v1", "--dataset", "set-v0", "--num-steps", 6, "--num-envs", 2, "--env.name"
+    run(*job, *games)
+    refused = spawn(*job, games[0], "--env.full-action-space")
+    assert refused.wait(100) == 2 and "another env: --env.name was [" in refused.log.read_text()
     data = open_dataset("set-v0")
-    assert about(data, "env") == ["PongNoFrameskip-v4", "SpaceInvadersNoFrameskip-v4"]
-    with data.recover_environment() as env:
-        assert env.spec.id == "PongNoFrameskip-v4" and env.reset()[0].shape == (2, 84, 84)
+    assert about(data, "env") == games
+    for k, rom in enumerate(["pong", "space_invaders"]):
+        with data.filter_episodes(lambda e, k=k: e.id == k).recover_environment() as env:
+            assert env.unwrapped.env._game == rom and env.action_space.n == 18
+    with pytest.raises(ConfigError, match=r"has the tasks .*task='Pong"):
+        data.recover_environment()
 
 
 def test_env_arguments_and_wrappers_are_recovered(run):

@@ -9,6 +9,7 @@ import re
 import runpy
 import zipfile
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,7 @@ def _package() -> Path:
     return Path(next(iter(spec.submodule_search_locations))) / "libero"
 
 
+@cache
 def load_suite(suite: str) -> list[Task]:
     root = _package()
     names = runpy.run_path(str(root / "benchmark" / "libero_suite_task_map.py"))["libero_task_map"]

@@ -19,7 +19,7 @@ class Backlog:
         self._when_idle = when_idle
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._added = self._done = 0  # each has one writer, so they need no lock
-        self._error: Exception | None = None
+        self.error: Exception | None = None
         self._thread = threading.Thread(target=self._work, daemon=True, name="writer")
         self._thread.start()
 
@@ -32,11 +32,14 @@ class Backlog:
         return self._added - self._done > _LIMIT
 
     def check(self) -> None:
-        if self._error is not None:
-            raise StorageError(
-                f"Writing {self._what} failed: {self._error}. What was reported as saved is "
-                "whole. Mend the cause, such as a full disk, and run the same command again."
-            ) from self._error
+        if self.error is not None:
+            raise self.failure(self.error) from self.error
+
+    def failure(self, error: Exception, loss: str = "") -> StorageError:
+        return StorageError(
+            f"Writing {self._what} failed: {str(error).rstrip('.')}. {loss}What was reported as "
+            "saved is whole. Mend the cause, such as a full disk, and run the same command again."
+        )
 
     def close(self) -> None:
         self._jobs.put(None)
@@ -51,10 +54,10 @@ class Backlog:
             if item is None:
                 return
             size, job, args = item
-            if self._error is None:
+            if self.error is None:
                 try:
                     job(*args)
                 except Exception as error:
-                    self._error = error
+                    self.error = error
             del item, args
             self._done += size

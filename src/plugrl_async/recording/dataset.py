@@ -77,7 +77,7 @@ class DatasetTap(Tap):
         self._seeds: list[tuple[int | None, int]] = [(None, -1)] * size  # and episodes since
         self._chunks: dict[int, tuple[list[np.ndarray], int]] = {}
         self._jobs: deque[tuple[int, Piece | None, About | None]] = deque()
-        self._unannounced = 0
+        self._unannounced = self._steps_to_save = 0
         self._waiting = WaitingPieces(writer.scratch)
         self._backlog = Backlog(f"the dataset {writer.folder}", self._work)
         pool.trace(layout.infos)
@@ -257,16 +257,23 @@ class DatasetTap(Tap):
         """On the writer thread."""
         try:
             for _ in range(len(self._jobs)):
-                i, piece, about = self._jobs.popleft()
-                if piece is None:
-                    self._waiting.drop(i)
-                elif about is None:
-                    self._waiting.add(i, piece)
-                else:
-                    self._writer.add(Episode(about, chain(self._waiting.take(i), [piece])))
+                self._do_next_job()
+                self._writer.commit_if_due()
             self._writer.commit_if_due()
         finally:
             self._report()
+
+    def _do_next_job(self) -> None:
+        i, piece, about = self._jobs.popleft()
+        if piece is not None and about is None:
+            self._waiting.add(i, piece)
+            return
+        try:
+            if piece is not None and about is not None:
+                self._steps_to_save += about.total_steps
+                self._writer.add(Episode(about, chain(self._waiting.pieces(i), [piece])))
+        finally:
+            self._waiting.drop(i)
 
     def _report(self) -> None:
         stats, saved = self._stats, self._writer.saved
@@ -277,10 +284,18 @@ class DatasetTap(Tap):
         """Store the episodes that are still open, as stopped."""
         for i in list(self._open):
             self._end(i, "stopped")
-        self._backlog.add(0, self._work)
-        self._backlog.add(0, self._writer.commit)
         self._backlog.close()
+        error = self._backlog.error
+        # After a failure too, because a smaller episode may fit where a larger one did not.
+        for last_step in [self._do_next_job] * len(self._jobs) + [self._writer.commit]:
+            try:
+                last_step()
+            except Exception as failure:
+                error = error or failure
         self._observed = []  # they keep the shared rows mapped
         self._writer.close()
         self._report()
-        self._backlog.check()
+        self._stats.unsaved_steps = lost = self._steps_to_save - self._writer.saved["steps"]
+        if error is not None:
+            self._stats.event("unsaved", f"{lost:,} steps could not be stored: {error}")
+            raise self._backlog.failure(error, f"{lost:,} steps are not stored. ") from error

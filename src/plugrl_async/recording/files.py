@@ -1,15 +1,19 @@
 """Write JSON so that a reader never sees half a file."""
 
+import ctypes
 import errno
 import json
 import math
 import os
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 1
 """Of the run folder's files."""
 LINE_FILE_BYTES = 5 << 20
+_MANY_FOLDERS = 64  # for which one sync of the whole file system is quicker than three each
 
 
 def plain(value: Any) -> Any:
@@ -36,10 +40,42 @@ def replace_text(path: Path, text: str, durable: bool = False) -> None:
 
 def publish(draft: Path, path: Path) -> None:
     """Rename a file, so that even after a power cut `path` is either as it was, or all of it."""
-    with draft.open("r+b") as file:
-        os.fsync(file.fileno())
+    sync_file(draft)
     draft.replace(path)
     sync_folder(path.parent)
+
+
+def write_all(file: Any, data: Any) -> None:
+    """To a file without a buffer, whose `write` may take only a part."""
+    rest = memoryview(data).cast("B")
+    while rest:
+        rest = rest[file.write(rest) :]
+
+
+def sync_new_folders(parent: Path, folders: Sequence[Path]) -> None:
+    """Have these folders in `parent`, and the files in them, reach the disk."""
+    if len(folders) > _MANY_FOLDERS and _sync_file_system(parent):
+        return
+    for folder in folders:
+        for path in folder.iterdir():
+            sync_file(path)
+        sync_folder(folder)
+    sync_folder(parent)
+
+
+def _sync_file_system(folder: Path) -> bool:
+    if sys.platform != "linux":
+        return False
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        return ctypes.CDLL(None).syncfs(descriptor) == 0
+    finally:
+        os.close(descriptor)
+
+
+def sync_file(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def sync_folder(folder: Path) -> None:

@@ -20,7 +20,7 @@ SUMMED = (
     *("env_steps", "episodes", "successes", "judged", "rows", "skipped"),
     *("env_wait", "network", "server_wait", "disk_wait", "sent_bytes"),
     *("reconnects", "possibly_lost", "markers", "saved_episodes", "saved_steps"),
-    "saved_whole_episodes",
+    *("saved_whole_episodes", "unsaved_steps"),
 )
 
 TOTALS = np.dtype([("r", "f4"), ("l", "i4"), ("s", "?"), ("mask", "?")])
@@ -62,7 +62,7 @@ class Stats(Tap):
         self.judged = 0  # episodes that said whether they were a success
         self.rows = self.skipped = self.sent_bytes = 0
         self.reconnects = self.possibly_lost = self.markers = 0
-        self.saved_episodes = self.saved_steps = self.saved_whole_episodes = 0
+        self.saved_episodes = self.saved_steps = self.saved_whole_episodes = self.unsaved_steps = 0
         self.env_wait = self.network = self.server_wait = self.disk_wait = 0.0
         self.lockstep = False
         self.num_workers = 0

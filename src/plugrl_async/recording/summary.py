@@ -43,6 +43,7 @@ def summarize(snapshots: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         "possibly_lost_steps": total["possibly_lost"],
         "saved_episodes": total["saved_episodes"],
         "saved_steps": total["saved_steps"],
+        "unsaved_steps": total["unsaved_steps"],
     }
 
 

@@ -1,5 +1,6 @@
 """Pictures and videos of wire observations."""
 
+import hashlib
 import math
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,16 @@ from PIL import Image
 _MAX_GRID_SIDE = 2048
 
 
+_LONGEST_NAME = 240
+
+
 def file_name(key: str, suffix: str) -> str:
-    """An env's key as a name that stays inside its folder."""
-    return quote(key, safe="") + suffix
+    """An env's key as a name that stays inside its folder, and is short enough for any."""
+    name = quote(key, safe="", errors="backslashreplace")
+    if len(name) > _LONGEST_NAME:
+        digest = hashlib.sha256(name.encode()).hexdigest()[:16]
+        name = f"{name[: _LONGEST_NAME - len(digest) - 1]}-{digest}"
+    return name + suffix
 
 
 def picture(image: np.ndarray) -> Image.Image:

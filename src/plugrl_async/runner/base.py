@@ -40,13 +40,13 @@ class Runner(EngineOptions):
     ray_address: str | None = None
     """The Ray cluster to join. Default: RAY_ADDRESS, or a new local one."""
     exp_name: str | None = None
-    """The run folder's name. Default: family, envs, time and a random suffix."""
+    """The run folder's name, which no other run may have. Default: a new one."""
     runs_dir: Path = Path("runs")
     """Where run folders go."""
     dataset: Path | None = None
     """Store the episodes in this folder, or append to the dataset in it."""
-    dataset_format: Literal["minari", "shards"] = "minari"
-    """minari has a folder for each episode. shards has many in a Parquet file, for long runs."""
+    dataset_format: Literal["minari", "shards"] | None = None
+    """Default: the folder's own, or shards for a new one. minari has a folder for each episode."""
     dataset_infos: bool = False
     """Also store each step's info."""
     dataset_max_gb: float | None = None

@@ -1,12 +1,9 @@
 """What the launcher tells a collector at its start, and what the collector reports back."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from plugrl_async.recording.files import plain
-from plugrl_async.runner.options import EngineOptions
 
 Report = dict[str, Any]
 """JSON data: snapshot, events, logs, built, reached, memory, disk, server; at the end also done,
@@ -23,6 +20,7 @@ class Attempt:
     family: str
     run_id: str
     number: int
+    dataset_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -41,9 +39,3 @@ class Place:
 
 def share_of(total: int, rank: int, ranks: int) -> int:
     return total // ranks + (rank < total % ranks)
-
-
-def env_options(options: EngineOptions) -> dict[str, Any]:
-    """All that says which env a run has, as JSON data."""
-    limit = options.runner.max_episode_steps or options.env.max_episode_steps
-    return plain(asdict(options.env) | {"max_episode_steps": limit})

@@ -14,6 +14,8 @@ from plugrl_async.recording.files import plain
 from plugrl_async.recording.storage.episodes import About, Episode, Piece, RowLayout
 from plugrl_async.recording.storage.folder import (
     ID_KEY,
+    PUBLISHED_KEY,
+    SEAL_KEY,
     Origin,
     breaks_listing,
     dataset_id,
@@ -27,6 +29,7 @@ from plugrl_async.recording.storage.seeds import SEEDS_FILE
 
 _PIECE_BYTES = 8 << 20
 _OF_THE_FILES = ("observation_space", "action_space", "shards", "writers", "last_index")
+_OF_THIS_COPY = (ID_KEY, PUBLISHED_KEY, SEAL_KEY)
 
 
 def convert(source: Path, target: Path, kind: str | None) -> Any:
@@ -42,7 +45,7 @@ def convert(source: Path, target: Path, kind: str | None) -> Any:
         draft = target.absolute().with_name(f".{target.absolute().name[:200]}.converting")
         kept = {key: value for key, value in metadata.items() if key not in _OF_THE_FILES}
         kept |= {key: sorted(value) for key, value in kept.items() if isinstance(value, set)}
-        kept.pop(ID_KEY, None)
+        kept = {key: value for key, value in kept.items() if key not in _OF_THIS_COPY}
         shutil.rmtree(draft, ignore_errors=True)
         try:
             _copy(storage, draft, kind, plain(kept), dataset_id(target))
@@ -66,6 +69,7 @@ def _copy(storage: Any, folder: Path, kind: str, metadata: dict[str, Any], name:
             said["total_steps"] = len(episode["rewards"])
             about = About(*(plain(said.get(field)) for field in About._fields))
             writer.add(Episode(about, _pieces(layout, episode)))
+            writer.commit_if_due()
         writer.commit()
 
 

@@ -4,12 +4,13 @@ It has a row for each observation. A row also holds the action taken there and w
 is zero in the last row.
 """
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from plugrl_async._base.spaces import Tree
+from plugrl_async._base.spaces import Leaf, Tree
 from plugrl_async.errors import ConfigError
 
 WHOLE = ("terminated", "time_limit")
@@ -32,6 +33,14 @@ class About(NamedTuple):
     run: str | None
     attempt: int | None
     process: int | None
+
+
+def counts_of(episodes: Sequence[About]) -> Counter[str]:
+    return Counter(
+        episodes=len(episodes),
+        whole_episodes=sum(about.ending in WHOLE for about in episodes),
+        steps=sum(about.total_steps for about in episodes),
+    )
 
 
 class Piece(NamedTuple):
@@ -57,6 +66,19 @@ class RowLayout:
         fields: list[Any] = [(k, x.dtype, x.shape) for k, x in (self.observed | self.acted).items()]
         fields += [("reward", "f8"), ("terminated", "?"), ("truncated", "?")]
         self.dtype: Any = np.dtype(fields, align=True)
+
+    def check_storable(self, encode: Callable[[Leaf, np.ndarray], Any]) -> None:
+        """Raise for a part of a space whose values a format's `encode` fails on."""
+        for root, leaves in (("observation", self.observed), ("action", self.acted)):
+            for leaf in leaves.values():
+                try:
+                    encode(leaf, np.zeros((2, *leaf.shape), leaf.dtype))
+                except (ValueError, TypeError, NotImplementedError, ArithmeticError):
+                    raise ConfigError(
+                        f"This dataset format cannot store {leaf.name(root)}, which has the dtype "
+                        f"{leaf.dtype.str} and the shape {leaf.shape}. Wrap the env to leave it "
+                        "out, or to give it values of a usual dtype."
+                    ) from None
 
     def columns(self, rows: np.ndarray, objects: list[Any]) -> tuple[list[Any], list[Any]]:
         """The values of each observation leaf, and of each action leaf."""

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ def info_text(info: Mapping[str, Any]) -> str:
 
 
 def stack_infos(infos: Sequence[Any]) -> dict[str, Any]:
-    """Where a step lacks a key, numbers are NaN and other values None."""
+    """Every value is as it was stored. Where a step lacks a key, floats are NaN and others None."""
     stacked: dict[str, Any] = {}
     for key in dict.fromkeys(key for info in infos for key in info):
         values = [info.get(key) for info in infos]
@@ -26,14 +25,33 @@ def stack_infos(infos: Sequence[Any]) -> dict[str, Any]:
         if present and all(isinstance(value, dict) for value in present):
             stacked[key] = stack_infos([value or {} for value in values])
             continue
-        stacked[key] = np.fromiter(values, object)
-        with suppress(ValueError):  # their shapes differ
-            if present and (numbers := np.array(present)).dtype.kind in "biuf":
-                if len(present) < len(values):
-                    gap = np.full(numbers.shape[1:], np.nan)
-                    numbers = np.array([gap if value is None else value for value in values], float)
-                stacked[key] = numbers
+        numbers = _as_numbers(present)
+        if numbers is not None and len(present) == len(values):
+            stacked[key] = numbers
+        elif numbers is not None and numbers.dtype.kind == "f":
+            stacked[key] = np.full((len(values), *numbers.shape[1:]), np.nan)
+            stacked[key][[value is not None for value in values]] = numbers
+        else:
+            stacked[key] = np.fromiter(values, object)
     return stacked
+
+
+def _as_numbers(values: list[Any]) -> np.ndarray | None:
+    """None unless one array of numbers holds them all unchanged."""
+    try:
+        numbers = np.array(values)
+    except ValueError:  # their shapes differ
+        return None
+    if not values or numbers.dtype.kind not in "biuf":
+        return None
+    given = np.array(values, object).ravel().tolist()
+    kinds = {*map(type, given)}
+    if bool in kinds and len(kinds) > 1:
+        return None
+    if int in kinds and numbers.dtype.kind == "f":
+        exact = all(a == b for a, b in zip(given, numbers.ravel().tolist()) if type(a) is int)
+        return numbers if exact and float in kinds else None
+    return numbers
 
 
 def info_at(stacked: Mapping[str, Any], row: int) -> dict[str, Any]:

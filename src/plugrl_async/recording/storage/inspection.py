@@ -17,7 +17,9 @@ _MOST_PROBLEMS = 20
 def inspect_dataset(path: Path, verify: bool) -> dict[str, Any]:
     """With `verify` it reads every step, and else only what is said of each episode."""
     storage = open_dataset(path).storage
-    metadata, problems, damaged = storage.metadata, [], 0
+    from plugrl_async.recording.storage.reader import Reader  # which needs the extra
+
+    metadata, problems, damaged, unchecked = storage.metadata, [], 0, 0
     endings, envs, steps = Counter[str](), Counter[str](), 0
     returns: dict[str, list[float]] = {}  # by env: the count, sum, least and most of whole episodes
     tree = Tree(storage.observation_space)
@@ -26,6 +28,7 @@ def inspect_dataset(path: Path, verify: bool) -> dict[str, Any]:
             (about,) = storage.get_episode_metadata([number])
             if verify:
                 _verify(about, next(iter(storage.get_episodes([number]))), tree)
+                unchecked += not (isinstance(storage, Reader) and storage.has_checksum(number))
         except StorageError as error:
             problems += [str(error)] * ((damaged := damaged + 1) <= _MOST_PROBLEMS)
             continue
@@ -50,6 +53,7 @@ def inspect_dataset(path: Path, verify: bool) -> dict[str, Any]:
         "runs": list(metadata.get(RUNS_KEY, {}).values()),
         "verified": verify and not problems,
         "damaged_episodes": damaged,
+        "episodes_without_checksum": unchecked,
         "problems": problems,
     }
 
@@ -93,5 +97,8 @@ def describe_dataset(found: dict[str, Any]) -> str:
             policy = ", ".join(f"{key} {value}" for key, value in setup["policy"].items())
             rows.append(("Run", f"{setup['run']}: {setup['family']}, {policy}"))
     rows += [("Problem", problem) for problem in found["problems"]]
-    rows += [("Verified", "every episode opens whole")] * found["verified"]
+    if found["verified"] and (unchecked := found["episodes_without_checksum"]):
+        rows.append(("Opened", f"every episode, but {unchecked:,} have no checksum to verify"))
+    elif found["verified"]:
+        rows.append(("Verified", "every episode opens whole"))
     return "\n".join(f"{label:<14}{text}" for label, text in rows)

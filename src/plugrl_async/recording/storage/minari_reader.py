@@ -4,6 +4,8 @@ Unlike Minari's reader, it returns an episode of any length whole.
 """
 
 import json
+import math
+import zlib
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
@@ -14,9 +16,14 @@ import numpy as np
 import pyarrow as pa
 
 from plugrl_async._base.spaces import Leaf
-from plugrl_async.recording.storage.folder import COUNTS, RUNS_KEY, read_metadata
+from plugrl_async.recording.storage.folder import COUNTS, RUNS_KEY, UNCHECKED_KEY, read_metadata
 from plugrl_async.recording.storage.infos import stack_infos
-from plugrl_async.recording.storage.minari_writer import CONTINUED_KEY
+from plugrl_async.recording.storage.minari_writer import (
+    CHECKSUMS_KEY,
+    CONTINUED_KEY,
+    checksum_of,
+    read_column,
+)
 from plugrl_async.recording.storage.reader import Reader
 
 
@@ -39,6 +46,7 @@ class MinariReader(Reader):
         parts = [*map(read_metadata, folders)]
         super().__init__(folders[0] / "data", merged_metadata(parts))
         self._folders = folders
+        self._unchecked = {k: x.get(UNCHECKED_KEY, math.inf) for k, x in zip(folders, parts)}
         # For each folder, the id with which each of its episodes starts, and then its total.
         self._starts = [
             np.delete(np.arange(part["total_episodes"] + 1), part.get(CONTINUED_KEY, []))
@@ -51,15 +59,37 @@ class MinariReader(Reader):
         ids = range(*self._starts[k][number - self._firsts[k] :][:2])
         return [self._folders[k] / "data" / str(id) for id in ids]
 
+    def _said_in(self, part: Path) -> tuple[dict[str, Any], int | None]:
+        """What is said of a part, and the checksum of its steps if it has one."""
+        try:
+            about = json.loads((part / "metadata.json").read_bytes())
+            of_steps, of_about = about.pop(CHECKSUMS_KEY, (None, None))
+            # Minari's own writer may have added it, and that says no ending.
+            needs_one = "ending" in about and int(part.name) >= self._unchecked[part.parent.parent]
+            if (needs_one or of_steps is not None) and of_about != checksum_of(about, of_steps):
+                raise ValueError("it does not match its checksum")
+        except (ValueError, TypeError, AttributeError) as error:
+            raise ValueError(f"{part / 'metadata.json'} is damaged: {error}") from None
+        return about, of_steps
+
+    def _steps_in(self, part: Path) -> bytes:
+        data, checksum = (part / "part-0.arrow").read_bytes(), self._said_in(part)[1]
+        if checksum not in (None, zlib.crc32(data)):
+            raise ValueError(f"{part / 'part-0.arrow'} is damaged: it does not match its checksum")
+        return data
+
+    def has_checksum(self, number: int) -> bool:
+        return all(self._said_in(part)[1] is not None for part in self._parts(number))
+
     def _about(self, number: int) -> dict[str, Any]:
-        parts = [json.loads((path / "metadata.json").read_bytes()) for path in self._parts(number)]
+        parts = [self._said_in(path)[0] for path in self._parts(number)]
         if len(parts) == 1:
             return parts[0]
         sums = {key: sum(part[key] for part in parts) for key in ("total_steps", "rewards_sum")}
         return parts[0] | parts[-1] | sums
 
     def _episode(self, number: int) -> dict[str, Any]:
-        files = [(path / "part-0.arrow").read_bytes() for path in self._parts(number)]
+        files = [self._steps_in(path) for path in self._parts(number)]
         *earlier, last = [pa.ipc.open_file(data).read_all() for data in files]
         # A part's last row is the next one's first.
         table = pa.concat_tables([*(x[:-1] for x in earlier), last], promote_options="permissive")
@@ -83,7 +113,4 @@ def _values(column: Any, leaf: Leaf) -> Any:
     array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     for key in leaf.path:
         array = array.field(str(key))
-    if leaf.opaque:
-        return array.to_pylist()
-    flat = array.flatten() if pa.types.is_fixed_size_list(array.type) else array
-    return flat.to_numpy(zero_copy_only=False, writable=True).reshape(-1, *leaf.shape)
+    return read_column(array, leaf)

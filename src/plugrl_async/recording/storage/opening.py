@@ -13,9 +13,9 @@ from plugrl_async.recording.storage.folder import datasets_in, format_of, read_m
 def open_dataset(path: str | os.PathLike[str]) -> Any:
     """The episodes that are saved in a dataset of either format, as a `minari.MinariDataset`."""
     require("dataset", "minari", "pyarrow")
-    from minari import MinariDataset
-
+    from plugrl_async.recording.storage.by_task import Dataset
     from plugrl_async.recording.storage.minari_reader import MinariReader
+    from plugrl_async.recording.storage.reader import reading
 
     folder = Path(path).expanduser().absolute()
     try:
@@ -27,10 +27,11 @@ def open_dataset(path: str | os.PathLike[str]) -> Any:
     if not folders:
         raise ConfigError(f"There is no dataset in {path}. Name the folder that --dataset named.")
     kind = format_of(read_metadata(folders[0]))
-    if kind == "minari":
-        return MinariDataset(MinariReader(folders))
     data = folders[0] / "data"
-    return MinariDataset(data if kind is None else _shard_reader()(data))
+    with reading(str(data / "metadata.json")):
+        if kind == "minari":
+            return Dataset(MinariReader(folders))
+        return Dataset(data if kind is None else _shard_reader()(data))
 
 
 def _shard_reader() -> Any:

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,14 +13,25 @@ from minari.serialization import deserialize_space
 from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import StorageError
 
-_DAMAGE = (OSError, ValueError, KeyError, IndexError, pa.ArrowException)
+_DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, pa.ArrowException)
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Turns whatever a damaged file leads to into one line."""
+    try:
+        yield
+    except _DAMAGE as error:
+        raise StorageError(f"{what} cannot be read: {' '.join(str(error).split())}") from error
 
 
 class Reader(MinariStorage):
     """It shows the episodes that were saved when it was opened."""
 
     def __init__(self, data: Path, metadata: dict[str, Any]) -> None:
-        spaces = {k: deserialize_space(metadata[k]) for k in ("observation_space", "action_space")}
+        with reading(str(data / "metadata.json")):
+            keys = "observation_space", "action_space"
+            spaces = {key: deserialize_space(metadata[key]) for key in keys}
         super().__init__(data, *spaces.values(), jpeg_encoding=False)
         self.FORMAT = "arrow"  # in which Minari writes what it makes from this one
         self._observations, self._actions = map(Tree, spaces.values())
@@ -40,13 +52,13 @@ class Reader(MinariStorage):
         for number in map(int, numbers):
             if not 0 <= number < self._metadata["total_episodes"]:
                 raise IndexError(f"There is no episode {number}.")
-            try:
+            with reading(f"Episode {number} of {self.data_path}"):
                 found = read(number)
-            except _DAMAGE as error:
-                raise StorageError(
-                    f"Episode {number} of {self.data_path} cannot be read: {error}"
-                ) from error
             yield found | {"id": number}
+
+    @abstractmethod
+    def has_checksum(self, number: int) -> bool:
+        """Whether any damage to this episode's values would be noticed."""
 
     @abstractmethod
     def _episode(self, number: int) -> dict[str, Any]: ...

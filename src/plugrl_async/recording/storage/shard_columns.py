@@ -65,21 +65,21 @@ class Decoded:
 
     def __init__(self, column: Any, shape: tuple[int, ...] = (), dtype: Any = None) -> None:
         array, self._shape, self._dtype = column.combine_chunks(), shape, dtype
-        self._values: Any = array
+        self.values: Any = array
         self._is_bytes = pa.types.is_binary(array.type)
         if pa.types.is_string(array.type):
-            self._values = array.to_pylist()
+            self.values = array.to_pylist()
         elif not self._is_bytes:
             flat = array.flatten() if shape else array
-            self._values = flat.to_numpy(zero_copy_only=False).reshape(-1, *shape)
+            self.values = flat.to_numpy(zero_copy_only=False).reshape(-1, *shape)
 
     def rows(self, start: int, stop: int) -> Any:
         """`start` is the first row of an episode, or of the group."""
         if not self._is_bytes:
-            return self._values[start:stop].copy()
+            return self.values[start:stop].copy()
         rows, axis = np.empty((stop - start, *self._shape), self._dtype), _stack_axis(self._shape)
         frames = rows if axis != -1 else np.moveaxis(rows, -1, 1)
-        for k, cell in enumerate(self._values[start:stop].to_pylist()):
+        for k, cell in enumerate(self.values[start:stop].to_pylist()):
             values = np.frombuffer(cell, self._dtype)
             if values.size == rows[k].size:
                 rows[k] = values.reshape(self._shape)

@@ -5,54 +5,60 @@ import shutil
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import BaseFileLock
 
-from plugrl_async.recording.storage.episodes import WHOLE, Episode, RowLayout
+from plugrl_async.errors import StorageError
+from plugrl_async.recording.files import sync_folder
+from plugrl_async.recording.storage.episodes import About, Episode, RowLayout, counts_of
 from plugrl_async.recording.storage.folder import Metadata
+
+COMMIT_SECONDS = 0.9  # at least, between commits
 
 
 class Writer(ABC):
-    """After a method has raised, only `close` works."""
+    """After an `OSError` it goes on with what fits. `saved` counts only what is on the disk."""
 
     scratch: Path  # for this writer's unfinished files
     _metadata: Metadata
     _own_lock: BaseFileLock
-    _longest_wait: float  # from an episode's end to its commit, in seconds
 
     def __init__(self, folder: Path, layout: RowLayout) -> None:
         self.folder, self.layout, self._data = folder, layout, folder / "data"
         self.saved: Counter[str] = Counter()  # episodes, whole_episodes and steps
         self.written_bytes = self.written_files = 0  # whether saved or not
-        self._unsaved: Counter[str] = Counter()
-        self._wait, self._due = 1.0, 0.0
+        self._unsaved: list[About] = []  # the episodes that are written, but not yet safely
+        self._due = time.monotonic() + COMMIT_SECONDS
 
-    def add(self, episode: Episode) -> None:
-        unsaved, about = self._unsaved, episode.about
-        self._write(episode)
-        if not unsaved:
-            self._due = time.monotonic() + self._wait
-        unsaved["episodes"] += 1
-        unsaved["whole_episodes"] += about.ending in WHOLE
-        unsaved["steps"] += about.total_steps
-        self.commit_if_due()
+    @abstractmethod
+    def add(self, episode: Episode) -> None: ...
 
     def commit_if_due(self) -> None:
-        if self._unsaved and time.monotonic() >= self._due:
-            self.commit()
-            self._wait = min(2 * self._wait, self._longest_wait)  # a new run soon has some saved
+        if self._has_unsaved() and time.monotonic() >= self._due:
+            self.commit(last=False)
 
-    def commit(self) -> None:
+    def commit(self, last: bool = True) -> None:
+        """Save the episodes so far. With `last`, also put them into their final form."""
+        self._due = time.monotonic() + COMMIT_SECONDS
         try:
-            if self._unsaved:
-                self._commit()
-            else:
-                self._metadata.reload()
+            self._commit(last)
         except FileNotFoundError:
             self._forget_if_gone()
             raise
-        self.saved, self._unsaved = self.saved + self._unsaved, Counter()
+
+    def _has_unsaved(self) -> bool:
+        return bool(self._unsaved)
+
+    def _count_as_saved(self) -> None:
+        self.saved, self._unsaved = self.saved + counts_of(self._unsaved), []
+
+    def _sync_own_folders(self) -> None:
+        above = self.folder.absolute().parents
+        for folder in (self._data, self.folder, *above[:2]):
+            with suppress(PermissionError):
+                sync_folder(folder)
 
     def _forget_if_gone(self) -> None:
         try:
@@ -75,12 +81,10 @@ class Writer(ABC):
 
     def close(self) -> None:
         """Drops what is not committed."""
-        self._forget_if_gone()
+        with suppress(StorageError):
+            self._forget_if_gone()
         self._own_lock.release()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     @abstractmethod
-    def _write(self, episode: Episode) -> None: ...
-
-    @abstractmethod
-    def _commit(self) -> None: ...
+    def _commit(self, last: bool) -> None: ...

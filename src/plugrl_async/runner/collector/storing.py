@@ -5,6 +5,7 @@ import re
 import sys
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from importlib import metadata
 
 from gymnasium.envs.registration import EnvSpec
@@ -15,12 +16,13 @@ from plugrl_async.recording.dataset import DatasetTap
 from plugrl_async.recording.files import as_text, plain
 from plugrl_async.recording.stats import Stats
 from plugrl_async.recording.storage.episodes import RowLayout
-from plugrl_async.recording.storage.folder import Origin, folder_to_write
+from plugrl_async.recording.storage.folder import Origin, folder_to_write, format_for
 from plugrl_async.recording.storage.formats import open_writer
 from plugrl_async.recording.storage.writer import Writer
 from plugrl_async.runner import factories
 from plugrl_async.runner.base import Runner
-from plugrl_async.runner.messages import Place, env_options, share_of
+from plugrl_async.runner.messages import Place, share_of
+from plugrl_async.runner.same_env import check_dataset_runs, env_options
 from plugrl_async.vector.parent.pool import Pool
 
 _PACKAGES = ("gymnasium", "numpy", "ale-py", "mujoco", "gymnasium-robotics", "robosuite")
@@ -32,13 +34,15 @@ def start_dataset(
     layout = RowLayout(pool.table.tree, pool.actions, runner.dataset_infos)
     folder, attempt, name = runner.dataset, runner._attempt, as_text(place.folder.name)
     assert folder is not None
-    folder = folder_to_write(folder, runner.dataset_format, place.rank, place.world)
+    kind = format_for(folder, runner.dataset_format)
+    folder = folder_to_write(folder, kind, place.rank, place.world)
     setup = {"run": name, "family": attempt.family, "env": env_options(runner)}
     policy = runner._policy()
     setup |= {"policy": policy, "versions": _versions()}
     about = {"env_spec": _env_spec(runner), "algorithm_name": as_text(policy["name"])}
-    origin = Origin(attempt.run_id, plain(setup), about)
-    writer = open_writer(runner.dataset_format, folder, layout, origin)
+    check = partial(check_dataset_runs, runner, attempt.family, folder)
+    origin = Origin(attempt.run_id, plain(setup), about, None, attempt.dataset_id, check)
+    writer = open_writer(kind, folder, layout, origin)
     spots, size = factories.spots(runner, place.rank, place.world), pool.table.size
     tasks = [as_text(str(runner.env.task(spot))) or attempt.family for spot in spots]
     exactly = None
@@ -67,9 +71,9 @@ def _env_spec(runner: Runner) -> str:
     """Gymnasium's own where it makes the same env, so that a reader need not have this package."""
     options, family = env_options(runner), runner.env
     if isinstance(family, Classic) and (spec := family.plain_spec()):
-        limits = [n for n in (spec.max_episode_steps, options["max_episode_steps"]) if n]
+        limit = options["max_episode_steps"] or spec.max_episode_steps
         with suppress(TypeError, ValueError):  # it holds a function
-            return replace(spec, max_episode_steps=min(limits, default=None)).to_json()
+            return replace(spec, max_episode_steps=limit).to_json()
     name = re.sub(r"[^\w.-]", "_", family.wire_text().rpartition("/")[2], flags=re.ASCII)
     return EnvSpec(
         name or runner._attempt.family,

@@ -8,6 +8,7 @@ from loguru import logger
 from plugrl_async.runner.base import Runner
 
 _DAY = 86_400
+_FILES_OF_SHARDS = 5  # a second: more than a hundred writers of shards make
 
 
 class DiskWatch:
@@ -37,7 +38,7 @@ class DiskWatch:
         return "disk low" if free < runner.dataset_min_free_gb * 1e9 else None
 
     def _warn_of_inodes(self, rate: float, seconds: float) -> None:
-        if seconds < _DAY and self._runner.dataset_format == "minari" and not self._warned:
+        if seconds < _DAY and rate > _FILES_OF_SHARDS and not self._warned:
             self._warned = True
             logger.warning(
                 f"The dataset takes {rate:,.0f} inodes a second, so the disk will have none "

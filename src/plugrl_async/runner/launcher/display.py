@@ -108,6 +108,8 @@ def summary_text(summary: Mapping[str, Any]) -> str:
         rows["Saved"] = f"{summary['saved_episodes']:,} episodes, {summary['saved_steps']:,} steps"
         if "dataset_bytes" in summary:  # a resumed run may have stored only in earlier attempts
             rows["Saved"] += f". The dataset has {summary['dataset_bytes'] / 1e6:,.1f} MB"
+    if summary["unsaved_steps"]:
+        rows["Not saved"] = f"{summary['unsaved_steps']:,} steps"
     rows["Run folder"] = summary["run_dir"]
     lines = [*(f"{label:<12}{text}" for label, text in rows.items()), *summary["notes"]]
     if tasks := task_rows(summary):

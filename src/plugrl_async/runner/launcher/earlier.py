@@ -9,6 +9,8 @@ from typing import Any
 
 from plugrl_async.errors import ConfigError
 from plugrl_async.recording.files import FORMAT_VERSION
+from plugrl_async.runner.base import Runner
+from plugrl_async.runner.same_env import env_changes
 
 
 @dataclass
@@ -36,6 +38,21 @@ class Earlier:
         # It may be left from another run of the same name.
         return cls(config, summary if config.get("run_id") in (None, summary.get("run_id")) else {})
 
+    def check_resumable(self, runner: Runner, family: str, folder: Path) -> None:
+        options = self.config["options"]
+        if "server_host" not in options or "gif_fps" in options:  # which only eval has
+            raise ConfigError(
+                f"{folder} is the record of an evaluation or a custom runner, which cannot be "
+                "resumed. Name another run with --exp-name."
+            )
+        limit = options["runner"]["max_episode_steps"] or options["env"].get("max_episode_steps")
+        env = options["env"] | {"max_episode_steps": limit}
+        if changes := env_changes(runner, family, self.config["family"], env):
+            raise ConfigError(
+                f"The run in {folder} has another env: {'; '.join(changes)}. Resume it with its "
+                "own, or name another run with --exp-name."
+            )
+
     @property
     def attempt(self) -> int:
         return self.config.get("attempt", 0)
@@ -52,6 +69,18 @@ class Earlier:
             options["num_procs"] * options["num_envs"], len(self.summary.get("steps_by_env", ()))
         )
         return self.config.get("next_seed") or (options["runner"]["seed"] or 0) + used
+
+
+def holds_a_run(folder: Path) -> bool:
+    """One that failed before its first step has left nothing to keep but its log."""
+    try:
+        earlier = Earlier.read(folder)
+    except ConfigError:
+        return True
+    if earlier is None:
+        return any((folder / name).exists() for name in ("summary.json", "evaluation.json"))
+    summary = earlier.summary
+    return earlier.was_killed or bool(summary.get("env_steps")) or not summary.get("error")
 
 
 def differences(

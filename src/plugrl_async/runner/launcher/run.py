@@ -16,10 +16,11 @@ from plugrl_async._base.limits import check_fits
 from plugrl_async._base.logs import log_to_stderr
 from plugrl_async._base.signals import stopping_on_signals
 from plugrl_async._base.streams import forgive_streams
-from plugrl_async.errors import PlugRLAsyncError, ServerError, StorageError
+from plugrl_async.errors import ConfigError, PlugRLAsyncError, ServerError, StorageError
 from plugrl_async.recording.files import plain, write_json
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.launcher.display import Display, summary_text
+from plugrl_async.runner.launcher.earlier import holds_a_run
 from plugrl_async.runner.launcher.local import launch_local
 from plugrl_async.runner.launcher.mpi import World, join_mpi
 from plugrl_async.runner.launcher.progress import Progress
@@ -100,6 +101,11 @@ def _open_folder(stack: ExitStack, runner: Runner, folder: Path) -> None:
     with _writing(folder):
         (folder / "logs").mkdir(parents=True, exist_ok=True)
         _lock(stack, runner, folder)
+        if not runner._resumes() and holds_a_run(folder):
+            raise ConfigError(
+                f"{folder} holds another run, whose record would be replaced. Choose another "
+                "--exp-name, or delete that folder. A collecting run goes on with --resume."
+            )
         # loguru fills {time} into a path, so braces in a name must be doubled.
         path = str(folder / "logs" / "client.log").replace("{", "{{").replace("}", "}}")
         text: Any = {"encoding": "utf-8", "errors": "backslashreplace"}
@@ -123,13 +129,14 @@ def _remove_sink(sink: int) -> None:
 
 
 def _lock(stack: ExitStack, runner: Runner, folder: Path) -> None:
-    """Two attempts at once would each collect all that is left."""
+    """Two jobs in one folder would replace each other's counts."""
     try:
         wait = 3 * runner._resumes()  # for the processes of one that was just killed
         stack.enter_context(FileLock(folder / "logs" / ".lock", timeout=wait))
     except Timeout:
-        if runner._resumes():
-            raise StorageError(f"The run in {folder} is still going. End it first.") from None
+        raise StorageError(
+            f"The run in {folder} is still going. End it first, or choose another --exp-name."
+        ) from None
     except (OSError, NotImplementedError):  # a file system without locks
         pass
 

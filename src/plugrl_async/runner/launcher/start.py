@@ -16,7 +16,8 @@ from plugrl_async.recording.storage import folder as datasets
 from plugrl_async.recording.storage.seeds import claim_seeds
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.launcher.earlier import Earlier, differences
-from plugrl_async.runner.messages import Attempt, env_options
+from plugrl_async.runner.messages import Attempt
+from plugrl_async.runner.same_env import check_dataset_runs
 
 _RAY_LIVES = 1000  # a process that Ray starts again takes the next seeds
 
@@ -36,7 +37,7 @@ class Start:
 
     def orders(self) -> dict[str, Any]:
         """As JSON data, for `with_orders` in any process."""
-        attempt = [self.config[key] for key in ("family", "run_id", "attempt")]
+        attempt = [self.config[key] for key in ("family", "run_id", "attempt", "dataset_id")]
         return {"limits": self.limits, "seed": self.seed, "attempt": attempt}
 
 
@@ -51,13 +52,17 @@ def plan_start(runner: Runner, family: str, folder: Path, world: int) -> Start:
     config = {"format_version": FORMAT_VERSION, "version": __version__, "family": family}
     config |= {"exp_name": folder.name, "options": plain(asdict(runner))}
     start = Start(config | {"run_id": secrets.token_hex(8), "attempt": 0}, seed=runner.runner.seed)
-    stored = _read_dataset(runner, world)
+    earlier = Earlier.read(folder) if runner._resumes() else None
+    if earlier is not None:
+        earlier.check_resumable(runner, family, folder)
+    stored = _read_dataset(runner, family, world)
     start.dataset_bytes = 1e6 * sum(part["dataset_size"] for part in stored)
-    if runner._resumes() and (earlier := Earlier.read(folder)):
+    known_id = stored and stored[0].get(datasets.ID_KEY)
+    start.config["dataset_id"] = runner.dataset and (known_id or datasets.new_id())
+    if earlier is not None:
         _resume(start, runner, world, earlier, stored)
     if start.is_done:
         return start
-    _warn_of_mixing(runner, family, stored)
     if start.seed is not None and not runner._has_fixed_seeds():
         count = world * runner.num_envs * (_RAY_LIVES if runner.launcher == "ray" else 1)
         if runner.dataset is not None:
@@ -70,47 +75,31 @@ def plan_start(runner: Runner, family: str, folder: Path, world: int) -> Start:
     return start
 
 
-def _read_dataset(runner: Runner, world: int) -> list[dict[str, Any]]:
+def _read_dataset(runner: Runner, family: str, world: int) -> list[dict[str, Any]]:
     """The metadata of what is there already, after checking that this run may add to it."""
     if (folder := runner.dataset) is None:
         return []
+    from plugrl_async.recording.storage.formats import prepare_to_append  # which needs the extra
+
     with datasets.writable(folder):
         datasets.make_folder(folder)
-        parts = {path: datasets.read_metadata(path) for path in datasets.datasets_in(folder)}
-        for path, metadata in parts.items():
-            datasets.check_format(path, metadata, runner.dataset_format)
-            if runner.dataset_format == "minari":
-                datasets.lock_alone(path).release()  # now, rather than once the envs are built
-    if runner.dataset_format == "minari" and world > 1 and folder in parts:
+        kind = datasets.format_for(folder, runner.dataset_format)
+        parts = {path: prepare_to_append(path, kind) for path in datasets.datasets_in(folder)}
+    if kind == "minari" and world > 1 and folder in parts:
         raise ConfigError(
-            f"{folder} is one process's dataset. Name another folder. In --dataset-format shards, "
-            "any number of processes can add to one."
+            f"{folder} is one process's dataset. Name another folder. In the shards format, any "
+            "number of processes can add to one."
         )
+    runs = [run for part in parts.values() for run in part.get(datasets.RUNS_KEY, {}).values()]
+    check_dataset_runs(runner, family, folder, [run for run in runs if run["steps"]])
+    if not runs and any(part["total_steps"] for part in parts.values()):
+        logger.info(f"{folder} is too old to name its env, so only its spaces can be compared.")
     if datasets.breaks_listing(folder) and folder in parts:
         logger.warning(f"`minari list local` fails on {folder}. Rename it to {folder}-v0.")
     elif datasets.breaks_listing(folder):
-        first = datasets.folder_to_write(folder, runner.dataset_format, 0, world)
+        first = datasets.folder_to_write(folder, kind, 0, world)
         logger.info(f"Minari needs a version in a name, so it lists {datasets.dataset_id(first)}.")
     return list(parts.values())
-
-
-def _warn_of_mixing(runner: Runner, family: str, stored: list[dict[str, Any]]) -> None:
-    runs = [run for part in stored for run in part.get(datasets.RUNS_KEY, {}).values()]
-    setups = [setup for run in runs if run["steps"] for setup in run["setups"]]
-    ours = env_options(runner)
-    changes = [
-        [*differences(setup["env"], ours, "--env.")]
-        if setup["family"] == family
-        else [f"the family was {setup['family']} and is {family}"]
-        for setup in setups
-    ]
-    if changes and all(changes):
-        logger.warning(
-            f"{runner.dataset} holds episodes of another env: {'; '.join(changes[-1])}. Each "
-            "episode names its own, but recover_environment() gives the first."
-        )
-    elif not setups and any(part["total_steps"] for part in stored):
-        logger.warning(f"{runner.dataset} does not say which env it holds. Is it this one?")
 
 
 def _resume(
@@ -120,17 +109,17 @@ def _resume(
     config["run_id"] = earlier.config.get("run_id") or config["run_id"]
     config["attempt"] = earlier.attempt + 1
     changes = [*differences(earlier.config["options"], config["options"])]
-    if earlier.config["family"] != config["family"]:
-        changes.insert(0, f"the family was {earlier.config['family']} and is {config['family']}")
     if changes:
         logger.warning(f"Options have changed since the last attempt: {'; '.join(changes)}.")
     done = {key: before.get(key, 0) for key in ("env_steps", "episodes", "seconds")}
     message, unsaved = f"Attempt {config['attempt']} resumes the run.", 0
     # The dataset knows better than the summary, which counts episodes that were still open too.
-    config["stored_elsewhere"] = base = _stored_elsewhere(earlier, config)
+    runs = [part.get(datasets.RUNS_KEY, {}).get(config["run_id"], {}) for part in stored]
+    here = {key: sum(run.get(key, 0) for run in runs) for key in datasets.COUNTS}
+    is_same = _is_same_dataset(earlier.config, config, stored)
+    config["stored_elsewhere"] = base = _stored_elsewhere(earlier, is_same, here)
     if runner.dataset is not None:
-        runs = [part.get(datasets.RUNS_KEY, {}).get(config["run_id"], {}) for part in stored]
-        saved = {key: base[key] + sum(run.get(key, 0) for run in runs) for key in datasets.COUNTS}
+        saved = {key: base[key] + here[key] for key in datasets.COUNTS}
         done |= {"env_steps": saved["steps"], "episodes": saved["whole_episodes"]}
         before |= {"saved_episodes": saved["episodes"], "saved_steps": saved["steps"]}
         if earlier.was_killed or before.get("error") or not runner.exact_episodes:
@@ -148,18 +137,29 @@ def _resume(
     _lower_limits(start, runner, world, done)
 
 
-def _stored_elsewhere(earlier: Earlier, config: dict[str, Any]) -> dict[str, int]:
-    """What the run has done that this dataset does not count for it."""
-    same = earlier.config["options"]["dataset"] == config["options"]["dataset"]
-    if same and "run_id" in earlier.config:
+def _is_same_dataset(old: dict[str, Any], new: dict[str, Any], stored: list[Any]) -> bool:
+    """Whether this attempt has the dataset of the last one, wherever that lies now."""
+    paths = old["options"]["dataset"], new["options"]["dataset"]
+    if not all(paths):
+        return False
+    if old.get("dataset_id") and stored:
+        return old["dataset_id"] == new["dataset_id"]
+    # An older run folder names no id, and a dataset that was deleted has none.
+    has_the_run = any(new["run_id"] in part.get(datasets.RUNS_KEY, {}) for part in stored)
+    return has_the_run or Path(paths[0]).resolve() == Path(paths[1]).resolve()
+
+
+def _stored_elsewhere(earlier: Earlier, is_same: bool, here: dict[str, int]) -> dict[str, int]:
+    """What the run has done that this dataset, which counts `here` for it, does not."""
+    if is_same and "run_id" in earlier.config:
         return earlier.config.get("stored_elsewhere") or dict.fromkeys(datasets.COUNTS, 0)
     count = earlier.summary.get
-    steps = count("saved_steps" if same else "env_steps", 0)
-    return {
+    done = {
         "episodes": count("saved_episodes", 0),
         "whole_episodes": count("episodes", 0),
-        "steps": steps,
+        "steps": count("saved_steps" if is_same else "env_steps", 0),
     }
+    return {key: max(0, done[key] - here[key]) for key in datasets.COUNTS}
 
 
 def _lower_limits(start: Start, runner: Runner, world: int, done: dict[str, Any]) -> None:
