@@ -45,7 +45,11 @@ def _accepted(read, session):
 def action_sessions():
     whole, real = np.ones((2, 2), np.int64), np.ones((2, 2, 2), np.float32)
     answers = whole, whole[..., None], real, real.astype(np.int64), [whole, real]
-    return [[write_action(IDS, answer, seconds) for seconds in (0.5, 0.25)] for answer in answers]
+    return [
+        [write_action(IDS, answer, *numbers) for numbers in session]
+        for answer in answers
+        for session in ([(0.5,), (0.25,)], [(0.5, 1), (0.25, 300)])
+    ]
 
 
 def read_actions(session):
@@ -53,8 +57,8 @@ def read_actions(session):
 
     def outcome(reader, frame):
         with suppress(ProtocolError):
-            columns, seconds = reader.read(frame, IDS, len(frame) % 2 >= IDS)
-            return [(c.dtype, c.shape, c.tobytes()) for c in columns], repr(seconds)
+            columns, *numbers = reader.read(frame, IDS, len(frame) % 2 >= IDS)
+            return [(c.dtype, c.shape, c.tobytes()) for c in columns], repr(numbers)
 
     accepted = 0
     for space in (*hostile.ACTION_SPACES, NESTED):

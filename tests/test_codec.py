@@ -128,7 +128,7 @@ def test_an_answer_of_a_known_form_gets_the_same_checks(monkeypatch):
     reader.read(write_action(ids, values, 0.5), ids, real)
     with monkeypatch.context() as patch:
         patch.delattr(codec, "decode")
-        (actions,), seconds = reader.read(write_action(ids, 2 * values, 0.25), ids, real)
+        (actions,), seconds, _ = reader.read(write_action(ids, 2 * values, 0.25), ids, real)
         assert (actions == 2).all() and seconds == 0.25
         with pytest.raises(ProtocolError, match="NaN"):
             reader.read(write_action(ids, values * np.nan, 0.5), ids, real)

@@ -138,7 +138,7 @@ def test_each_game_is_recovered_and_another_env_is_refused(spawn, run):
     assert about(data, "env") == games
     for k, rom in enumerate(["pong", "space_invaders"]):
         with data.filter_episodes(lambda e, k=k: e.id == k).recover_environment() as env:
-            assert env.unwrapped.env._game == rom and env.action_space.n == 18
+            assert env.unwrapped.env._game.rom == rom and env.action_space.n == 18
     with pytest.raises(ConfigError, match=r"has the tasks .*task='Pong"):
         data.recover_environment()
 

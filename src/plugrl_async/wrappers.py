@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Wrapper, spaces
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers.utils import RunningMeanStd
 
@@ -165,25 +165,29 @@ class NormalizeObservation(_RowWrapper):
 
 
 class NormalizeReward(_RowWrapper):
-    """Scales rewards so that each env's discounted return has unit variance."""
+    """Scales rewards by the spread of each env's discounted return, as Gymnasium 1.4 does."""
 
     def __init__(self, env: VectorEnv, gamma: float = 0.99, epsilon: float = 1e-8) -> None:
         super().__init__(env)
         self.return_rms = RunningMeanStd(shape=())
-        self.accumulated_reward = np.zeros(self.num_envs)
+        self.accumulated_reward = np.zeros(self.num_envs, np.float32)
+        self._mode = AutoresetMode(self.metadata.get("autoreset_mode", "NextStep"))
         self.gamma, self.epsilon = gamma, epsilon
         self.update_running_mean = True
 
     def reset(self, **kwargs: Any) -> Any:
-        obs, infos = self.env.reset(**kwargs)
-        self.accumulated_reward[infos["reset_only"]] = 0
-        return obs, infos
+        self.accumulated_reward[:] = 0
+        return self.env.reset(**kwargs)
 
     def _process(self, batch: Batch) -> Batch:
         real, returns = batch.steps > 0, self.accumulated_reward
         ids = batch.env_ids[real]
-        returns[ids] = returns[ids] * self.gamma ** batch.steps[real] + batch.rewards[real]
+        discount = (self.gamma ** batch.steps[real]).astype(np.float32)
+        returns[ids] = returns[ids] * discount * (1 - batch.terminated[real]) + batch.rewards[real]
         if self.update_running_mean and len(ids):
             self.return_rms.update(returns[ids])
-        returns[batch.env_ids[batch.terminated | batch.truncated]] = 0
+        # In next-step mode, Gymnasium carries what is left of a return into the next episode.
+        ended = batch.terminated | batch.truncated
+        over = batch.infos["restarted"] if self._mode is AutoresetMode.NEXT_STEP else ended
+        returns[batch.env_ids[over]] = 0
         return replace(batch, rewards=batch.rewards / np.sqrt(self.return_rms.var + self.epsilon))

@@ -44,7 +44,9 @@ def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host == "localhost"
+        with suppress(OSError, UnicodeError, TypeError):
+            return is_loopback(socket.gethostbyname(host))
+        return False
 
 
 def url_for(host: str, port: int | None) -> str:

@@ -17,6 +17,7 @@ from typing import Any
 
 from loguru import logger
 from websockets.asyncio.server import ServerConnection, serve
+from websockets.frames import Opcode
 
 from plugrl_async._base import network
 from plugrl_async._base.signals import stopping_a_server
@@ -24,6 +25,7 @@ from plugrl_async._base.system import run_loop
 
 _MIN_HANDSHAKES = 128  # that may be under way at once
 _TRY_LATER = 1013
+_MOST_UNREAD_PONGS, _MOST_FRAGMENTS = 1000, 100_000
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,18 @@ class Access:
 
 class _Peer(ServerConnection):
     _watch: asyncio.TimerHandle | None = None
+    _unread_pongs = _fragments = 0
+
+    def process_event(self, event: Any) -> None:
+        """The limits on a message's size cover neither of these, and each takes memory."""
+        opcode = getattr(event, "opcode", None)
+        if opcode is Opcode.PING:
+            self._unread_pongs = self._unread_pongs + 1 if self.paused else 0
+        elif opcode is Opcode.CONT:
+            self._fragments = 0 if event.fin else self._fragments + 1
+        if self._unread_pongs > _MOST_UNREAD_PONGS or self._fragments > _MOST_FRAGMENTS:
+            self.transport.abort()
+        super().process_event(event)
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -127,17 +141,22 @@ async def serving(
 
 
 def run_server(
-    server: Coroutine[Any, Any, None], end: Callable[[], None], stop: threading.Event | None = None
+    server: Coroutine[Any, Any, None],
+    end: Callable[[int | None], None],
+    stop: threading.Event | None = None,
 ) -> None:
-    """Run a server to its end. A signal, or the event `stop`, calls `end` in its loop."""
-    signalled = threading.Event()
+    """Run a server to its end. A signal, or the event `stop`, calls `end` in its loop.
+
+    That gets the signal's number, if there was one.
+    """
+    signalled: list[int] = []
 
     async def watch() -> None:
-        while not (signalled.is_set() or (stop and stop.is_set())):
+        while not (signalled or (stop and stop.is_set())):
             await asyncio.sleep(0.1)
-        if signalled.is_set():
+        if signalled:
             logger.info("Stopping. Ctrl-C again exits at once.")
-        end()
+        end(signalled[0] if signalled else None)
 
     async def main() -> None:
         watcher = asyncio.create_task(watch())

@@ -43,15 +43,15 @@ def stopping_on_signals(say: Callable[[str], None], *events: threading.Event) ->
     return handling([n for n in STOP_SIGNALS if not (n == hang_up and under_nohup)], handle)
 
 
-def stopping_a_server(stop: threading.Event) -> Any:
+def stopping_a_server(signalled: list[int]) -> Any:
     """For a call in the user's program, whose own handlers of the rarer signals stay.
 
-    The first signal sets `stop`. Then a Ctrl-C raises `KeyboardInterrupt`.
+    The first signal is put into `signalled`. Then a Ctrl-C raises `KeyboardInterrupt`.
     """
 
     def handle(number: int, _: Any) -> None:
-        if not stop.is_set():
-            stop.set()
+        if not signalled:
+            signalled.append(number)
             first.append(time.monotonic())
         elif number == signal.SIGINT and not (first and time.monotonic() < first[0] + _ECHO):
             raise KeyboardInterrupt

@@ -3,7 +3,6 @@
 A leaf is an array of fixed shape, or an opaque object (Text, Sequence, Graph, OneOf, custom).
 """
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -52,17 +51,11 @@ class Leaf:
             raise Misfit(f"{self.name(root)} is not an array: {error}") from None
 
     def observed(self, value: Any, root: str, lead: tuple[int, ...] = ()) -> np.ndarray:
-        """As `convert`, but it also makes the inexact casts that Gymnasium makes."""
+        """As `convert`, but for a space of floats it also rounds integers, as Gymnasium does."""
         array = self.as_array(value, root)
-        try:
-            return self.convert(array, root, lead)
-        except Misfit as error:
-            fits = array.shape == lead + self.shape
-            if not (fits and np.can_cast(array.dtype, self.dtype, "same_kind")):
-                raise
-            if self.dtype.kind != "f":
-                warnings.warn(f"{error}, so they wrap around.", RuntimeWarning, stacklevel=1)
-            return array.astype(self.dtype)
+        if self.dtype.kind == "f" and array.dtype.kind in "iu":
+            array = array.astype(self.dtype)
+        return self.convert(array, root, lead)
 
     def convert(self, value: Any, root: str, lead: tuple[int, ...] = ()) -> np.ndarray:
         """Return `value` as an array of shape `lead + shape`. Never broadcasts.

@@ -17,6 +17,8 @@ from plugrl_async.server.options import ServerOptions
 class ServePolicy(ServerOptions):
     """Serve an agent or a policy over the PlugRL protocol, until Ctrl-C."""
 
+    no_key: tyro.conf.FlagCreatePairsOff[bool] = False  # without a --no-no-key
+
     def start(self) -> None:
         from plugrl_async._base.streams import forgive_streams
         from plugrl_async.server.server import PolicyServer

@@ -1,96 +1,99 @@
 """Read options from a TOML or YAML file, and turn them into command-line arguments."""
 
-import codecs
 import dataclasses
 import json
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, get_type_hints
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from plugrl_async._base.keywords import literal
 from plugrl_async.errors import ConfigError
 
 _BOOLS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_NULLS = ("", "~", "null", "none")
-_KEYWORDS = ("env.kwargs", "policy-kwargs")  # tables whose keys are the user's own
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", type(None): "nothing"}
+_KINDS |= dict.fromkeys((str, Path), "text, in quotes if it looks like something else")
 
 
 def read_config(path: Path) -> dict[str, Any]:
     """Flat options, such as {"env.name": "CartPole-v1"}, with dashes in their names."""
-    try:
-        text = _decode(path.read_bytes())
-    except OSError as error:
-        raise ConfigError(f"The config file {path} cannot be read: {error.strerror}.") from None
     kinds = {suffix.lower() for suffix in path.suffixes} & {".toml", ".yaml", ".yml"}
     if len(kinds) != 1:
         raise ConfigError(f"The config file {path} must end in .toml, .yaml or .yml.")
     try:
-        tree = tomllib.loads(text) if ".toml" in kinds else _read_yaml(text)
-    except ValueError as error:
+        tree = tomllib.loads(path.read_text("utf-8-sig")) if ".toml" in kinds else _read_yaml(path)
+    except OSError as error:
+        raise ConfigError(f"The config file {path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8. Save it with that encoding.") from None
+    except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} cannot be parsed: {' '.join(str(error).split())}") from None
     if not isinstance(tree, dict) or not tree:
         raise ConfigError(f"{path} must hold options by name, such as `num_envs: 8`.")
     flat: dict[str, Any] = {}
     for key, value in _flatten(tree, ""):
-        if isinstance(value, dict):
-            value = json.dumps(value if ".toml" in kinds else _typed(value), default=str)
         if key in flat:
             raise ConfigError(f"{path} sets {key} twice. Keep one.")
         flat[key] = value
     return flat
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
-    text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a\0")
-    # Pasted from a web page, the spaces around a key may be non-breaking.
-    return re.sub(r"(?m)^[\w \xa0.-]*[:=][ \xa0]*", lambda key: key[0].replace("\xa0", " "), text)
-
-
-def _read_yaml(text: str) -> Any:
-    """Every value stays text until its option's type is known, so `name: no` is not False."""
+def _read_yaml(path: Path) -> Any:
     import yaml
 
-    class Loader(yaml.BaseLoader):
-        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-            mapping = super().construct_mapping(node, deep)
-            if len(mapping) != len(node.value):
-                keys = [key.value for key, _ in node.value]
-                raise ValueError(f"it sets {max(keys, key=keys.count)} twice. Keep one.")
-            return {**mapping.pop("<<", {}), **mapping}
-
+    data = path.read_bytes()
     try:
-        documents = [document for document in yaml.load_all(text, Loader) if document]
+        _refuse_traps(yaml.compose(data, yaml.SafeLoader))
+        return yaml.safe_load(data)
+    except yaml.reader.ReaderError as error:
+        raise ValueError(f"{error}. Save it as UTF-8.") from None
     except yaml.YAMLError as error:
         raise ValueError(str(error)) from None
-    if len(documents) > 1:
-        raise ValueError("it holds several documents. Keep one.")
-    return documents[0] if documents else {}
 
 
-def _flatten(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def _refuse_traps(node: Any, in_keywords: bool = False) -> None:
+    """Raise for what the library reads without a word, but not as its writer meant it."""
+    if node is None:
+        return
+    line = f"line {node.start_mark.line + 1}"
+    if node.id == "mapping":
+        keys = [key.value for key, _ in node.value]
+        for key, value in node.value:
+            if keys.count(key.value) > 1:
+                raise ValueError(f"it sets {key.value} twice. Keep one.")
+            _refuse_traps(value, in_keywords or _holds_keywords(str(key.value)))
+    elif node.id == "sequence":
+        for item in node.value:
+            _refuse_traps(item, in_keywords)
+    elif node.style is None and re.fullmatch(r"[-+]?0\d+", node.value):
+        raise ValueError(f"{node.value} in {line} may be octal. Drop the 0, or put it in quotes.")
+    elif in_keywords and node.style is None and _is_exponent_read_as_text(node):
+        raise ValueError(
+            f"YAML reads {node.value} in {line} as text. Write a number as in 1.0e-3 or 1.0e+6, "
+            "and text in quotes."
+        )
+
+
+def _is_exponent_read_as_text(node: Any) -> bool:
+    return node.tag.endswith(":str") and bool(re.fullmatch(r"[-+]?[\d.]+[eE][-+]?\d+", node.value))
+
+
+def _holds_keywords(name: str) -> bool:
+    """Whether an option is a table whose keys are the user's own, such as env.kwargs."""
+    return name.lower().endswith("kwargs")
+
+
+def _flatten(tree: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
-        name = prefix + key.strip().lstrip("-").lower().replace("_", "-")
-        if isinstance(value, dict) and name not in _KEYWORDS:
+        name = prefix + str(key).lstrip("-").lower().replace("_", "-")
+        if isinstance(value, dict) and not _holds_keywords(name):
             yield from _flatten(value, f"{name}.")
         else:
             yield name, value
-
-
-def _typed(value: Any) -> Any:
-    """YAML's text, where no option's type says what it means."""
-    if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
-    return [*map(_typed, value)] if isinstance(value, list) else literal(value)
 
 
 def _options(kind: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -109,22 +112,74 @@ def as_arguments(config: Mapping[str, Any], kind: type, path: Path) -> list[str]
             near = get_close_matches(key, known, 1) or [k for k in known if k.endswith(f".{key}")]
             hint = f"Did you mean {near[0]}?" if near else "--help lists the options."
             raise ConfigError(f"{path} has the unknown key {key!r}. {hint}")
-        hint, word = known[key], str(value).strip().lower()
-        if dataclasses.is_dataclass(hint):
-            if word not in _NULLS:
+        if dataclasses.is_dataclass(hint := known[key]):
+            if value is not None:
                 raise ConfigError(f"In {path}, {key} is a section. Set keys such as {key}.name.")
-        elif hint is bool or (hint == bool | None and word not in _NULLS):
-            if word not in _BOOLS:
-                raise ConfigError(f"In {path}, {key} must be true or false, not {value!r}.")
+        elif isinstance(value, dict):
+            arguments.append(f"--{key}={_spell_table(value, key, path)}")
+        elif (words := _spell(value, hint)) is None:
+            raise ConfigError(f"In {path}, {key} must be {_describe(hint)}, not {value!r}.")
+        elif hint is bool:
             section, dot, name = key.rpartition(".")
-            arguments.append(f"--{section}{dot}{'' if _BOOLS[word] else 'no-'}{name}")
-        elif isinstance(value, list):
-            arguments += [f"--{key}", *map(str, value)]
-        elif word in _NULLS and type(None) in getattr(hint, "__args__", ()):
-            arguments.append(f"--{key}=None")
+            if words == ["True"]:
+                arguments.append(f"--{key}")
+            elif not name.startswith("no-"):  # such an option has no opposite, and is off
+                arguments.append(f"--{section}{dot}no-{name}")
         else:
-            arguments.append(f"--{key}={_spell(value, hint)}")
+            arguments += [f"--{key}={words[0]}"] if len(words) == 1 else [f"--{key}", *words]
     return arguments
+
+
+def _spell_table(table: dict[Any, Any], key: str, path: Path) -> str:
+    for spell in (repr, json.dumps):  # the first lacks infinity, and the second keys but text
+        with suppress(TypeError, ValueError):
+            if repr(literal(text := spell(table))) == repr(table) and text != literal(text):
+                return text
+    raise ConfigError(f"In {path}, {key} must hold plain values. Put a date in quotes.")
+
+
+def _spell(value: Any, hint: Any) -> list[str] | None:
+    """The words that give an option this value. None if its type has no such value."""
+    origin, parts = get_origin(hint), get_args(hint)
+    if origin in (Union, UnionType):
+        return next((x for part in parts if (x := _spell(value, part)) is not None), None)
+    if origin in (tuple, list):
+        items = value if isinstance(value, list) else [value] * (value is not None)
+        hints = parts if origin is tuple and ... not in parts else parts[:1] * len(items)
+        spelled = [_spell(item, part) for item, part in zip(items, hints)]
+        fits = len(items) == len(hints) and None not in spelled
+        return [word for words in spelled for word in words or ()] if fits else None
+    if origin is Literal:
+        # YAML reads the choices `on` and `off` as truth values.
+        choice = {True: "on", False: "off"}[value] if isinstance(value, bool) else value
+        return [str(choice)] if choice in parts else None
+    if hint not in _KINDS:  # a type of the user's own, which the parser of arguments knows best
+        return [*map(str, value if isinstance(value, list) else [value])]
+    return _spell_plain(value, hint)
+
+
+def _spell_plain(value: Any, hint: type) -> list[str] | None:
+    if hint in (int, float) and isinstance(value, str):  # such as 1e6, which is text to YAML
+        value = literal(value)
+    if hint is bool and isinstance(value, str):
+        value = _BOOLS.get(value.lower())
+    if hint is int and isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if hint is Path and isinstance(value, str):
+        return [str(Path(value).expanduser())]
+    if hint is type(None) and isinstance(value, str) and value.lower() == "none":
+        value = None  # TOML has no other way to say it
+    return [str(value)] if type(value) is hint or (hint, type(value)) == (float, int) else None
+
+
+def _describe(hint: Any) -> str:
+    origin, parts = get_origin(hint), [x for x in get_args(hint) if x not in (..., type(None))]
+    if origin is Literal:
+        return " or ".join(map(str, parts))
+    if origin in (tuple, list):
+        count = f"{len(parts)} " * (len(parts) > 1)
+        return f"a list of {count}values, each {_describe(parts[0])}"
+    return ", or ".join(map(_describe, parts)) if parts else _KINDS.get(hint, str(hint))
 
 
 def spell_optional_flags(words: list[str], kind: type) -> list[str]:
@@ -144,14 +199,3 @@ def spell_optional_flags(words: list[str], kind: type) -> list[str]:
             equals, value = "=", left.pop(0)
         spelled.append(f"--{key}={_BOOLS.get(value.lower(), value) if equals else given}")
     return spelled
-
-
-def _spell(value: Any, hint: Any) -> str:
-    kinds = (hint, *getattr(hint, "__args__", ()))
-    if int in kinds and not isinstance(value, bool):
-        try:
-            if float(value).is_integer() and not str(value).isdigit():
-                return str(int(float(value)))  # 1e6
-        except (ValueError, TypeError):
-            pass
-    return str(Path(str(value)).expanduser()) if Path in kinds else str(value)

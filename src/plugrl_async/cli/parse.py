@@ -41,7 +41,9 @@ def parse(argv: Sequence[str]) -> tuple[Any, str]:
     kind: Any = _WITHOUT_FAMILY.get(first) or _WITH_FAMILY.get(first) or Collect
     if kind is not Collect or first == "run":
         prog.append(words.pop(0))
-    if first == "run":
+    if first == "run" and words[:1] in (["-h"], ["--help"]):
+        kind, prog = Custom, [*prog, "FILE"]
+    elif first == "run":
         if not words or words[0].startswith("-"):
             raise ConfigError("Usage: plugrl-async run FILE [FAMILY] [options]")
         prog.append(words.pop(0))

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from loguru import logger
-from websockets.asyncio.client import ClientConnection, connect
+from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.protocol import State
 
 from plugrl_async._base import network
+from plugrl_async._base.connecting import Connect
 from plugrl_async._base.spaces import Tree
 from plugrl_async.client.options import ClientOptions
 from plugrl_async.errors import ServerError
@@ -50,6 +51,7 @@ class Link:
         actions = to_header(action_space)
         if len(actions) == 1 or not Tree(action_space).bare:  # older servers read one value
             headers += [(messages.ACTION_SPACE_HEADER, value) for value in actions]
+        headers.append((messages.FEATURES_HEADER, messages.RECEIPTS))
         if key := network.read_secret(network.API_KEY_VARIABLE):
             headers.append(("Authorization", f"Api-Key {key}"))
         shown = network.without_secrets(url)
@@ -59,7 +61,7 @@ class Link:
         while True:
             left = 30.0 if limit is None else max(0.1, began + limit - time.monotonic())
             try:
-                socket = await connect(
+                socket = await Connect(
                     url, additional_headers=headers, open_timeout=left, **settings
                 )
             except ssl.SSLCertVerificationError as error:
@@ -141,6 +143,8 @@ def _meaning(closed: ConnectionClosed) -> Exception:
         return Disconnected(closed.sent.reason if closed.sent else "the connection dropped")
     if close.reason == messages.STOP:
         return ServerStopped()
+    if close.reason == messages.PREEMPTED:
+        return Disconnected("a signal has stopped it, and it may be started again")
     if close.code == 1009:
         return ServerError(
             f"A message was too large for the server ({close.reason!r}). Raise its limit, raise "

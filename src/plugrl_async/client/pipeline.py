@@ -23,9 +23,9 @@ from plugrl_async.client.link import Disconnected, Link, ServerStopped
 from plugrl_async.client.options import ClientOptions
 from plugrl_async.client.plan import Group, Plan, check_fit, make_plan
 from plugrl_async.client.receipts import Receipts
-from plugrl_async.errors import ConfigError, ProtocolError, ServerError
+from plugrl_async.errors import ConfigError, EnvError, ProtocolError, ServerError
 from plugrl_async.protocol import codec, messages
-from plugrl_async.protocol.actions import ActionReader
+from plugrl_async.protocol.actions import STOPPING, ActionReader
 from plugrl_async.protocol.observation import WireFormat
 from plugrl_async.protocol.spaces import check_action_space
 from plugrl_async.recording.stats import Stats
@@ -37,6 +37,8 @@ from plugrl_async.vector.waiting import Quorum
 
 T = TypeVar("T")
 GRACE = 3.0  # seconds that a stopping run waits for each of: the envs, an action
+LEARNER_SECONDS = 20.0  # that a stopping run waits to hear that its last steps have been learned
+_LAST_STEP_SECONDS = 8.0  # that envs get when the server stops, which waits a little longer
 _POLL = 0.1
 _SLOW = 0.002  # a round trip of this length leaves time to ask for another group
 _BRIEF = 0.01  # a wait this short blocks the event loop, which costs less than a turn of it
@@ -62,14 +64,23 @@ class Pipeline:
         text: str | Sequence[str] = "",
         replan_steps: int | None = None,
         wanted: np.ndarray | None = None,
+        check_server: Callable[[messages.Metadata], None] = lambda metadata: None,
+        restarts_in_lockstep: bool = True,
+        learner_seconds: float | None = LEARNER_SECONDS,
     ) -> None:
-        """`envs` has been reset, which gave `infos`. `wanted` masks the envs that need actions."""
+        """`envs` has been reset, which gave `infos`. `wanted` masks the envs that need actions.
+
+        `check_server` may raise for a server's metadata. `restarts_in_lockstep` says that the user
+        has asked for restarts, if the envs have any.
+        """
         if envs.autoreset_mode is not AutoresetMode.SAME_STEP:
             raise ConfigError("Streaming needs envs with autoreset_mode='SameStep'.")
         options.check_client(envs.num_envs)
         check_action_space(envs.single_action_space)
         self._envs, self._source, self._table = envs, envs.source, envs.source.table
         self._url, self._options, self._stats = url, options, stats
+        self._check_server, self._restarts_in_lockstep = check_server, restarts_in_lockstep
+        self._learner_seconds = learner_seconds
         self._should_stop, self._replan, self._wanted = should_stop, replan_steps, wanted
         self._source.refuse_wild_rewards(if_restarting=True)
         self._wire = WireFormat(self._table.tree, text)
@@ -105,7 +116,7 @@ class Pipeline:
                 for task in tasks:
                     task.cancel()
                 await asyncio.wait(tasks)
-                self._receipts.lost(self._table.everyone, "the run ended first")
+                self._receipts.connection_ended("the run ended first")
 
     async def _watch_stop(self) -> str:
         while not self._stopping():
@@ -125,7 +136,7 @@ class Pipeline:
         if self._grace is not None:
             self._timeout.reschedule(asyncio.get_running_loop().time() + self._grace)
 
-    async def _until_stopped(self, work: Awaitable[T], grace: float = GRACE) -> T:
+    async def _until_stopped(self, work: Awaitable[T], grace: float | None = GRACE) -> T:
         """Await without limit while the run goes on, and for `grace` once it is stopping."""
         self._grace = grace
         if self._winding_down:
@@ -158,7 +169,7 @@ class Pipeline:
                 return "finished"
             self._owed[:], self._unsent = False, []
             self._asked.clear()
-            self._receipts.lost(self._table.everyone, str(ending) or "the server stopped")
+            self._receipts.connection_ended(str(ending) or "the server stopped")
             if isinstance(ending, Disconnected):
                 logger.warning(f"Lost the server: {ending}. Reconnecting.")
                 self._stats.reconnects += 1
@@ -180,6 +191,7 @@ class Pipeline:
             greeting = await self._until_stopped(link.receive(lambda: "the server's metadata."), 0)
             metadata = messages.read_metadata(codec.decode(greeting))
             self._check_horizon(metadata.action_horizon)
+            self._check_server(metadata)
             if doubt := check_fit(metadata, self._table.size, self._source.actions):
                 self._warn_once(doubt)
             plan = make_plan(metadata, self._options, self._table.size, self._envs.skip)
@@ -208,6 +220,21 @@ class Pipeline:
             await link.close()
 
     async def _converse(self) -> None:
+        try:
+            await self._take_turns()
+        except _ServerStopping:
+            await self._leave(_LAST_STEP_SECONDS)
+            if not self._winding_down:  # how it closes says whether it will be back
+                await self._next_message("the server to close the connection.")
+                raise ProtocolError("The server sent a message after its receipt.") from None
+            return
+        await (self._leave(GRACE) if self._plan.receipts else self._wind_down())
+        await self._flush()
+        if not self._winding_down:
+            raise Disconnected("restarts and stalls have used up its env indices")
+
+    async def _take_turns(self) -> None:
+        """Until the run stops, or the connection has no env indices left."""
         plan, stats = self._plan, self._stats
         order = cycle(plan.groups)
         group = next(order)
@@ -238,28 +265,45 @@ class Pipeline:
             await self._ask(group)
         while self._asked:
             await self._start_oldest()
-        await self._wind_down()
+
+    def _groups_that_owe(self) -> list[Group]:
+        everyone = Group(self._all, self._table.everyone, self._table.size)
+        groups = self._plan.groups if self._plan.padded else [everyone]
+        return [group for group in groups if (self._owed & group.members).any()]
+
+    async def _leave(self, seconds: float) -> None:
+        """Feed back what is still running, if it ends in `seconds`, and wait for the receipt."""
+        while self._asked:
+            self._asked.popleft()
+            await self._next_message("the server's last answers.")
+        await self._source.ready_async(Quorum(), seconds)
+        for group in self._groups_that_owe():
+            self._feed_back(group)
+        leaving = {"message_type": "leaving", "feedbacks": len(self._unsent)}
+        self._unsent.insert(0, codec.encode(leaving))
         await self._flush()
-        if not self._winding_down:
-            raise Disconnected("restarts and stalls have used up its env indices")
+        receipt = await self._next_message("the last steps to be learned.", self._learner_seconds)
+        messages.expect_type(receipt, "receipt")
+        self._receipts.confirmed(settled := messages.read_count(receipt, "settled"))
+        if settled >= self._receipts.sent:
+            self._receipts.confirm_everything()
+
+    async def _next_message(self, awaited: str, grace: float | None = GRACE) -> dict[str, Any]:
+        assert self._link is not None
+        return codec.decode(await self._until_stopped(self._link.receive(lambda: awaited), grace))
 
     async def _wind_down(self) -> None:
-        """Feed back what is still running. Each infer here only asks for a receipt."""
-        plan, table = self._plan, self._table
+        """`_leave`, for a server without receipts. The answer to an infer stands for one."""
+        plan = self._plan
         await self._source.ready_async(Quorum(), GRACE)
-        everyone = Group(self._all, table.everyone, table.size)
-        groups = plan.groups if plan.padded else [everyone]
-        for group in groups:
-            if not (self._owed & group.members).any():
-                continue
+        for group in self._groups_that_owe():
             # Not all the idle ones: some hold an action that came after the stop.
             idle = self._feed_back(group)
             if plan.lockstep or (not plan.padded and idle.sum() < self._options.min_batch):
                 return
             await self._take_turn(self._framer.slots(group, idle))
         if not self._owed.any():
-            self._receipts.release_held()  # a clean close makes our server pass them on
-            self._receipts.confirmed()
+            self._receipts.confirm_everything()
 
     def _live(self) -> np.ndarray:
         retiring = not self._plan.lockstep and self._options.min_batch == 1
@@ -357,11 +401,15 @@ class Pipeline:
         if 1 not in (markers := fed & (delivery.restarted | delivery.reset_only)).tobytes():
             return fed
         if self._plan.lockstep:
-            self._warn_once(
-                "A lockstep server needs a row of every env in every step. So it gets each restart "
-                "as a truncated step with reward 0, which never happened. To rule that out, pass "
-                "--on-error raise."
+            why = (
+                "A lockstep server needs a row of every env in every step. So it would get a "
+                "restart as a truncated step with reward 0, which never happened."
             )
+            if not self._restarts_in_lockstep:
+                ids = tuple(markers.nonzero()[0].tolist())
+                cure = "Mend the env, or accept such steps with --on-error restart."
+                raise EnvError(f"Env {ids[0]} has failed, as the log tells. {why} {cure}", ids)
+            self._warn_once(why.replace("would get a", "gets each"))
             return fed
         self._framer.give_up(markers.nonzero()[0])
         return fed ^ markers
@@ -389,8 +437,12 @@ class Pipeline:
         link, (began, sent) = self._link, times
         assert link is not None
         reply = await self._until_stopped(link.receive(lambda: self._explain_wait(slots)))
-        chunks, seconds = self._reader.read(reply, slots.indices, slots.real)
-        self._receipts.confirmed(len(self._asked))
+        if self._plan.receipts and reply == STOPPING:
+            raise _ServerStopping
+        chunks, seconds, settled = self._reader.read(reply, slots.indices, slots.real)
+        if not self._plan.receipts:  # but for those that were sent after this infer
+            settled = self._receipts.sent - len(self._asked)
+        self._receipts.confirmed(settled or 0)
         self._answered, self._waited = True, time.perf_counter() - sent
         self._stats.exchanged(sent - began, self._waited, seconds, link.latency)
         return chunks
@@ -468,3 +520,7 @@ def _check_rewards(rewards: np.ndarray) -> None:
 
 class _GaveUp(Exception):
     """The run is stopping, and what it waited for did not come."""
+
+
+class _ServerStopping(Exception):
+    """It gives no more actions, and waits for our last feedback."""

@@ -43,6 +43,7 @@ class Plan:
     forwards_infos: bool  # all that the envs return, as PlugRL's own client does
     lockstep: bool
     auto: bool  # how many envs are skipped varies
+    receipts: bool  # the server says which feedbacks it is done with
 
     def describe(self) -> str:
         if self.lockstep:
@@ -119,4 +120,5 @@ def make_plan(
         options.forward_infos and messages.STEP_INFO not in features,
         metadata.lockstep,
         auto,
+        messages.RECEIPTS in features,
     )

@@ -1,8 +1,10 @@
 """Account for every env step: confirmed by the server, or reported as possibly lost.
 
-Steps are counted per env from the start of the run. Feedback is confirmed by the next action.
+Steps are counted per env from the start of the run. Our server says how many feedbacks have reached
+its learner. From any other, the next action confirms a feedback.
 """
 
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -17,26 +19,36 @@ class Receipts:
     def __init__(self, stats: Stats) -> None:
         self._stats = stats
         self._settled = stats.steps.copy()  # steps up to here are confirmed or reported
-        self._feedbacks: list[tuple[np.ndarray, np.ndarray, Any]] = []  # not yet counted in
-        self._confirmed = 0  # how many of them an action has followed
+        self._feedbacks: deque[tuple[np.ndarray, np.ndarray, Any]] = deque()  # not yet counted in
+        self.sent = self._confirmed = 0  # feedbacks on this connection
 
     def fed_back(self, fed: np.ndarray, held: np.ndarray | int = 0) -> None:
         """`held` steps of each env stay at risk, because the server has not passed them on."""
         self._feedbacks.append((fed, self._stats.steps.copy(), held))
+        self.sent += 1
 
-    def release_held(self) -> None:
-        self.fed_back(np.ones(len(self._settled), bool))
-
-    def confirmed(self, but_last: int = 0) -> None:
-        """`but_last` feedbacks were sent after the infer that has been answered."""
-        self._confirmed = len(self._feedbacks) - but_last
-        if self._confirmed >= _BATCH:
+    def confirmed(self, feedbacks: int) -> None:
+        """That many, of those on this connection."""
+        self._confirmed = min(feedbacks, self.sent)
+        if self._uncounted() >= _BATCH:
             self._settle()
 
+    def confirm_everything(self) -> None:
+        """At a clean close, at which a server passes on what it has held back."""
+        self._settled[:] = self._stats.steps
+
+    def _uncounted(self) -> int:
+        return self._confirmed - (self.sent - len(self._feedbacks))
+
     def _settle(self) -> None:
-        for fed, steps, held in self._feedbacks[: self._confirmed]:
+        for _ in range(self._uncounted()):
+            fed, steps, held = self._feedbacks.popleft()
             np.maximum(self._settled, (steps - held) * fed, out=self._settled)
-        self._feedbacks, self._confirmed = self._feedbacks[self._confirmed :], 0
+
+    def connection_ended(self, why: str) -> None:
+        self.lost(np.arange(len(self._settled)), why)
+        self._feedbacks.clear()
+        self.sent = self._confirmed = 0
 
     def lost(self, ids: np.ndarray, why: str) -> None:
         self._settle()

@@ -1,12 +1,11 @@
 """The atari-v1 family."""
 
 from dataclasses import dataclass, fields, replace
-from functools import cache
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple
 
 from plugrl_async._base.loading import require
-from plugrl_async.envs.atari_protocols import PRESETS, Protocol
+from plugrl_async.envs.atari_protocols import PRESETS, Cartridge, Protocol
 from plugrl_async.envs.atari_scores import SUITES, human_normalized
 from plugrl_async.envs.family import Family, Spot, unknown
 from plugrl_async.errors import ConfigError
@@ -18,13 +17,17 @@ _RANGES = {
     "screen_size": (8, 512),
     "frame_stack": (1, 16),  # the most that travel as images
     "max_frames": (0, 2**31 - 1),
+    "mode": (0, 2**31 - 1),
+    "difficulty": (0, 2**31 - 1),
 }
 
 
 class Game(NamedTuple):
     label: str
-    rom: str
-    sticky_actions: float
+    cartridge: Cartridge
+    sticky_actions: float = 0.0
+    full_action_space: bool = False
+    max_frames: int = Protocol.max_frames
 
 
 @dataclass(kw_only=True)
@@ -33,8 +36,12 @@ class Atari(Family):
 
     name: str | list[str] = "BreakoutNoFrameskip-v4"
     """A game's Gymnasium id, several of them, atari-5 or atari-57. Envs take the games in turn."""
-    protocol: Literal["plugrl", "sb3", "gymnasium", "machado"] = "plugrl"
-    """Whose preprocessing to follow."""
+    protocol: Literal["plugrl", "sb3", "gymnasium", "machado"] | None = None
+    """Whose preprocessing to follow. Default: sb3 for a saved SB3 model, and else plugrl."""
+    mode: int | None = None
+    """The game's variation, as ALE numbers them. Default: the id's."""
+    difficulty: int | None = None
+    """The console's difficulty switches, as ALE numbers them. Default: the id's."""
     episodic_life: bool | None = None
     """A lost life ends the episode, and the next one goes on with the game."""
     clip_rewards: bool | None = None
@@ -60,11 +67,13 @@ class Atari(Family):
 
     def check(self) -> None:
         require("atari", "ale_py", "cv2")
+        self._leaves_protocol_open = self.protocol is None
+        self.protocol = self.protocol or "plugrl"
         if self.protocol not in PRESETS:
             raise unknown("Atari protocol", str(self.protocol), PRESETS)
         if self.stack_padding not in (None, "reset", "zero"):
             raise ConfigError(f"--env.stack-padding is reset or zero, not {self.stack_padding!r}.")
-        for name, value in self._changes().items():
+        for name, value in (self._changes() | self._switches()).items():
             flag = f"--env.{name.replace('_', '-')}"
             if name in _RANGES:
                 (low, high), kind = _RANGES[name], Real if name == "sticky_actions" else Integral
@@ -79,6 +88,18 @@ class Atari(Family):
                 "Leave --env.full-action-space out, or give each game a run."
             )
 
+        for game in self._games():
+            if game.cartridge != Cartridge(game.cartridge.rom):  # only its ROM knows its modes
+                from plugrl_async.envs.atari_starts import emulator, load
+
+                load(emulator(0.0, 0), game.cartridge)
+
+    def _suit_sb3_model(self) -> str | None:
+        if not getattr(self, "_leaves_protocol_open", False):
+            return None
+        self.protocol = "sb3"
+        return "--env.protocol sb3"
+
     def check_env_count(self, count: int) -> None:
         if count < (games := len(self._games())):
             raise ConfigError(
@@ -90,9 +111,14 @@ class Atari(Family):
         given = {option.name: getattr(self, option.name, None) for option in fields(Protocol)}
         return {name: value for name, value in given.items() if value is not None}
 
+    def _switches(self) -> dict[str, Any]:
+        given = {"mode": self.mode, "difficulty": self.difficulty}
+        return {name: value for name, value in given.items() if value is not None}
+
     def _games(self) -> tuple[Game, ...]:
         names = self.name if isinstance(self.name, (list, tuple)) else [self.name]
-        return _find_games(",".join(map(str, names)))
+        games, switches = _find_games(",".join(map(str, names))), self._switches()
+        return tuple(game._replace(cartridge=game.cartridge._replace(**switches)) for game in games)
 
     def _game(self, spot: Spot) -> Game:
         games = self._games()
@@ -101,12 +127,17 @@ class Atari(Family):
     def make(self, spot: Spot) -> Any:
         from plugrl_async.envs.atari_env import AtariEnv
 
-        game, protocol = self._game(spot), replace(PRESETS[self.protocol], **self._changes())
-        if protocol.sticky_actions is None:
-            protocol = replace(protocol, sticky_actions=game.sticky_actions)
+        game, preset = self._game(spot), PRESETS[self.protocol or "plugrl"]
+        # An option overrules the protocol, and where that has no wish of its own, the id decides.
+        from_id = {
+            name: getattr(game, name)
+            for name in ("sticky_actions", "full_action_space", "max_frames")
+            if getattr(preset, name) == getattr(Protocol, name)
+        }
+        protocol = replace(preset, **from_id | self._changes())
         if len(self._games()) > 1:
             protocol = replace(protocol, full_action_space=True)
-        return AtariEnv(game.rom, protocol, spot.render)
+        return AtariEnv(game.cartridge, protocol, spot.render)
 
     def wire_text(self) -> str:
         return self.wire_text_of(Spot())
@@ -115,27 +146,51 @@ class Atari(Family):
         return self._game(spot).label
 
     def normalized_task_score(self, task: str, episode_return: float) -> float | None:
-        rom = next(game.rom for game in self._games() if game.label == task)
+        rom = next(game.cartridge.rom for game in self._games() if game.label == task)
         return human_normalized(rom, episode_return)
 
     def engine_options(self, num_envs: int) -> dict[str, Any]:
         return {"handover": False}  # the emulator holds the GIL, so a spare thread cannot pass it
 
 
-@cache
 def _find_games(names: str) -> tuple[Game, ...]:
     import ale_py  # noqa: F401  (registers the games)
-    import gymnasium
+    from gymnasium import registry
 
-    ids = {n: s.kwargs for n, s in gymnasium.registry.items() if "ale_py" in str(s.entry_point)}
+    def is_game(name: str) -> bool:
+        return name in registry and "ale_py" in str(registry[name].entry_point)
+
     games: list[Game] = []
     for name in names.replace(",", " ").split() or [""]:
         if suite := SUITES.get(name.lower().replace("-", "").replace("atari", "atari-")):
-            games += [Game(rom.title().replace("_", ""), rom, 0.0) for rom in suite]
-        elif name in ids:
-            games.append(Game(name, ids[name]["game"], ids[name]["repeat_action_probability"]))
+            games += [Game(rom.title().replace("_", ""), Cartridge(rom)) for rom in suite]
+        elif is_game(name):
+            games.append(_game_of(registry[name]))
         else:
+            ids = [n for n in registry if is_game(n)]
             usual = [n for n in ids if n.endswith("NoFrameskip-v4")]
             usual += [n for n in ids if n[:4] == "ALE/" and f"{n[4:-3]}NoFrameskip-v4" not in ids]
             raise unknown("Atari game", name, [*usual, *SUITES], r"noframeskip|^ale/|-v\d+$")
     return tuple(dict.fromkeys(games))
+
+
+def _game_of(spec: Any) -> Game:
+    """What ALE's own env would play. Where the id is silent, that env's defaults hold."""
+    setting = spec.kwargs.get
+    others = setting("continuous") or setting("sound_obs") or setting("obs_type") == "ram"
+    if others or spec.additional_wrappers:
+        raise ConfigError(
+            f"{spec.id} has other actions, observations or wrappers than atari-v1 can give. Use "
+            f"gym-v1 --env.name {spec.id}."
+        )
+    limits = [setting("max_num_frames_per_episode")]
+    if spec.max_episode_steps:
+        frames = setting("frameskip", 4)
+        limits.append(spec.max_episode_steps * (frames if isinstance(frames, int) else frames[0]))
+    return Game(
+        spec.id,
+        Cartridge(spec.kwargs["game"], setting("mode"), setting("difficulty")),
+        setting("repeat_action_probability", 0.25),
+        bool(setting("full_action_space")),
+        min(filter(None, limits), default=0),
+    )

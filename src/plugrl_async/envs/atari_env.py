@@ -15,9 +15,9 @@ from gymnasium.utils import seeding
 
 from plugrl_async.envs import atari_starts
 from plugrl_async.envs.atari_frames import make_frames
-from plugrl_async.envs.atari_protocols import Protocol
+from plugrl_async.envs.atari_protocols import Cartridge, Protocol
 
-_action_sets: dict[str, list[Any]] = {}  # each game's own
+_action_sets: dict[Cartridge, list[Any]] = {}  # each game's own
 
 
 @cache
@@ -30,7 +30,7 @@ def _stack_of(count: int, side: int) -> tuple[spaces.Box, list[np.ndarray]]:
 class AtariEnv(gymnasium.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 15, "scores_games": True}
 
-    def __init__(self, game: str, protocol: Protocol, render: bool = False) -> None:
+    def __init__(self, game: Cartridge, protocol: Protocol, render: bool = False) -> None:
         self._game, self._protocol = game, protocol
         # PlugRL's servers expect a total for each life, which is a score only if it is unclipped.
         by_game = protocol.style != "plugrl" or protocol.clip_rewards
@@ -61,8 +61,11 @@ class AtariEnv(gymnasium.Env):
         self.ale.setInt("random_seed", seed)
         atari_starts.load(self.ale, self._game)
         self._power_on = self.ale.cloneState(include_rng=True)
-        self._frames = make_frames(self.ale, self._game, self._protocol)
+        self._frames = make_frames(self.ale, self._game.rom, self._protocol)
         _action_sets[self._game] = self.ale.getMinimalActionSet()
+
+    def get_action_meanings(self) -> list[str]:
+        return [action.name for action in self._actions]
 
     def set_observation_buffer(self, buffer: np.ndarray) -> None:
         self._out = buffer

@@ -1,10 +1,18 @@
 """The ways in which papers and libraries turn an Atari game into an env."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Style = Literal["plugrl", "sb3", "gymnasium"]
 """Whose frames these are, to the bit. Each makes them gray in its own way."""
+
+
+class Cartridge(NamedTuple):
+    """A game, with the settings of the console's switches. None is the game's default."""
+
+    rom: str
+    mode: int | None = None
+    difficulty: int | None = None
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ import numpy as np
 from ale_py import Action, ALEInterface, LoggerMode, roms
 
 from plugrl_async.envs.atari_frames import read_screen
-from plugrl_async.envs.atari_protocols import Protocol
+from plugrl_async.envs.atari_protocols import Cartridge, Protocol
+from plugrl_async.errors import ConfigError
 
 _TRIALS = 12
 _PLAYED = 16  # frames before a reset, times the trial's number up to 8
@@ -35,8 +36,16 @@ def emulator(sticky: float, max_frames: int) -> Any:
     return ale
 
 
-def load(ale: Any, game: str) -> None:
-    ale.loadROM(_rom_path(game))
+def load(ale: Any, game: Cartridge) -> None:
+    ale.loadROM(_rom_path(game.rom))
+    for name, value, choices, choose in (
+        ("mode", game.mode, ale.getAvailableModes, ale.setMode),
+        ("difficulty", game.difficulty, ale.getAvailableDifficulties, ale.setDifficulty),
+    ):
+        if value is not None and value not in choices():
+            raise ConfigError(f"The {name} of {game.rom} is one of {choices()}, not {value}.")
+        if value is not None:
+            choose(value)
 
 
 @dataclass(frozen=True)
@@ -62,14 +71,14 @@ class Starts:
         return True
 
 
-def find(game: str, protocol: Protocol, trials: int = _TRIALS) -> Starts | None:
+def find(game: Cartridge, protocol: Protocol, trials: int = _TRIALS) -> Starts | None:
     """None if the game's start can vary. Its trials take as long as a few ROM loads, once."""
     with _trying:
         return _try(game, protocol, trials)
 
 
 @cache
-def _try(game: str, protocol: Protocol, trials: int) -> Starts | None:
+def _try(game: Cartridge, protocol: Protocol, trials: int) -> Starts | None:
     ale = emulator(0.0, protocol.max_frames)
     ale.setInt("random_seed", 0)
     load(ale, game)

@@ -1,13 +1,15 @@
 """Build one env of a family."""
 
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import gymnasium
+from gymnasium.wrappers import TimeLimit
 
 from plugrl_async.envs.family import Family, Spot, wrappers_of
-from plugrl_async.envs.wrappers import AsGymnasium, StepLimit
+from plugrl_async.envs.wrappers import AsGymnasium, Proxy, StepLimit
 
 Wrappers = Sequence[Callable[[Any], Any]]
 
@@ -25,11 +27,22 @@ def build_env(
     if limit is not None and hasattr(type(env), "limit_steps"):
         env.limit_steps(limit)  # a wrapper would keep it from being stepped jointly
     elif limit is not None:
+        _replace_time_limits(env, limit)
         env = StepLimit(env, limit)
     wrappers = [*wrappers_of(family), *wrappers]
     if wrappers and not isinstance(env, gymnasium.Env):
         env = AsGymnasium(env)
     return wrap(env, wrappers)
+
+
+def _replace_time_limits(env: Any, limit: int) -> None:
+    """The limit of an env's id must not end an episode sooner than the one that was asked for."""
+    while env is not None:
+        if isinstance(env, TimeLimit):
+            env._max_episode_steps = limit  # noqa: SLF001
+        elif not isinstance(env, Proxy):
+            limit = sys.maxsize  # beneath a wrapper that may repeat actions, steps count otherwise
+        env = getattr(env, "__dict__", {}).get("env")
 
 
 def wrap(env: Any, wrappers: Wrappers) -> Any:

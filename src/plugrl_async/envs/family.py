@@ -30,7 +30,7 @@ class Family:
     """Subclass this as a dataclass. Its fields become the `--env.*` options."""
 
     max_episode_steps: int | None = None
-    """Truncate episodes after this many steps."""
+    """Truncate episodes after this many steps, in place of the env's own limit."""
     wrappers: tuple[str, ...] = ()
     """Each is module:callable, or 'module:callable(key=value)'. The first is innermost."""
 
@@ -64,6 +64,10 @@ class Family:
     def engine_options(self, num_envs: int) -> dict[str, Any]:
         """Engine arguments that suit this family, where the user gave none."""
         return {}
+
+    def _suit_sb3_model(self) -> str | None:
+        """Change what the user has left open, for a model that SB3 trained. Returns the flags."""
+        return None
 
     def _code_by_name(self) -> list[Callable[..., Any]]:
         """What the options name and `make` loads, for the rule on sharing a process to read."""

@@ -40,7 +40,7 @@ class TunedEnv:
         self._generator, self._seed = seeding.np_random(None)
 
     def limit_steps(self, limit: int) -> None:
-        self._limit = min(self._limit, limit)
+        self._limit = limit
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         if self._plain is not None:

@@ -39,6 +39,9 @@ class _RobosuiteEnv(gymnasium.Env):
     _succeeded = False
     _frame: Any = None
 
+    def limit_steps(self, limit: int) -> None:
+        self._limit = limit
+
     def _enter(self) -> None:
         """Every env of a worker has its own GL context."""
         self._sim.sim._render_context_offscreen.gl_ctx.make_current()

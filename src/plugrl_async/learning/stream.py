@@ -67,8 +67,12 @@ class Stream:
         self._infos, self._everyone = info_rows.LatestInfos(size), np.arange(size).tobytes()
         self._offered: np.ndarray | None = None  # the envs that `ready` last showed
         self._ended_by: str | None = None
+        self._engine = engine if isinstance(engine, SkippingVectorEnv) and self._source else None
         self._file(reset_rows(tree, *envs.reset(seed=seed, options=options)))
-        self._ticket = self._engine_ticket()
+        if self._source is not None:
+            self._source.count_moving_calls()
+            self._source.moving_call = None
+        self._moves = self._engine_moves()
 
     def ready(self, among: np.ndarray | None = None) -> Ready:
         """The envs that need an action. There is always at least one.
@@ -127,18 +131,20 @@ class Stream:
     @property
     def intact(self) -> bool:
         """Not public. Whether nothing but this stream has moved the envs, and it can go on."""
-        return self._ended_by is None and self._ticket == self._engine_ticket()
+        return self._ended_by is None and self._moves == self._engine_moves()
 
     def _index(self, ids: np.ndarray) -> Any:
         """`...` for all envs in order, which is much cheaper to assign to."""
         return ... if ids.tobytes() == self._everyone else ids
 
-    def _engine_ticket(self) -> int:
-        return 0 if self._source is None else self._source.ticket
+    def _engine_moves(self) -> int:
+        return 0 if self._source is None else self._source.moves
 
     def _check_intact(self) -> None:
         if not self.intact:
             why = self._ended_by or "a step or reset of its envs from elsewhere"
+            if not self._ended_by and (name := self._source.moving_call):
+                why = f"a call that moved an env to another state ({name})"
             raise NotReady(f"This stream was ended by {why}. Make a new one, which resets them.")
 
     def _checked_mask(self, among: Any) -> np.ndarray:
@@ -160,9 +166,11 @@ class Stream:
             if not isinstance(error, InvalidAction) or self._offered is None:  # else nothing began
                 self._ended_by = type(error).__name__
             raise
-        self._ticket = self._engine_ticket()
+        self._moves = self._engine_moves()
         ids, nest = results.env_ids, self._obs_tree.nest_batch
         actions, (rewards, terminated, truncated) = self._actions.take(ids), results.outcome
+        if self._engine is not None and self._engine.uses_buffers:
+            self._engine.fill_buffers(self._idle, ids, results.outcome)
         return Steps(
             ids.copy(),
             nest(results.before),

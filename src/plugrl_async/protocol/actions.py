@@ -15,19 +15,36 @@ from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import ProtocolError
 from plugrl_async.protocol import codec
 from plugrl_async.protocol.codec import brief
-from plugrl_async.protocol.messages import expect_type, finite, read_map
+from plugrl_async.protocol.messages import expect_type, finite, read_count, read_map
 
-_SECONDS = struct.Struct(">d")
+STOPPING = codec.encode({"message_type": "stopping"})  # in place of an action
+
+_SECONDS, _SETTLED = struct.Struct(">d"), struct.Struct(">Q")
+_WIDEST = 2**64 - 1
 _BEFORE_SECONDS = codec.encode({"server_seconds": 0.0})[1 : -_SECONDS.size]
+_BEFORE_SETTLED = codec.encode({"settled": _WIDEST})[1 : -_SETTLED.size]
 _MAX_FORMS = 16
 
 
 def write_action(
-    env_ids: np.ndarray, action: np.ndarray | list[np.ndarray], seconds: float
+    env_ids: np.ndarray,
+    action: np.ndarray | list[np.ndarray],
+    seconds: float,
+    settled: int | None = None,
 ) -> bytes:
     """A Dict or Tuple action is a list, with an array for each leaf."""
     data = {"env_ids": env_ids, "action": action, "server_seconds": seconds}
-    return codec.encode({"message_type": "action", "data": data})
+    if settled is None:
+        return codec.encode({"message_type": "action", "data": data})
+    # The count always takes eight bytes, so that the answers keep their form as it grows.
+    frame = codec.encode({"message_type": "action", "data": {**data, "settled": _WIDEST}})
+    return frame[: -_SETTLED.size] + _SETTLED.pack(settled)
+
+
+class Answer(NamedTuple):
+    chunks: list[np.ndarray]  # the real rows' actions, [horizon, rows, ...] for each leaf
+    seconds: Any  # that the server says it took
+    settled: int | None  # feedbacks that the server is done with, if it says
 
 
 class _Form(NamedTuple):
@@ -39,32 +56,45 @@ class _Form(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
 
+    def read(self, frame: bytes) -> tuple[np.ndarray, float, int | None] | None:
+        """None if the frame has another form."""
+        if len(frame) != self.size or not frame.startswith(self.head):
+            return None
+        seconds_at = self.stop + len(_BEFORE_SECONDS)
+        rest, settled = seconds_at + _SECONDS.size, None
+        if not frame.startswith(_BEFORE_SECONDS, self.stop):
+            return None
+        if rest < self.size:
+            if not frame.startswith(_BEFORE_SETTLED, rest):
+                return None
+            settled = _SETTLED.unpack_from(frame, rest + len(_BEFORE_SETTLED))[0]
+        action = np.ndarray(self.shape, self.dtype, frame, len(self.head))
+        return action, _SECONDS.unpack_from(frame, seconds_at)[0], settled
+
 
 class ActionReader:
     def __init__(self, space: Any) -> None:
         self._tree, self._space = Tree(space), space
         self._forms: dict[bytes, _Form] = {}  # by the env indices that were asked for
 
-    def read(self, frame: bytes, env_indices: np.ndarray, real: np.ndarray) -> tuple[Any, Any]:
-        """The real rows' actions, [horizon, rows, ...] for each leaf, and the server's time."""
-        form = self._forms.get(asked := env_indices.tobytes())
+    def read(self, frame: bytes, env_indices: np.ndarray, real: np.ndarray) -> Answer:
+        form = self._forms.get(env_indices.tobytes())
+        if form is not None and (numbers := form.read(frame)) is not None:
+            return Answer([_real_rows(numbers[0], real, self._space)], *numbers[1:])
+        data = _read_data(codec.decode(frame), env_indices)
+        seconds = data.get("server_seconds")
+        settled = read_count(data, "settled") if "settled" in data else None
+        if not self._tree.bare:
+            return Answer(self._read_leaves(data.get("action"), real), seconds, settled)
+        action = _read_array(data.get("action"), len(real), self._space)
+        has_room = len(self._forms) < _MAX_FORMS
         if (
-            form is not None
-            and len(frame) == form.size
-            and frame.startswith(form.head)
-            and frame.startswith(_BEFORE_SECONDS, form.stop)
+            has_room
+            and isinstance(seconds, float)
+            and frame == write_action(env_indices, action, seconds, settled)
         ):
-            action = np.ndarray(form.shape, form.dtype, frame, len(form.head))
-            seconds = _SECONDS.unpack_from(frame, form.size - _SECONDS.size)[0]
-        else:
-            data = _read_data(codec.decode(frame), env_indices)
-            seconds = data.get("server_seconds")
-            if not self._tree.bare:
-                return self._read_leaves(data.get("action"), real), seconds
-            action = _read_array(data.get("action"), len(real), self._space)
-            if len(self._forms) < _MAX_FORMS and isinstance(seconds, float):
-                self._learn(asked, frame, write_action(env_indices, action, seconds), action)
-        return [_real_rows(action, real, self._space)], seconds
+            self._forms[env_indices.tobytes()] = _form_of(frame, action, settled is not None)
+        return Answer([_real_rows(action, real, self._space)], seconds, settled)
 
     def _read_leaves(self, action: Any, real: np.ndarray) -> list[np.ndarray]:
         leaves = self._tree.leaves
@@ -78,11 +108,11 @@ class ActionReader:
             raise ProtocolError("The parts of action have different horizons.")
         return columns
 
-    def _learn(self, asked: bytes, frame: bytes, ours: bytes, action: np.ndarray) -> None:
-        if frame == ours:
-            stop = len(frame) - _SECONDS.size - len(_BEFORE_SECONDS)
-            head = frame[: stop - action.nbytes]
-            self._forms[asked] = _Form(head, len(frame), stop, action.shape, action.dtype)
+
+def _form_of(frame: bytes, action: np.ndarray, has_settled: bool) -> _Form:
+    tail = len(_BEFORE_SECONDS) + _SECONDS.size
+    stop = len(frame) - tail - (len(_BEFORE_SETTLED) + _SETTLED.size) * has_settled
+    return _Form(frame[: stop - action.nbytes], len(frame), stop, action.shape, action.dtype)
 
 
 def _read_data(message: Mapping[str, Any], env_indices: np.ndarray) -> dict[Any, Any]:

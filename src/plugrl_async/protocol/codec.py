@@ -207,9 +207,15 @@ def _form(name: Any, *shape: Any) -> tuple[np.dtype, int]:
     """An array's dtype and bytes."""
     dtype = _dtype(name)
     sizes = all(type(n) is int and n >= 0 for n in shape)
-    if not sizes or math.prod(max(n, 1) for n in shape) > _MAX_EXTENT:
+    # An array without values takes no bytes, whatever the number of rows that it claims.
+    vast = sizes and (math.prod(max(n, 1) for n in shape) > _MAX_EXTENT or _is_hollow(shape))
+    if not sizes or vast:
         raise ProtocolError("An array's shape must be a short list of sizes, and not a vast one.")
     return dtype, math.prod(shape) * dtype.itemsize
+
+
+def _is_hollow(shape: tuple[int, ...]) -> bool:
+    return 0 in shape and math.prod(shape[: shape.index(0)]) > MAX_ITEMS
 
 
 def _scalar(fields: dict[Any, Any]) -> np.generic:

@@ -16,14 +16,19 @@ REUSE = "reuse-feedback-obs"
 STEP_INFO = "step-info"
 OVERLAP = "overlapping-infers"
 NESTED_ACTIONS = "nested-actions"
+RECEIPTS = "receipts"
+SB3 = "stable-baselines3"  # as a server's `policy_library`
 ENV_INFO = "env_info"  # the key of the infos that a server has asked for
+FEATURES_HEADER = "PlugRL-Features"  # those for which a server must know that the client has them
 ACTION_SPACE_HEADER = "PlugRL-Action-Space"
 OBSERVATION_HEADER = "PlugRL-Observation-Structure"
 
 MAX_ENVS = 65_536
+MAX_TEXT = 4096  # characters, of a text that is not in an array
 TOO_MANY_ENVS = f"One connection may use at most {MAX_ENVS} env indices."
 
 STOP = "plugrl-server-stop"
+PREEMPTED = "plugrl-server-preempted"
 RESYNC = "plugrl-server-resync"
 FEEDBACK_TIMEOUT = "Feedback timeout"
 INTERNAL_ERROR = "Internal server error."
@@ -41,6 +46,7 @@ class Metadata:
     num_envs: int | None  # the slots of a lockstep server
     info_keys: tuple[str, ...]
     description: str
+    has_sb3_model: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,6 +98,7 @@ def read_metadata(message: Mapping[str, Any]) -> Metadata:
         num_envs=_count(data.get("num_envs")),
         info_keys=tuple(key for key in keys if isinstance(key, str)),
         description=", ".join(named),
+        has_sb3_model=isinstance(library := data.get("policy_library"), str) and library == SB3,
     )
 
 
@@ -196,35 +203,51 @@ def check_observation(value: Any, rows: int) -> dict[str, Any]:
         raise ProtocolError("An observation needs exactly images, states and text.")
     if not rows:  # arrays without rows may have any dtype, and say nothing of the observation
         groups = (read_map(obs[group], group).values() for group in ("images", "states"))
-        for array in chain(*groups, [obs["text"]]):
+        for array in chain(*groups, [] if isinstance(obs["text"], str) else [obs["text"]]):
             if not (
                 array == [] if type(array) is list else getattr(array, "shape", ())[:1] == (0,)
             ):
                 raise ProtocolError(f"The observation must have n=0 rows, not {brief(array)}.")
         return _NO_OBSERVATION
-    for group, rank, form in (("images", 4, "uint8 [n,h,w,c]"), ("states", 2, "numbers [n,d]")):
+    for group, form in (("images", "uint8 [n,h,w,c]"), ("states", "numbers [n,...]")):
         for name, array in read_map(obs[group], group).items():
-            if not (
-                isinstance(name, str)
-                and isinstance(array, np.ndarray)
-                and (array.dtype == np.uint8 if rank == 4 else array.dtype.kind in "biuf")
-                and array.ndim == rank
-                and len(array) == rows
-            ):
+            fits = isinstance(name, str) and isinstance(array, np.ndarray)
+            if fits and group == "images":
+                fits = array.dtype == np.uint8 and array.ndim == 4
+            elif fits:
+                fits = array.dtype.kind in "biuf" and array.ndim > 0
+            if not fits or len(array) != rows:
                 raise ProtocolError(
                     f"{group}[{brief(name)}] must be {form} with n={rows}, not {brief(array)}."
                 )
-    text = obs["text"]
-    if isinstance(text, list) and all(isinstance(t, str) and len(t) <= 4096 for t in text):
-        text = np.array(text, str)
-    if not (isinstance(text, np.ndarray) and text.dtype.kind == "U" and text.shape == (rows,)):
+    return {**obs, "text": _texts(obs["text"], rows)}
+
+
+def _texts(text: Any, rows: int) -> np.ndarray:
+    if isinstance(text, str) and len(text) <= MAX_TEXT:  # one for all rows
+        return np.broadcast_to(np.array(text, object if text.endswith("\0") else str), (rows,))
+    is_list = isinstance(text, list) and all(type(t) is str and len(t) <= MAX_TEXT for t in text)
+    if is_list:  # an array of strings would drop the NULs at their ends
+        text = np.array(text, object if any(t.endswith("\0") for t in text) else str)
+    is_array = isinstance(text, np.ndarray) and (is_list or text.dtype.kind == "U")
+    if not is_array or text.shape != (rows,):
         raise ProtocolError(f"text must be {rows} strings, not {brief(text)}.")
-    return {**obs, "text": text}
+    return text
+
+
+def is_type(message: Mapping[str, Any], expected: str) -> bool:
+    return isinstance(kind := message.get("message_type"), str) and kind == expected
+
+
+def read_count(fields: Mapping[str, Any], key: str) -> int:
+    if type(count := fields.get(key)) is not int or count < 0:
+        raise ProtocolError(f"{key} must be a count, not {brief(count)}.")
+    return count
 
 
 def expect_type(message: Mapping[str, Any], expected: str) -> None:
-    kind = message.get("message_type")
-    if not isinstance(kind, str) or kind != expected:
+    if not is_type(message, expected):
+        kind = message.get("message_type")
         raise ProtocolError(f"Expected a message of type {expected!r}, but got {brief(kind)}.")
 
 

@@ -87,10 +87,13 @@ class WireFormat:
             picked = columns[field.leaf].take(rows, 0)
             flat = picked.ndim == 2
             states[field.name] = picked if flat else picked.reshape(len(rows), *field.shape)
+        text: Any
         if self._text_leaf is None:
             text = self._texts.take(envs, None, None, "clip")
         else:
-            text = np.array([text or "" for text in columns[self._text_leaf][rows]], str)
+            listed = [str(text or "") for text in columns[self._text_leaf][rows]]
+            # An array would drop the NULs at their ends. PlugRL's server batches only arrays well.
+            text = listed if any(x.endswith("\0") for x in listed) else np.array(listed, str)
         return {"images": images, "states": states, "text": text}
 
     def leaves_of(self, obs: dict[str, Any]) -> list[np.ndarray]:
@@ -129,7 +132,8 @@ def _fields(k: int, leaf: Leaf) -> list[Field]:
     path, shape = [str(key) for key in leaf.path], leaf.shape
     group = path.pop(0) if len(path) > 1 and path[0] in ("images", "states") else None
     name = ".".join(path)
-    if group != "states" and leaf.dtype == np.uint8 and isinstance(leaf.space, spaces.Box):
+    has_pixels = leaf.dtype == np.uint8 and isinstance(leaf.space, spaces.Box) and all(shape)
+    if group != "states" and has_pixels:
         if len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4):
             return [Field("images", name or "obs", k, (*shape, 1)[:3])]
         if len(shape) in (3, 4) and shape[0] <= _MAX_STACK:

@@ -57,7 +57,12 @@ _KINDS = (
 
 
 def _bound(values: np.ndarray) -> Any:
-    if values.size and (values == values.flat[0]).all():
+    if not values.size:
+        return 0
+    if values.dtype.itemsize > 8:  # neither JSON nor MessagePack has a longer float
+        with np.errstate(over="ignore"):
+            values = values.astype(np.float64)
+    if (values == values.flat[0]).all():
         return values.flat[0].item()
     return values.tolist() if values.size <= 256 else values
 

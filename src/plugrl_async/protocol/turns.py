@@ -3,12 +3,13 @@
 After a `ProtocolError` the connection must end.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from plugrl_async.errors import ProtocolError
-from plugrl_async.protocol.messages import MAX_ENVS, TOO_MANY_ENVS, Feedback, Infer
+from plugrl_async.protocol.messages import MAX_ENVS, MAX_TEXT, TOO_MANY_ENVS, Feedback, Infer
 
 HELD_MESSAGES = 4  # how many of the largest messages all of a connection's envs may come to
 _RECENT = 16
@@ -40,6 +41,15 @@ class Turns:
         self._owes[real], self._cached[real] = True, False
         return slots
 
+    def without_unasked(self, feedback: Feedback) -> Feedback:
+        """Masks the rows of envs that have no action. It is the same object if there are none."""
+        owes = self._owes[self._locate(feedback.env_indices, feedback.obs)]
+        unasked = 1 in (feedback.mask > owes).tobytes()
+        return replace(feedback, mask=feedback.mask & owes) if unasked else feedback
+
+    def awaits_feedback(self) -> bool:
+        return bool(self._owes.any())
+
     def accept_feedback(self, feedback: Feedback) -> np.ndarray:
         slots = self._locate(feedback.env_indices, feedback.obs)
         self._refuse(
@@ -63,7 +73,7 @@ class Turns:
 
     def _check_form(self, obs: dict[str, Any]) -> None:
         """Keys may come and go, but for those of the first observation."""
-        form, size = {}, obs["text"].itemsize
+        form, size = {}, 4 * MAX_TEXT if obs["text"].dtype.hasobject else obs["text"].itemsize
         for group in ("images", "states"):
             for name, array in obs[group].items():
                 form[group, name], size = array.shape[1:], size + array.nbytes // len(array)

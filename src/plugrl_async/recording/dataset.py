@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from plugrl_async.errors import InvalidAction
 from plugrl_async.recording.backlog import Backlog
 from plugrl_async.recording.stats import Stats
 from plugrl_async.recording.storage.episodes import WHOLE, About, Episode, Piece
@@ -92,6 +93,12 @@ class DatasetTap(Tap):
         return self._backlog.congested()
 
     def accepted(self, ids: np.ndarray, columns: Sequence[np.ndarray], horizon: int) -> None:
+        for leaf, column in zip(self._layout.actions.leaves, columns):
+            if not leaf.keeps(column.dtype):  # the env would get them as they are
+                raise InvalidAction(
+                    f"{leaf.name('actions')} holds numbers that its space's {leaf.dtype} cannot, "
+                    "so the dataset would have other actions than the env. No env was stepped."
+                )
         if horizon:
             chunks = [np.array(column) for column in columns]
             self._chunks.update((i, (chunks, k)) for k, i in enumerate(ids.tolist()))

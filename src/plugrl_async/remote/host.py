@@ -268,4 +268,4 @@ def serve_envs(
     ):
         server = EnvHost(envs, token, allow_shutdown)
         logger.info(f"Serving {envs.num_envs} envs on {network.url_of(sock, bool(tls))}.")
-        run_server(server.serve(sock, tls, max_message_mb), server.stop.set)
+        run_server(server.serve(sock, tls, max_message_mb), lambda _: server.stop.set())

@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
 from plugrl_async._base import network
 from plugrl_async._base.bell import Bell, ring
+from plugrl_async._base.connecting import Connect
 from plugrl_async._base.system import run_loop
 from plugrl_async.errors import PlugRLAsyncError, ServerError
 from plugrl_async.protocol import codec, frames
@@ -103,7 +103,8 @@ class Links:
             "close_timeout": min(1.0, self._host_timeout / 10),
             "open_timeout": self._host_timeout,
         }
-        link = await connect(url, additional_headers=self._headers, **options)
+        link = await Connect(url, additional_headers=self._headers, **options)
+        network.prepare_connection(link.transport.get_extra_info("socket"))
         outbox, shown = Outbox(), network.without_secrets(url)
         hello = {"type": "hello", "version": wire.VERSION, "client": self._name}
         outbox.put_nowait(codec.encode({**hello, "features": [frames.FEATURE, wire.REFUSALS]}))

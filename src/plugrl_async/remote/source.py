@@ -139,6 +139,14 @@ class RemoteSource(Source):
             if theirs != ours:
                 raise ConfigError(f"{hello['url']} has the {what} {theirs}, but {ours} is needed.")
 
+    def _check_blocks(self, hello: dict[str, Any], host: Host) -> None:
+        heads = self.table.everyone if self.table.heads is None else self.table.heads
+        if not np.array_equal(_heads_of(hello) + host.first, heads[host.span]):
+            raise ConfigError(
+                f"{hello['url']} has come back with other batched envs than it had. Start it with "
+                "the same factories."
+            )
+
     def _check_actions(self, columns: Columns, horizon: int) -> None:
         wire.check_action_values(self.actions, columns)
         if horizon > wire.MAX_CHUNK:
@@ -267,6 +275,7 @@ class RemoteSource(Source):
         match message["type"]:
             case "hello":
                 self._check_hello(message, self.table.tree, host.count)
+                self._check_blocks(message, host)
                 self._allow_frames(message)
                 host.outbox, host.url = message["outbox"], message["url"]
                 self._offline[host.span] = False

@@ -17,6 +17,7 @@ from plugrl_async.vector.shared.batching import object_column
 VERSION = 1
 TOKEN_VARIABLE = "PLUGRL_ENV_TOKEN"
 MAX_CHUNK = 1024
+_MAX_BITS = 4096  # of an int. Seeding takes a time that grows with the square of its length
 REFUSALS = "refused-resets"
 """A client that offers it hears of a reset that an env refused with the rows, under "refused"."""
 ERRORS: dict[str, type[errors.PlugRLAsyncError]] = {
@@ -52,6 +53,8 @@ def to_data(value: Any) -> Any:
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufSU":
         return value
     if isinstance(value, int):
+        if value.bit_length() > _MAX_BITS:
+            return hex(value)
         return value if -(2**63) <= value < 2**64 else ["int", [[hex(value)]]]
     if isinstance(value, Enum):
         return to_data(value.value)
@@ -71,6 +74,8 @@ def from_data(data: Any) -> Any:
         return data.copy()
     if not isinstance(data, list):
         return data
+    if type(data[1]) is not list or not all(type(part) is list for part in data[1]):
+        raise TypeError("a container's items must come in lists")
     tag, items = data[0], [from_data(item) for part in data[1] for item in part]
     match tag:
         case "dict":
@@ -80,6 +85,8 @@ def from_data(data: Any) -> Any:
         case "ndarray":
             return object_column(len(items), range(len(items)), items)
         case "int":
+            if len(items[0]) > len("-0x") + _MAX_BITS // 4:
+                raise ValueError(f"a number may have {_MAX_BITS:,} bits")
             return int(items[0], 16)
     return items if tag == "list" else tuple(items)
 

@@ -10,7 +10,7 @@ from plugrl_async.envs.family import Spot, wrappers_of
 from plugrl_async.runner.options import EngineOptions
 
 _PASSED_ON = (
-    *("skip", "max_lag", "backend", "on_error", "max_restarts", "step_timeout", "reset_timeout"),
+    *("skip", "max_lag", "backend", "max_restarts", "step_timeout", "reset_timeout"),
     *("start_timeout", "recycle_episodes", "recycle_memory_mb"),
 )
 
@@ -36,6 +36,7 @@ def check_arguments(options: EngineOptions) -> dict[str, Any]:
 
 def engine_arguments(options: EngineOptions, cores: int | None = None) -> dict[str, Any]:
     arguments = {name: getattr(options, name) for name in _PASSED_ON}
+    arguments["on_error"] = "raise" if options.on_error == "raise" else "restart"
     arguments |= {"context": options.runner.start_method, "_cores": cores}
     arguments |= options.env.engine_options(options.num_envs)
     if wrappers_of(options.env):

@@ -1,6 +1,7 @@
 """Our own runners: collecting and evaluating over the wire."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -14,6 +15,7 @@ from plugrl_async.runner.messages import Check
 from plugrl_async.server.options import PolicyOptions, ServerOptions
 
 if TYPE_CHECKING:
+    from plugrl_async.protocol.messages import Metadata
     from plugrl_async.runner.collector.collector import Collector
 
 
@@ -44,6 +46,8 @@ class Collect(PolicyOptions, ClientOptions, Runner):
             raise ConfigError("--resume needs --exp-name NAME, in the first attempt too.")
         if self._embedded:
             self.reconnect_on_server_stop = False  # no other run will come
+            if self.is_sb3_model():
+                self.env._suit_sb3_model()
             if (self.runner.replan_steps or 0) > self.action_horizon:
                 raise ConfigError(
                     f"--runner.replan-steps {self.runner.replan_steps} exceeds --action-horizon "
@@ -97,9 +101,18 @@ class Collect(PolicyOptions, ClientOptions, Runner):
         envs = self._collector.make_envs(streaming=True, autoreset_mode="SameStep")
         self._stream(envs, self.seed, self._collector.should_stop, None)
 
+    def _check_server(self, metadata: "Metadata") -> None:
+        """The envs exist by now, so it is too late to suit them to the server's model."""
+        flags = metadata.has_sb3_model and not self._embedded and copy(self.env)._suit_sb3_model()
+        if flags:
+            raise ConfigError(
+                f"The server has an SB3 model, which is usually trained with {flags}. Pass that, "
+                "or the settings that it was trained with."
+            )
+
     def _stream(self, envs: Any, seed: Any, should_stop: Callable[[], bool], wanted: Any) -> None:
         from plugrl_async._base.system import run_loop
-        from plugrl_async.client.pipeline import Pipeline
+        from plugrl_async.client.pipeline import LEARNER_SECONDS, Pipeline
 
         collector = self._collector
         infos = collector.reset(envs, seed)
@@ -114,6 +127,10 @@ class Collect(PolicyOptions, ClientOptions, Runner):
             text=text,
             replan_steps=replan,
             wanted=wanted,
+            check_server=self._check_server,
+            restarts_in_lockstep=self.on_error == "restart",
+            # The run waits for an embedded agent in any case.
+            learner_seconds=None if self._embedded else LEARNER_SECONDS,
         )
         collector.reason = run_loop(pipeline.run())
 
@@ -121,7 +138,7 @@ class Collect(PolicyOptions, ClientOptions, Runner):
 class Evaluate(Collect):
     """Score a policy, from a server or --policy, on a fixed set of seeded episodes."""
 
-    on_error: Literal["restart", "raise"] = "raise"
+    on_error: Literal["auto", "restart", "raise"] = "raise"
     """A restart would change the episodes, so evaluation always raises."""
     render: Literal["none", "human", "gif"] = "none"
     """Show env 0 in a window, or save its episodes as GIFs in the run folder."""
@@ -160,7 +177,7 @@ class Evaluate(Collect):
 
 
 class Custom(Runner):
-    """What `plugrl-async run` adds to a user's runner."""
+    """Start the subclass of plugrl_async.Runner in FILE. Its own fields are options too."""
 
     eval: bool = False
     """Do not call run: evaluate the runner's `act` on --num-episodes episodes."""

@@ -52,8 +52,8 @@ class EngineOptions(_Options):
     """Let a spare thread pass a straggler. auto: when skipping, unless the env renders."""
     backend: Literal["process", "thread", "inline"] = "process"
     """thread suits native envs that release the GIL. inline runs them one by one, for debugging."""
-    on_error: Literal["restart", "raise"] = "restart"
-    """What an env's exception, crash or hang leads to."""
+    on_error: Literal["auto", "restart", "raise"] = "auto"
+    """What an env's exception, crash or hang leads to. auto restarts it, but not in lockstep."""
     max_restarts: int = 5
     """Failures in a row of one env before the run ends."""
     step_timeout: float = 30.0

@@ -1,6 +1,7 @@
 """One connection's envs, as an agent knows them: their ids, and the actions that are out."""
 
 import asyncio
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,18 @@ class AgentEnvs:
         self._seen = Columns()  # the last feedback's observation
         self._told = Columns()  # and its infos, for a client that sends none with an infer
         self._asked = Columns()  # the observation and answer that await feedback
+        self._unlearned: deque[int] = deque()  # the numbers of the feedbacks that are in the queue
         service.batcher.arrived(connection)
+
+    def first_unlearned(self) -> int | None:
+        try:
+            return self._unlearned[0]
+        except IndexError:  # a look beforehand would race with the learner's thread
+            return None
+
+    async def wait_for_learner(self) -> None:
+        if self._unlearned:
+            await self._service.learner.wait_for(bool)
 
     async def act(self, infer: Infer, slots: np.ndarray) -> list[np.ndarray]:
         """Actions of [horizon, rows, ...] for each leaf. Those of masked rows are zero."""
@@ -91,7 +103,7 @@ class AgentEnvs:
         size = max(HELD_MESSAGES * rows, len(self._ids)) * self._service.infos.row_bytes
         check_size("The infos of this connection's envs", size, HELD_MESSAGES * self._limit)
 
-    def fed_back(self, feedback: Feedback, slots: np.ndarray) -> None:
+    def fed_back(self, feedback: Feedback, slots: np.ndarray, number: int) -> None:
         service, rows = self._service, feedback.mask.nonzero()[0]
         if not len(rows):
             return
@@ -113,6 +125,7 @@ class AgentEnvs:
             after, told = rows_of(after, real), rows_of(told, real)
         if service.learns and len(rows):
             ids = self._ids.take(slots)
+            self._unlearned.append(number)
             service.learner.later(self._pass_on, feedback, rows, slots, ids, after, told)
 
     def _pass_on(
@@ -144,7 +157,7 @@ class AgentEnvs:
             connection=self._connection,
         )
         size = sum(column.nbytes for flat in (asked, after, told) for column in flat.values())
-        service.learner.add(steps, size)
+        service.learner.add(steps, size, self._unlearned.popleft)
 
     def _forget(self, slots: Any) -> None:
         ids, self._ids[slots] = self._ids[slots].copy(), -1

@@ -16,7 +16,7 @@ from plugrl_async import __version__
 from plugrl_async._base import network
 from plugrl_async.errors import ProtocolError
 from plugrl_async.protocol import codec, frames, messages
-from plugrl_async.protocol.actions import write_action
+from plugrl_async.protocol.actions import STOPPING, write_action
 from plugrl_async.protocol.spaces import actions_from_header, from_header
 from plugrl_async.protocol.turns import Turns, check_size
 from plugrl_async.server.actions import Actions, unknown_space
@@ -29,6 +29,7 @@ from plugrl_async.server.structure import Structure
 from plugrl_async.server.user_code import Mismatch, Stopping
 
 _FEATURES = [messages.MASKED_SLOTS, messages.REUSE, messages.STEP_INFO, messages.NESTED_ACTIONS]
+_LAST_FEEDBACK_SECONDS = 10.0  # that a server which is stopping waits for the steps under way
 _NUMBER_BYTES = 8  # that an element of an action or a bound takes while it is worked out
 
 
@@ -51,6 +52,11 @@ class Connection:
         # With overlap: the answers that are being worked on, each with the indices that it is for.
         self._answering: deque[tuple[asyncio.Task[None], set[int]]] = deque()
         self._deadline, self._awaits_feedback = Deadline(service.options.feedback_timeout), False
+        features = ",".join(client.request.headers.get_all(messages.FEATURES_HEADER))
+        self._takes_receipts = messages.RECEIPTS in map(str.strip, features.split(","))
+        self._feedbacks = 0  # that have been passed on
+        self._is_leaving = False  # it has sent its last feedback
+        self._told_of_unasked = False
 
     async def run(self) -> None:
         client, number, stats = self._client, self._number, self._service.stats
@@ -62,7 +68,7 @@ class Connection:
             logger.warning(f"Closing client {number}: it sent no feedback in time.")
             await client.close(1001, messages.FEEDBACK_TIMEOUT)
         except Stopping:
-            await client.wait_closed()
+            await self._say_goodbye()
         except ConnectionClosed as closed:
             if closed.sent is not None and closed.sent.code == 1009:
                 logger.warning(f"Closed client {number}: {closed.sent.reason} (--max-message-mb).")
@@ -76,6 +82,21 @@ class Connection:
             if self._memory is not None and self._service.ending.failure is None:
                 with suppress(Stopping, Mismatch):
                     await self._deliver(self._memory.disconnected())
+
+    async def end(self, running: "asyncio.Task[None]") -> None:
+        """The server is ending. Unless it has failed, the steps under way may still come in."""
+        if self._service.ending.failure is None and self._turns.form:
+            await asyncio.wait([running], timeout=self._patience_at_end())
+        if not self._is_leaving:
+            await self._say_goodbye()
+        await asyncio.wait([running])
+
+    def _patience_at_end(self) -> float:
+        """A plain client that owes nothing may never send again."""
+        return _LAST_FEEDBACK_SECONDS * (self._takes_receipts or self._turns.awaits_feedback())
+
+    async def _say_goodbye(self) -> None:
+        await self._client.close(*self._service.ending.close_frame())
 
     async def _refuse(self, error: Exception) -> None:
         """PlugRL has a client that broke a rule try again. Ours is told why, and gives up."""
@@ -96,7 +117,9 @@ class Connection:
         client, answering = self._client, self._answering
         await self._greet()
         while True:
-            infer = messages.read_infer(self._decode(await client.recv()))
+            if self._says_leaving(message := self._decode(await client.recv())):
+                break
+            infer = messages.read_infer(message)
             began = time.perf_counter() - self._hook_seconds  # the client waits for both
             slots, self._awaits_feedback = self._turns.accept_infer(infer), True
             size = _NUMBER_BYTES * self._actions.horizon * len(slots) * self._actions.width
@@ -112,11 +135,39 @@ class Connection:
             frame = await client.recv()
             self._awaits_feedback = False
             self._deadline.stop()
-            feedback = messages.read_feedback(self._decode(frame), self._ours)
+            if self._says_leaving(message := self._decode(frame)):
+                break
+            feedback = messages.read_feedback(message, self._ours)
             while answering and self._must_wait(feedback):
                 await asyncio.shield(answering[0][0])
                 answering.popleft()
             await self._fed_back(feedback)
+        await self._see_off(messages.read_count(message, "feedbacks"))
+
+    def _says_leaving(self, message: dict[str, Any]) -> bool:
+        return self._takes_receipts and messages.is_type(message, "leaving")
+
+    async def _see_off(self, feedbacks: int) -> None:
+        """Take the client's last feedbacks, and say when the user's code has had them."""
+        client = self._client
+        await asyncio.gather(*(asyncio.shield(task) for task, _ in self._answering))
+        for _ in range(feedbacks):
+            self._deadline.start()
+            message = self._decode(await client.recv())
+            self._deadline.stop()
+            await self._fed_back(messages.read_feedback(message, self._ours))
+        self._is_leaving = True
+        if self._memory is not None:
+            await self._deliver(self._memory.disconnected())
+        if self._envs is not None:
+            await self._envs.wait_for_learner()
+        await client.send(codec.encode({"message_type": "receipt", "settled": self._settled()}))
+        await (self._say_goodbye() if self._service.ending.event.is_set() else client.close())
+
+    def _settled(self) -> int:
+        """How many of this connection's feedbacks the server is done with."""
+        first = None if self._envs is None else self._envs.first_unlearned()
+        return self._feedbacks if first is None else first
 
     def _must_wait(self, feedback: messages.Feedback) -> bool:
         """At most one answer may be open as a feedback is read, and not for the same envs."""
@@ -127,15 +178,28 @@ class Connection:
     async def _answer(
         self, infer: messages.Infer, slots: np.ndarray, began: float, before: Any
     ) -> None:
-        actions = self._actions.on_the_wire(await self._act(infer, slots))
+        try:
+            actions = self._actions.on_the_wire(await self._act(infer, slots))
+        except Stopping:
+            await self._answer_with_stop(before)
+            return
         if before is not None:
             await before
-        answer = write_action(infer.env_indices, actions, time.perf_counter() - began)
+        settled = self._settled() if self._takes_receipts else None
+        answer = write_action(infer.env_indices, actions, time.perf_counter() - began, settled)
         if not network.send_now(self._client, [answer]):
             await self._client.send(answer)
         is_last = not self._answering or self._answering[-1][0] is asyncio.current_task()
         if self._awaits_feedback and is_last:
             self._deadline.start()
+
+    async def _answer_with_stop(self, before: Any) -> None:
+        if not self._takes_receipts or self._service.ending.failure is not None:
+            await self._say_goodbye()
+            raise Stopping
+        if before is not None:
+            await before
+        await self._client.send(STOPPING)
 
     async def _answer_aside(self, *request: Any) -> None:
         """While the next messages are read. Whoever awaits this learns that it has failed."""
@@ -162,6 +226,9 @@ class Connection:
             "action_horizon": options.action_horizon,
             "features": [*_FEATURES, frames.FEATURE, *[messages.OVERLAP] * self._overlaps],
         }
+        metadata["features"] += [messages.RECEIPTS] * self._takes_receipts
+        if options.is_sb3_model():
+            metadata["policy_library"] = messages.SB3
         if space is not None:
             metadata["action_dim"] = self._actions.width
         if agents is not None:
@@ -232,12 +299,27 @@ class Connection:
             return self._actions.read(self._service.policy(request), rows)
 
     async def _fed_back(self, feedback: messages.Feedback) -> None:
+        if not self._ours:
+            feedback = self._without_unasked(feedback)
         slots, self._hook_seconds = self._turns.accept_feedback(feedback), 0.0
         self._count_returns(feedback, slots)
         if self._envs is not None:
-            self._envs.fed_back(feedback, slots)
+            self._envs.fed_back(feedback, slots, self._feedbacks)
         if self._memory is not None:
             await self._deliver(self._memory.fed_back(feedback, slots))
+        self._feedbacks += 1
+
+    def _without_unasked(self, feedback: messages.Feedback) -> messages.Feedback:
+        """PlugRL's server drops such rows too, and goes on."""
+        asked = self._turns.without_unasked(feedback)
+        if asked is not feedback and not self._told_of_unasked:
+            self._told_of_unasked = True
+            logger.warning(
+                f"Client {self._number} sends feedback for env "
+                f"{feedback.env_indices[feedback.mask > asked.mask][0]}, which has no action. Such "
+                "rows are no transitions, and are dropped."
+            )
+        return asked
 
     def _count_returns(self, feedback: messages.Feedback, slots: np.ndarray) -> None:
         if (returns := feedback.returns) is None and self._ours:

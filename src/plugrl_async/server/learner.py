@@ -13,7 +13,7 @@ from typing import Any
 
 from plugrl_async.server.agent import Agent, AgentSteps
 from plugrl_async.server.stats import ServerStats
-from plugrl_async.server.user_code import Ending, UserThread
+from plugrl_async.server.user_code import Ending, UserThread, asks_to_stop
 
 _MAX_BYTES = 1 << 30
 _LATEST = 0.02  # seconds for which work is put off if no batch comes
@@ -29,7 +29,7 @@ class Learner:
         self._timer: asyncio.TimerHandle | None = None
         # Each of these has one thread that writes it.
         self._bytes_in = self._bytes_out = 0
-        self._raised = self._awaited = False
+        self._raised = self._has_failed = self._awaited = False
 
     def later(self, work: Callable[..., None], *arguments: Any) -> None:
         """Have the event loop do it soon, in this order."""
@@ -55,10 +55,11 @@ class Learner:
         self._awaited = rows >= self._agent.max_queue or size >= _MAX_BYTES
         return self._awaited
 
-    def add(self, steps: AgentSteps, size: int) -> None:
+    def add(self, steps: AgentSteps, size: int, on_learned: Callable[[], Any]) -> None:
+        """`on_learned` is called on the learner's thread, unless the agent has ended before."""
         self._stats.transitions += len(steps)
         self._bytes_in += size
-        self._thread.post(self._learn, steps, size)
+        self._thread.post(self._learn, steps, size, on_learned)
 
     def tell(self, method: Callable[..., None], *arguments: Any) -> None:
         """After the transitions so far."""
@@ -76,10 +77,13 @@ class Learner:
                 self._ending.because_of(error)
         self._thread.close()
 
-    def _learn(self, steps: AgentSteps, size: int) -> None:
+    def _learn(self, steps: AgentSteps, size: int, on_learned: Callable[[], Any]) -> None:
         stats, rows = self._stats, len(steps)
         stats.lag += rows * self._agent.version - sum(steps.versions.tolist())
-        self._call(self._agent.learn, steps)
+        if not self._raised:
+            self._call(self._agent.learn, steps)
+            if not self._has_failed:
+                on_learned()
         stats.learned += rows
         self._bytes_out += size
         if self._awaited:
@@ -92,5 +96,5 @@ class Learner:
             with self._stats.times["learn"]:
                 method(*arguments)
         except BaseException as error:
-            self._raised = True
+            self._raised, self._has_failed = True, not asks_to_stop(error)
             self._thread.to_loop(self._ending.because_of, error)

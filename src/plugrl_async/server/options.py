@@ -25,7 +25,7 @@ class PolicyOptions:
     learn: bool = True
     """Call the agent's learn and checkpoint. eval never does."""
     policy: str | None = None
-    """A saved model (.zip, .onnx, .pt2), or module:callable of a PolicyRequest. Default: random."""
+    """A saved model (.zip, .onnx, .pt2, .pt) or a module:callable. Default: random."""
     policy_kwargs: tuple[str, ...] = ()
     """Arguments for a policy given as code: words such as gain=2, or a JSON object."""
     policy_stats: str | None = None
@@ -86,6 +86,9 @@ class PolicyOptions:
             return path
         return Path(f"{path}.zip") if os.path.isfile(f"{path}.zip") else None  # as SB3 names them
 
+    def is_sb3_model(self) -> bool:
+        return (model := self.model_file()) is not None and model.suffix.lower() == ".zip"
+
     def describe_policy(self) -> dict[str, Any]:
         """For a dataset: its name, and the options that were set."""
         names = [
@@ -125,7 +128,9 @@ class ServerOptions(PolicyOptions):
     tls_key: Path | None = None
     """Its private key, unless the certificate file holds it."""
     require_key: bool = False
-    """Serve only the clients that send the key in PLUGRL_API_KEY."""
+    """Serve only clients that send the key in PLUGRL_API_KEY. Beyond loopback that is the rule."""
+    no_key: bool = False
+    """Let anyone who can reach the port use the policy and feed its learner."""
     max_connections: int = 1024
     """Further clients get HTTP 503, and ours keep trying."""
     metrics_port: int | None = None

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import signal
 import socket
 import threading
 from collections.abc import Callable
@@ -18,7 +19,6 @@ from plugrl_async._base.loading import load_callable
 from plugrl_async._base.serving import Access, run_server, serving
 from plugrl_async._base.system import allow_descriptors, free_descriptors
 from plugrl_async.errors import ConfigError, ServerError
-from plugrl_async.protocol import messages
 from plugrl_async.server.agent import Agent
 from plugrl_async.server.agent_service import AgentService, check_agent
 from plugrl_async.server.connection import Connection
@@ -63,7 +63,10 @@ class PolicyServer:
         )
         self.stats: ServerStats
 
-    def stop(self) -> None:
+    def stop(self, signal_number: int | None = None) -> None:
+        """Ctrl-C ends the training. Any other signal is a scheduler's, which may start it again."""
+        if not self._ending.event.is_set():
+            self._ending.is_preempted = signal_number not in (None, signal.SIGINT)
         self._ending.event.set()
 
     async def serve(self, sock: socket.socket, logs: bool = False) -> None:
@@ -90,23 +93,28 @@ class PolicyServer:
 
     async def _serve_clients(self, service: Service, sock: socket.socket) -> None:
         ending, numbers = self._ending, itertools.count()
+        connections: dict[Connection, Any] = {}  # with the task of each
 
         async def handle(client: Any) -> None:
             if ending.event.is_set():
-                await self._say_goodbye(client)
-            else:
-                await Connection(service, client, next(numbers)).run()
+                return await self._say_goodbye(client)
+            connections[connection := Connection(service, client, next(numbers))] = (
+                asyncio.current_task()
+            )
+            try:
+                await connection.run()
+            finally:
+                del connections[connection]
 
-        async with serving(handle, sock, self._access) as clients:
+        async with serving(handle, sock, self._access):
             acting = service.agents and asyncio.create_task(service.agents.run())
             await ending.event.wait()
-            await asyncio.gather(*map(self._say_goodbye, list(clients)))
+            await asyncio.gather(*(x.end(task) for x, task in list(connections.items())))
             if acting:
                 await acting
 
     async def _say_goodbye(self, client: Any) -> None:
-        how = (1011, messages.INTERNAL_ERROR) if self._ending.failure else (1001, messages.STOP)
-        await client.close(*how)
+        await client.close(*self._ending.close_frame())
 
     async def turn_away(self, sock: socket.socket, until: asyncio.Event) -> None:
         """After `serve`: tell whoever connects that the run is over."""
@@ -120,12 +128,6 @@ class PolicyServer:
         options = self._options
         with network.listen(options.host, options.port) as sock:
             url = network.url_of(sock, self._access.tls is not None)
-            if not (options.require_key or network.is_loopback(sock.getsockname()[0])):
-                logger.warning(
-                    f"ANYONE WHO CAN REACH {url} CAN USE THE POLICY AND FEED ITS LEARNER. Set "
-                    f"{network.API_KEY_VARIABLE} here and on the collectors, and pass "
-                    "--require-key."
-                )
             if (short := 2 * options.max_connections + 64 - free_descriptors()) > 0:
                 allow_descriptors(int(short))
             logger.info(
@@ -138,9 +140,18 @@ class PolicyServer:
 
 
 def _access(options: ServerOptions) -> Access:
-    key = network.read_secret(network.API_KEY_VARIABLE) if options.require_key else None
+    if options.require_key and options.no_key:
+        raise ConfigError("--require-key and --no-key contradict each other. Give one of them.")
+    host, variable = network.host_to_bind(options.host), network.API_KEY_VARIABLE
+    needs_key = options.require_key or not (options.no_key or network.is_loopback(host))
+    key = network.read_secret(variable) if needs_key else None
     if options.require_key and not key:
-        raise ConfigError(f"--require-key needs the key in {network.API_KEY_VARIABLE}.")
+        raise ConfigError(f"--require-key needs the key in {variable}.")
+    if needs_key and not key:
+        raise ConfigError(
+            f"Anyone who can reach {host} could use the policy and feed its learner. Set "
+            f"{variable} here and on the collectors, or pass --no-key."
+        )
     tls = network.server_tls(options.tls_cert, options.tls_key)
     limits = options.max_connections, options.max_message_mb, options.ping_timeout
     return Access(key and f"Api-Key {key}", *limits, tls)

@@ -10,6 +10,7 @@ from typing import Any
 from loguru import logger
 
 from plugrl_async.errors import ProtocolError
+from plugrl_async.protocol import messages
 
 
 class StopServing(Exception):
@@ -34,6 +35,7 @@ class Ending:
     def __init__(self, culprit: str) -> None:
         self.event, self._culprit = asyncio.Event(), culprit
         self.failure: BaseException | None = None
+        self.is_preempted = False  # its training is not over, so clients should come back
 
     def because_of(self, error: BaseException) -> Stopping:
         if not asks_to_stop(error):
@@ -41,6 +43,11 @@ class Ending:
             self.failure = self.failure or error
         self.event.set()
         return Stopping()
+
+    def close_frame(self) -> tuple[int, str]:
+        if self.failure is not None:
+            return 1011, messages.INTERNAL_ERROR
+        return (1012, messages.PREEMPTED) if self.is_preempted else (1001, messages.STOP)
 
     def message(self) -> str:
         return f"{self._culprit} raised {self.failure!r}."

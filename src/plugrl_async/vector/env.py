@@ -87,6 +87,7 @@ class SkippingVectorEnv(VectorEnv):
         self._zero_dummies = dummy == "zeros"
         self._buffers: list[np.ndarray] | None = None
         self._outputs: dict[str, np.ndarray] = {}
+        self.uses_buffers = False  # of the caller's
         self._state: str | None = _NEW  # None while envs can be stepped
         self._was_reset = False
         self._resetting = source.table.all
@@ -307,7 +308,7 @@ class SkippingVectorEnv(VectorEnv):
     def use_buffers(
         self, observations: Any, rewards: Any = None, terminated: Any = None, truncated: Any = None
     ) -> None:
-        """Have `reset` and `step` write into your NumPy arrays or torch CPU tensors.
+        """Have `reset`, `step` and a `Stream` write into your NumPy arrays or torch CPU tensors.
 
         They return NumPy views of them, which the next `reset` or `step` overwrites. Call this
         again at any time to aim at other buffers, such as the next slice of a rollout.
@@ -329,7 +330,15 @@ class SkippingVectorEnv(VectorEnv):
             for name, buffer in given.items()
             if buffer is not None
         }
-        self._buffers = buffers
+        self._buffers, self.uses_buffers = buffers, True
+
+    def fill_buffers(self, valid: np.ndarray, ids: np.ndarray, outcome: list[np.ndarray]) -> None:
+        """Not public. For a `Stream`, whose transitions of `ids` had these rewards and ends."""
+        self._observations(valid)
+        for name, values in zip(("rewards", "terminated", "truncated"), outcome):
+            if (buffer := self._outputs.get(name)) is not None:
+                buffer[...] = 0
+                buffer[ids] = values
 
     def _observations(self, valid: np.ndarray) -> Any:
         table = self.source.table

@@ -3,20 +3,30 @@
 import itertools
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from plugrl_async._base.spaces import to_numpy
 from plugrl_async.vector.delivery import Delivery
 
 _KEPT = 100_000  # records that nobody has fetched; the oldest go first
 
 
 def succeeded(last_info: Mapping[str, Any]) -> bool | None:
-    """Whether an episode was a success, under either usual name. None if it does not say."""
-    said = last_info.get("is_success", last_info.get("success"))
-    return None if said is None else bool(said)
+    """Whether an episode was a success, under either usual name.
+
+    None if it does not say, or says something else than one truth value, such as a flag for each
+    goal or the text "False".
+    """
+    for key in filter(last_info.__contains__, ("is_success", "success")):
+        with suppress(TypeError, ValueError, RuntimeError):
+            said = to_numpy(last_info[key])
+            if said.size == 1 and said.dtype.kind in "biuf" and said.item() in (0, 1):
+                return bool(said.item())
+    return None
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,8 @@ class Source(Waiting):
         self.taps: list[Tap] = []
         self.closed = False
         self.ticket = 0  # numbers each posting, so that its repeat after a Ctrl-C is ignored
+        self.moves = 0  # grows with every submit, take and reset, and each call that moves an env
+        self.moving_call: str | None = None  # the name of the latest such call
 
     def submit(
         self, ids: np.ndarray | None, columns: Columns, horizon: int = 0, leave: int | None = None
@@ -131,6 +133,7 @@ class Source(Waiting):
     def take(self, among: np.ndarray | None = None, counts_lag: bool = False) -> Delivery:
         """Deliver what `ready` found finished. With `counts_lag`, the rest count as skipped."""
         table = self.table
+        self.moves += 1
         delivery = Delivery(table, among)
         if table.tracks_ends:
             np.copyto(table.ended, delivery.ended, where=delivery.mask)
@@ -185,6 +188,7 @@ class Source(Waiting):
 
     def _post(self, post: Callable[..., None], mask: np.ndarray, *arguments: Any) -> None:
         self.ticket += 1
+        self.moves += 1
 
         def start() -> None:
             post(mask, *arguments)
@@ -199,6 +203,9 @@ class Source(Waiting):
 
     def refuse_wild_rewards(self, if_restarting: bool = False) -> None:
         """From now on, a reward that is not usable is its env's fault, where that can be done."""
+
+    def count_moving_calls(self) -> None:
+        """From now on, a call that changes an env's state counts among the `moves`."""
 
     def check_options(self, options: Any) -> None:
         """Raise for reset options that this kind of source cannot carry."""

@@ -4,12 +4,14 @@ import sys
 from functools import cache
 from typing import Any, TypeVar
 
+from loguru import logger
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common import buffers
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from plugrl_async.errors import ConfigError
+from plugrl_async.learning.sb3.callbacks import check_callbacks, reader_of_envs
 from plugrl_async.learning.sb3.driver import Driver
 from plugrl_async.learning.sb3.layers import Layers
 from plugrl_async.learning.sb3.off_policy import Arrivals
@@ -64,7 +66,14 @@ class _Skipping(_Base):
         if driver is None or driver.base is not layers.base or not driver.intact:
             self._last_obs = None  # which makes SB3 reset the envs
         total, callback = super()._setup_learn(*args, **kwargs)
-        _check_callback(callback, layers.base)
+        check_callbacks(callback, layers.base)
+        reader = reader_of_envs(callback, between_rollouts=isinstance(self, _OffPolicy))
+        if reader and layers.base.skip:
+            logger.info(
+                f"{reader} reads from the envs, which must then be at its step. So none is "
+                "skipped. To skip, have the envs put the values into their infos."
+            )
+        layers.base.in_lockstep = bool(reader)
         if driver is None or driver.stream is not layers.base.stream:
             self._driver = Driver(layers, self._vec_normalize_env, self._last_obs)
             self._arrivals = None
@@ -111,9 +120,9 @@ class _OffPolicy(_Skipping):
         """The loop gets no noise, since it would reset the noise by column and not by env."""
         _check_buffer(replay_buffer)
         self._arrivals = self._arrivals or Arrivals(env, self._driver)
-        return super().collect_rollouts(
-            self._arrivals, callback, train_freq, replay_buffer, None, learning_starts, log_interval
-        )
+        arguments = callback, train_freq, replay_buffer, None, learning_starts, log_interval
+        with self._driver.base.ahead_of_callbacks():
+            return super().collect_rollouts(self._arrivals, *arguments)
 
     def _sample_action(self, learning_starts: int, *_: Any, **__: Any) -> Any:
         sample = super()._sample_action
@@ -136,14 +145,4 @@ def _check_buffer(buffer: Any) -> None:
         raise ConfigError(
             f"with_skipping cannot be used with {found[0]}, which takes a column of the replay "
             "buffer for one env's trajectory. Do without it, or use the stock algorithm."
-        )
-
-
-def _check_callback(callback: Any, base: Any) -> None:
-    for child in getattr(callback, "callbacks", ()):
-        _check_callback(child, base)
-    if getattr(getattr(callback, "eval_env", None), "unwrapped", None) is base:
-        raise ConfigError(
-            f"{type(callback).__name__} would reset the training envs in the middle of their "
-            "steps. Give it an env of its own."
         )

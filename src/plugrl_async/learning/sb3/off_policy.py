@@ -13,6 +13,7 @@ from stable_baselines3.common.noise import VectorizedActionNoise
 from stable_baselines3.common.vec_env import VecEnvWrapper
 
 from plugrl_async.learning.sb3.driver import Driver
+from plugrl_async.learning.sb3.noise import NoiseByEnv
 from plugrl_async.learning.store import Store
 
 
@@ -24,6 +25,8 @@ class Arrivals(VecEnvWrapper):
         self._driver = driver
         self._queue = Store("transitions", 2 * driver.size)  # a ring
         self._added = self._taken = 0
+        self._noise: NoiseByEnv | None = None
+        self._steps = np.zeros(driver.size, int)  # that each env has begun
         self._row: dict[str, Any] = {}
 
     def next_actions(
@@ -38,6 +41,8 @@ class Arrivals(VecEnvWrapper):
             ready = driver.stream.ready()
             for i in ready.env_ids[ready.first].tolist() if noise is not None else ():
                 noises[i].reset()
+            if model.use_sde and size > 1:
+                self._renew_noise(model, ready.env_ids)
             # State-dependent noise has a matrix for each row of a full batch.
             batch = driver.everyone if model.use_sde else ready.env_ids
             own_noise = noise and (lambda batch=batch: np.stack([noises[i]() for i in batch]))
@@ -53,6 +58,13 @@ class Arrivals(VecEnvWrapper):
         self._taken += size
         model._last_obs, model._last_original_obs = row["old"]["obs"], row["old"].get("original")
         return row["sent"], row["kept"]
+
+    def _renew_noise(self, model: Any, ids: np.ndarray) -> None:
+        """When SB3 would, going by each env's own steps: as a rollout begins, and at its rate."""
+        self._noise = self._noise or NoiseByEnv(model.actor, self.num_envs)
+        length, rate = model.train_freq.frequency, model.sde_sample_freq
+        self._noise.renew(ids[self._steps[ids] % length % (rate if rate > 0 else length) == 0])
+        self._steps[ids] += 1
 
     def _add(self, ids: np.ndarray, found: dict[str, Any]) -> None:
         if len(ids):

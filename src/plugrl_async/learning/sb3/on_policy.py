@@ -13,6 +13,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 from plugrl_async.errors import ConfigError
 from plugrl_async.learning.even_rollout import own_pace
 from plugrl_async.learning.sb3.driver import Driver
+from plugrl_async.learning.sb3.noise import NoiseByEnv
 from plugrl_async.learning.store import Store, take
 from plugrl_async.learning.stream import Ready
 
@@ -22,7 +23,7 @@ class Collection:
 
     def __init__(self, model: Any, driver: Driver, env: Any, buffer: Any, masked: bool) -> None:
         self._model, self._driver, self._env, self._buffer = model, driver, env, buffer
-        self._masked, self._calls = masked, 0
+        self._masked, self._noise = masked, NoiseByEnv(model.policy, driver.size)
         self._previous: dict[str, Any] | None = None  # the last row that went to the buffer
 
     def run(self, callback: Any, length: int) -> bool:
@@ -37,13 +38,15 @@ class Collection:
         self._buffer.reset()
         if model.use_sde:
             model.policy.reset_noise(driver.size)
+            self._noise.hold()
         callback.on_rollout_start()
         table, filled, rows = Store("rollout", length, driver.size), np.zeros(driver.size, int), 0
+        in_lockstep = driver.base.in_lockstep
         with own_pace(driver.base.engine):
             while rows < length:
                 driver.check_intact()
-                ready = driver.stream.ready(filled < length)
-                ids, found = self._act(ready) if ready else driver.act(None)
+                ready = driver.stream.ready(filled < (rows + 1 if in_lockstep else length))
+                ids, found = self._act(ready, filled) if ready else driver.act(None)
                 if len(ids):
                     table.put((filled[ids], ids), len(ids), found)
                     filled[ids] += 1
@@ -57,11 +60,10 @@ class Collection:
         callback.on_rollout_end()
         return True
 
-    def _act(self, ready: Ready) -> tuple[np.ndarray, dict[str, Any]]:
+    def _act(self, ready: Ready, filled: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
         model, driver, ids, masks = self._model, self._driver, ready.env_ids, {}
-        if model.use_sde and model.sde_sample_freq > 0 and not self._calls % model.sde_sample_freq:
-            model.policy.reset_noise(driver.size)
-        self._calls += 1
+        if model.use_sde and model.sde_sample_freq > 0:
+            self._noise.renew(ids[filled[ids] % model.sde_sample_freq == 0])
         if self._masked:
             listed = self._env.env_method("action_masks", indices=ids.tolist())
             masks["action_masks"] = np.stack(listed)
@@ -95,8 +97,9 @@ class Collection:
             | {"actions": row["chosen"], "clipped_actions": row["sent"]}
             | {"rewards": rewards, "dones": dones, "infos": infos}
         )
-        if not callback.on_step():
-            return False
+        with self._driver.base.ahead_of_callbacks():
+            if not callback.on_step():
+                return False
         model._update_info_buffer(infos, dones)
         for i in dones.nonzero()[0]:
             if infos[i]["TimeLimit.truncated"]:

@@ -1,7 +1,8 @@
 """The engine as a Stable-Baselines3 `VecEnv`. Its `step` always waits for every env."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -62,6 +63,8 @@ class AsyncVecEnv(SubprocVecEnv):
         self._is_local = isinstance(envs, AsyncVectorEnvWithSkipping)
         self.waiting = self.closed = False
         self.skip, self.skip_is_used = envs.skip, False
+        self.in_lockstep = False  # whether `with_skipping` has to do without skipping
+        self._is_ahead = False
         self.stream: Stream | None = None  # since the last reset. Like `engine`, it is not public
         self._latest = _Latest()
         envs.source.taps.append(self._latest)
@@ -112,7 +115,24 @@ class AsyncVecEnv(SubprocVecEnv):
 
     def resume_skipping(self) -> None:
         """Not public. For `with_skipping`, since `step` turns the engine's skipping off."""
-        self.engine.skip = self.skip
+        self.engine.skip = 0 if self.in_lockstep else self.skip
+
+    @contextmanager
+    def ahead_of_callbacks(self) -> Iterator[None]:
+        """Not public. In here, callbacks are told of steps that the envs may have left behind."""
+        self._is_ahead = bool(self.skip) and not self.in_lockstep
+        try:
+            yield
+        finally:
+            self._is_ahead = False
+
+    def _check_not_ahead(self, name: str) -> None:
+        if self._is_ahead:
+            raise NotReady(
+                f"A callback has read {name!r}, but with skipping the envs may be at later steps "
+                "than the callback. Have them put the value into their infos. Or read it in the "
+                "callback's own class, and with_skipping then waits for every env."
+            )
 
     def step_wait(self) -> Any:
         obs, table = self.engine.step_wait()[0], self.engine.source.table
@@ -153,7 +173,10 @@ class AsyncVecEnv(SubprocVecEnv):
         if not self._is_local and verb in ("has", "wrapped"):  # a host shows no attributes
             return [False] * len(ids)
         args = args * len(ids) if verb == "set" else args
-        return self.engine.source.call(verb, name, args, kwargs, ids)
+        values = self.engine.source.call(verb, name, args, kwargs, ids)
+        if verb in ("get", "call") and any(value is not None for value in values):
+            self._check_not_ahead(name)
+        return values
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
         if attr_name == "render_mode":  # the base class asks, and a native env may lack it
@@ -179,6 +202,7 @@ class AsyncVecEnv(SubprocVecEnv):
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         if self.render_mode == "rgb_array":
+            self._check_not_ahead("render")
             return list(self.engine.render())
         warnings.warn(f"The render mode is {self.render_mode}, not rgb_array.", stacklevel=2)
         return [None] * self.num_envs

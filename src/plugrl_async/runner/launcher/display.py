@@ -99,11 +99,10 @@ def summary_text(summary: Mapping[str, Any]) -> str:
         "Skipped": f"{summary['skipped_share']:.1%} of rows",
         "Bottleneck": summary["bottleneck"],
     }
-    if summary["restarts"] or summary["reconnects"] or summary["possibly_lost_steps"]:
-        rows["Faults"] = (
-            f"{summary['restarts']} restarts, {summary['reconnects']} reconnects, "
-            f"{summary['possibly_lost_steps']:,} steps that the server did not confirm"
-        )
+    if summary["restarts"] or summary["reconnects"]:
+        rows["Faults"] = f"{summary['restarts']} restarts, {summary['reconnects']} reconnects"
+    if summary["possibly_lost_steps"]:
+        rows["Unconfirmed"] = f"{summary['possibly_lost_steps']:,} steps may not have been learned"
     if summary["saved_episodes"]:
         rows["Saved"] = f"{summary['saved_episodes']:,} episodes, {summary['saved_steps']:,} steps"
         if "dataset_bytes" in summary:  # a resumed run may have stored only in earlier attempts

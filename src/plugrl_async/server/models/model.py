@@ -20,6 +20,7 @@ class ModelAgent(Agent, ABC):
 
     own_observation_space: Any  # these two are taken for those of a client that states none
     own_action_space: Any = None
+    was_normalized: bool | None = None  # whether it was trained under VecNormalize, if it says
 
     def __init__(self, path: Path) -> None:
         self.path = path

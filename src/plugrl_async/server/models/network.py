@@ -29,7 +29,7 @@ class Network(ModelAgent):
             x.name: spaces.Box(0, 1, [n or 1 for n in x.shape[1:]], x.dtype.type) for x in inputs
         }
         self.own_observation_space = (
-            spaces.Dict(boxes) if len(inputs) > 1 else boxes[inputs[0].name]
+            spaces.Dict(boxes) if len(inputs) > 1 else next(iter(boxes.values()), None)
         )
 
     @abstractmethod

@@ -42,6 +42,8 @@ class SB3Model(ModelAgent):
         self.info_keys = [_MASK] * any("maskable" in base.__module__ for base in kind.__mro__)
         policy.load_state_dict(weights["policy"])
         policy.to(device)
+        if data.get("_last_obs") is not None:  # else it has never learned
+            self.was_normalized = data.get("_last_original_obs") is not None
         self._samples, self._rng = samples, rng
         self._draws_noise = samples and bool(data.get("use_sde"))
         self._epsilon = data.get("exploration_rate", 0.0) * samples  # DQN's way to sample

@@ -49,7 +49,7 @@ class Pool(Source):
         self.mode, self._restarts = settings.mode, settings.restarts is not None
         self._regions: dict[Any, tuple[int, list[np.ndarray]]] = {}
         self._as_is: tuple[int, memoryview] | None = None  # the region for `submit_as_is`
-        self._check_at = 0.0
+        self._check_at, self._counts_calls = 0.0, False
         self._helpers: list[Helper | None] = []
         by_default = settings.own_process and context is None and tuned()
         forked = by_default or (settings.own_process and context == "fork")
@@ -123,6 +123,11 @@ class Pool(Source):
         if infos:
             self._workers.tell_all("switch_on", "tracing_infos")
 
+    def count_moving_calls(self) -> None:
+        if not self._counts_calls:
+            self._counts_calls = True
+            self._workers.tell_all("switch_on", "reports_moves")
+
     def refuse_wild_rewards(self, if_restarting: bool = False) -> None:
         self.refuses_wild_rewards |= self._restarts or not if_restarting
 
@@ -132,7 +137,9 @@ class Pool(Source):
         for tap in self.taps:
             if type(tap).accepted is not Tap.accepted:
                 return False
-        return self.table.kernel.submit(ids, actions, self._as_is, self._workers.handles)
+        submitted = self.table.kernel.submit(ids, actions, self._as_is, self._workers.handles)
+        self.moves += submitted
+        return submitted
 
     def ready(self, quorum: Quorum, timeout: float | None = None) -> bool:
         if (
@@ -287,6 +294,8 @@ class Pool(Source):
                 self._add_schema(layout)
             case "reply", *reply:
                 self._call.reply(*reply)
+            case "moved", name:
+                self.moves, self.moving_call = self.moves + 1, name
             case ("renders",):
                 self._workers.rendering.add(handle.seat)
             case "one_world", _, simulator:

@@ -5,11 +5,12 @@ values: `sharing.py` looks those up.
 """
 
 import dis
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import lru_cache
-from types import CodeType
-from typing import NamedTuple
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
 
 _FILLERS = ("EXTENDED_ARG", "NOP", "PUSH_NULL")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
@@ -51,6 +52,25 @@ def uses_of(code: CodeType) -> Uses:
     uses = Uses()
     _read(code, uses, {})
     return uses
+
+
+def uses_from(kind: type, methods: Iterable[str], but: Container[str] = ()) -> list[Uses]:
+    """Of these methods of a class, and of the methods and global functions that they name."""
+    found: dict[CodeType, Uses] = {}
+
+    def named(words: Iterable[str], namespaces: Iterable[Mapping[str, Any]]) -> list[FunctionType]:
+        members = [x.get(word) for x in namespaces for word in words if word not in but]
+        return [member for member in members if isinstance(member, FunctionType)]
+
+    classes = [vars(base) for base in kind.__mro__]
+    functions = named(list(methods), classes)
+    while functions:
+        if (function := functions.pop()).__code__ not in found:
+            uses = found[function.__code__] = uses_of(function.__code__)
+            beside = named(uses.words, [function.__globals__])
+            functions += named(uses.words, classes)
+            functions += [x for x in beside if x.__globals__ is function.__globals__]
+    return list(found.values())
 
 
 def _read(code: CodeType, uses: Uses, imported: dict[str, Name]) -> None:

@@ -24,6 +24,7 @@ from plugrl_async.vector.shared.settings import Settings
 from plugrl_async.vector.workers.gl import GLContexts
 from plugrl_async.vector.workers.inspection import describe
 from plugrl_async.vector.workers.job_loop import JobLoop
+from plugrl_async.vector.workers.moves import episode_state, is_named_as_a_move
 from plugrl_async.vector.workers.outbox import InfoWriter, Outbox
 
 
@@ -46,6 +47,7 @@ class Context:
     joint_stepper: Any = None  # of the envs that can be stepped together
     tracing: bool = False  # report every step of a chunk
     tracing_infos: bool = False  # with its info
+    reports_moves: bool = False  # calls that change an env's state
     draining: bool = False  # give envs up at their next reset
 
 
@@ -95,12 +97,23 @@ class Slot:
         self._build()
         self.enter(CALLING)
         try:
-            answer: bytes | Raised = messages.dumps(self._do(*pickle.loads(request[1])))
+            answer: bytes | Raised = messages.dumps(self._watch(*pickle.loads(request[1])))
         except Exception as error:
             answer = Raised.of(error, self.context.settings.own_process)
         self.context.inspect(self.env)
         self.give_up("reply", request[0], answer)
         return False
+
+    def _watch(self, verb: str, name: str, args: Any, kwargs: Any) -> list[Any]:
+        """`_do`, which under a `Stream` also tells the parent if the env has been moved."""
+        if not self.context.reports_moves or verb not in ("call", "set") or name == "render":
+            return self._do(verb, name, args, kwargs)
+        before = episode_state(self.env)
+        try:
+            return self._do(verb, name, args, kwargs)
+        finally:
+            if is_named_as_a_move(name) or episode_state(self.env) != before:
+                self.context.outbox.send("moved", name)
 
     def enter(self, phase: int) -> None:
         self._since[self.first] = monotonic()  # first, or the old start meets the new limit
