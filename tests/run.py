@@ -1,17 +1,22 @@
 """Install what the tests need into .venv, and run them: `python tests/run.py [pytest options]`.
 
 `--suite NAME` runs instead the tests that need a venv of their own, because their pins conflict.
+`--oldest` installs the oldest version of everything that pyproject.toml allows. Without `--suite`,
+it tests the base install and then the extras.
 """
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import tempfile
+import tomllib
 import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
 PYTEST = ["pytest>=8.4", "pytest-timeout"]
 CONTRACT = [f"tests/test_{name}.py" for name in ("contract", "engine", "infos", "kernels")]
 LIFE = [f"tests/test_{name}.py" for name in ("handover", "interrupts", "faults", "lifecycle")]
@@ -19,8 +24,8 @@ LIFE = [f"tests/test_{name}.py" for name in ("handover", "interrupts", "faults",
 # copy, because an editable install replaces the kernels that the others are importing.
 SUITES = {
     None: ([["-e", ".[test]"]], ["-n", "3", "--dist", "worksteal"]),
-    "oldest-gymnasium": (
-        [[".", "gymnasium==1.1.0", *PYTEST]],
+    "base": (
+        [[".", *PYTEST]],
         [*CONTRACT, "-k", "not (portable or process or alone or zero_copy)"],
     ),
     "newest-python": (  # whichever runs this file
@@ -39,23 +44,61 @@ SUITES = {
     ),
 }
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suite", choices=[name for name in SUITES if name])
-    options, extra = parser.parse_known_args()
-    installs, tests = SUITES[options.suite]
-    home = ROOT / (f".venv-{options.suite}" if options.suite else ".venv")
+# The tests compare with these libraries, which need newer versions than we do.
+TOO_NEW = ("envpool", "rlmesh", "torch==", "torchrl")
+
+
+def lower_bounds():
+    """The oldest allowed version of each requirement of the product's, by name."""
+    extras = PROJECT["project"]["optional-dependencies"]
+    groups = [PROJECT["build-system"]["requires"], PROJECT["project"]["dependencies"]]
+    groups += [group for name, group in extras.items() if name not in ("test", "lint")]
+    bounds = (re.match(r"([\w-]+)(?:\[.*])?>=([\d.]+)", x) for group in groups for x in group)
+    return {bound[1]: bound[2] for bound in bounds if bound}
+
+
+def pin_to_oldest(suite, scratch, environment):
+    """The suite's pip commands and tests. It adds a variable for pip to `environment`."""
+    (installs, tests), bounds = SUITES[suite], lower_bounds()
+    if suite is None:
+        wanted = PROJECT["project"]["optional-dependencies"]["test"]
+        installs = [[x.replace("plugrl-async", ".") for x in wanted if not x.startswith(TOO_NEW)]]
+        tests = [*tests, "-k", "not (envpool or rlmesh or torchrl or migrating)"]
+        bounds["numpy"] = "2.0"  # the oldest that Minari allows
+    # Only a variable reaches the environment in which pip builds the package.
+    (build := scratch / "build.txt").write_text(f"setuptools=={bounds.pop('setuptools')}")
+    environment |= dict.fromkeys(("PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"), str(build))
+    (pins := scratch / "pins.txt").write_text("\n".join(map("==".join, bounds.items())))
+    return [["--prefer-binary", "-c", pins, *arguments] for arguments in installs], tests
+
+
+def run(suite, oldest, pytest_options):
+    """Returns pytest's exit code."""
+    home = ROOT / "-".join(filter(None, [".venv", oldest and "oldest", suite]))
     python = home / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     if not python.exists():
         venv.create(home, with_pip=True)
+    with tempfile.TemporaryDirectory() as scratch:  # a shared build folder keeps deleted files
+        (config := Path(scratch, "build.cfg")).write_text(f"[build]\nbuild_base={scratch}\n")
+        environment = os.environ | {"DIST_EXTRA_CONFIG": str(config)}
+        installs, tests = SUITES[suite]
+        if oldest:
+            installs, tests = pin_to_oldest(suite, Path(scratch), environment)
+        for arguments in installs:
+            install = [python, "-m", "pip", "install", "-q", "--no-compile"]
+            subprocess.run([*install, *arguments], cwd=ROOT, env=environment, check=True)
+    command = [python, "-m", "pytest", "-q", *tests, *pytest_options]
+    return subprocess.run(command, cwd=ROOT).returncode
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suite", choices=[name for name in SUITES if name])
+    parser.add_argument("--oldest", action="store_true")
+    options, extra = parser.parse_known_args()
     # Most installed code is never run, and the rest is imported by thousands of workers.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # Or every process that imports NumPy starts threads that spin beside the other tests.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    with tempfile.TemporaryDirectory() as scratch:  # a shared build folder keeps deleted files
-        (config := Path(scratch, "build.cfg")).write_text(f"[build]\nbuild_base={scratch}\n")
-        environment = os.environ | {"DIST_EXTRA_CONFIG": str(config)}
-        for arguments in installs:
-            install = [python, "-m", "pip", "install", "-q", "--no-compile"]
-            subprocess.run([*install, *arguments], cwd=ROOT, env=environment, check=True)
-    sys.exit(subprocess.run([python, "-m", "pytest", "-q", *tests, *extra], cwd=ROOT).returncode)
+    suites = ["base", None] if options.oldest and not options.suite else [options.suite]
+    sys.exit(max([run(suite, options.oldest, extra) for suite in suites]))

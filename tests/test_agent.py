@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.wrappers import TransformObservation
 
 from plugrl_async import Agent, RemoteVectorEnv, collect, serve_agent
 from plugrl_async.client.pipeline import Pipeline
@@ -149,6 +150,24 @@ def test_observations_and_actions_have_the_envs_own_structure(policy_server, spa
         np.testing.assert_equal(steps.actions, steps.observations)
     random = collect([partial(Sampled, space)], policy_server(epsilon=0.5), num_steps=4, **QUICK)
     assert random["env_steps"] >= 4
+
+
+@pytest.mark.parametrize(
+    ("space", "value"),
+    [
+        (spaces.Text(4, charset="a\0"), "a\0"),
+        (spaces.Box(0, 255, (0, 4, 3), np.uint8), np.zeros((0, 4, 3), np.uint8)),
+        (spaces.Box(0, 1, (2,), np.longdouble), np.ones(2, np.longdouble) / 3),
+    ],
+)
+def test_rare_observations_arrive_unchanged(policy_server, space, value):
+    def make():
+        both = spaces.Dict(usual=Counter.observation_space, rare=space)
+        return TransformObservation(Counter(), lambda obs: {"usual": obs, "rare": value}, both)
+
+    collect([make], policy_server(agent=(agent := Keeper())), num_steps=3, **QUICK)
+    seen = agent.requests[0].observations["rare"][0]
+    assert seen == value if isinstance(value, str) else np.array_equal(seen, value)
 
 
 def test_requests_are_joined_and_padded(policy_server, clients):
@@ -437,7 +456,8 @@ def test_the_server_shows_its_work_and_saves_on_a_hang_up(spawn):
     assert shown['plugrl_server_seconds_total{use="learn"}'] > 0
     assert shown['plugrl_server_batch_rows_bucket{le="1"}'] == 0
     os.kill(server.pid, signal.SIGHUP)
-    summary = summary_of(collector)
     report = server.wait(60), json.loads(Path("report.json").read_text())
+    collector.terminate()
+    summary = summary_of(collector)
     assert (report[0], report[1]["events"][-1]) == (0, "checkpoint")
-    assert 0 <= summary["env_steps"] - report[1]["rows"] <= summary["possibly_lost_steps"]
+    assert (summary["env_steps"], summary["possibly_lost_steps"]) == (report[1]["rows"], 0)

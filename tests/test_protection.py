@@ -13,6 +13,7 @@ import pytest
 from gymnasium import spaces
 from websockets.client import ClientProtocol
 from websockets.exceptions import InvalidStatus
+from websockets.sync.server import serve as plain_serve
 from websockets.uri import parse_uri
 
 from plugrl_async import RemoteVectorEnv, collect, serve_envs
@@ -81,13 +82,51 @@ def test_a_blank_host_binds_nothing(capsys, blank):
         assert main([*words, blank]) == 2 and "is blank" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("loopback", "key"), [(True, False), (False, False), (False, True)])
-def test_an_open_server_beyond_loopback_warns(monkeypatch, logs, loopback, key):
-    monkeypatch.setattr(network, "is_loopback", lambda _: loopback)
+def test_beyond_loopback_a_server_needs_a_key_unless_it_is_told_otherwise(monkeypatch, stack):
+    def start(**options):
+        server = PolicyServer(ServerOptions(action_dim=1, **options))
+        return stack.enter_context(in_thread(server.serve, server.stop))
+
+    monkeypatch.setattr(network, "is_loopback", lambda _: False)
+    with pytest.raises(ConfigError, match=r"PLUGRL_API_KEY.*--no-key"):
+        start()
     monkeypatch.setenv("PLUGRL_API_KEY", "secret")
-    (stop := threading.Event()).set()
-    PolicyServer(ServerOptions(host=" 127.0.0.1 ", port=0, require_key=key)).run(stop)
-    assert ("ANYONE WHO CAN REACH ws://127.0.0.1" in "".join(logs)) == (not loopback and not key)
+    with pytest.raises(InvalidStatus, match="401"):
+        PlainClient(start()).__enter__()
+    with PlainClient(start(no_key=True)) as client:
+        assert len(client.infer([0]))
+
+
+@pytest.mark.parametrize("same_origin", [True, False])
+def test_a_key_follows_a_redirect_only_within_its_origin(monkeypatch, stack, same_origin):
+    def listen(respond):
+        server = stack.enter_context(plain_serve(bool, "127.0.0.1", 0, process_request=respond))
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        return f"ws://127.0.0.1:{server.socket.getsockname()[1]}"
+
+    def respond(link, request):
+        keys.append(request.headers.get("Authorization"))
+        response = link.respond(401 if request.path == "/moved" else 302, "")
+        response.headers["Location"] = f"{first if same_origin else other}/moved"
+        return response
+
+    keys, first, other = [], listen(respond), listen(respond)
+    monkeypatch.setenv("PLUGRL_API_KEY", "secret")
+    with pytest.raises(ServerError, match="401"):
+        collect([Counter], first, **QUICK)
+    with pytest.raises(ServerError):
+        RemoteVectorEnv(first, token="sesame")
+    sent = ["Api-Key secret", "Bearer sesame"]
+    assert (keys[::2], keys[1::2]) == (sent, sent if same_origin else [None, None])
+
+
+def test_keepalive_goes_by_the_name_that_macos_has_for_it(monkeypatch):
+    idle = socket.TCP_KEEPIDLE
+    monkeypatch.delattr(socket, "TCP_KEEPIDLE")
+    monkeypatch.setattr(socket, "TCP_KEEPALIVE", idle, raising=False)
+    with socket.socket() as sock:
+        network.prepare_connection(sock)
+        assert sock.getsockopt(socket.IPPROTO_TCP, idle) == 30
 
 
 def test_connections_are_capped_and_silent_ones_keep_nobody_out(policy_server, stack):
@@ -169,17 +208,36 @@ def test_a_hooks_time_is_the_servers(policy_server):
         assert client.answer()["server_seconds"] >= 0.1
 
 
+def handshake(url, stack):
+    protocol = ClientProtocol(parse_uri(url))
+    sock = stack.enter_context(socket.create_connection(("127.0.0.1", protocol.uri.port)))
+    protocol.send_request(protocol.connect())
+    sock.sendall(b"".join(protocol.data_to_send()))
+    while not protocol.events_received():
+        protocol.receive_data(sock.recv(1))
+    return protocol, sock
+
+
+@pytest.mark.parametrize("kind", ["envs", "policy"])
+@pytest.mark.parametrize("flood", ["pings", "fragments"])
+def test_frames_that_no_size_limit_covers_are_bounded(policy_server, env_host, stack, kind, flood):
+    url = policy_server(action_dim=1) if kind == "policy" else env_host([Counter], backend="thread")
+    protocol, sock = handshake(url, stack)
+    protocol.send_binary(b"", fin=False)
+    sock.sendall(b"".join(protocol.data_to_send()))
+    protocol.send_ping(bytes(125)) if flood == "pings" else protocol.send_continuation(b"", False)
+    frames = b"".join(protocol.data_to_send()) * 1000
+    with pytest.raises(ConnectionError):
+        for _ in range(2**26 // len(frames)):
+            sock.sendall(frames)
+
+
 @pytest.fixture
 def frozen(stack):
     """Connects, sends messages, and reads nothing more once the answers have begun."""
 
     def start(url, *messages):
-        protocol = ClientProtocol(parse_uri(url))
-        sock = stack.enter_context(socket.create_connection(("127.0.0.1", protocol.uri.port)))
-        protocol.send_request(protocol.connect())
-        sock.sendall(b"".join(protocol.data_to_send()))
-        while not protocol.events_received():
-            protocol.receive_data(sock.recv(1))
+        protocol, sock = handshake(url, stack)
         for message in messages:
             protocol.send_binary(codec.encode(message))
         sock.sendall(b"".join(protocol.data_to_send()))

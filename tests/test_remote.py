@@ -98,6 +98,37 @@ def test_a_bad_request_is_typed_and_changes_no_state(env_host):
         assert step([7, 7])["obs"][0][:, 1:3].tolist() == [[1, 7]] * 2
 
 
+def test_an_absurd_number_is_refused_before_an_env_works_on_it(env_host):
+    reset = {"type": "reset", "ids": np.arange(1), "options": None}
+    with connect(env_host([LONG], backend="thread"), proxy=None) as link:
+        ask(link, type="hello", version=1)
+        refusal = ask(link, **reset, seeds=["list", [[["int", [["0x" + "f" * 10**6]]]]]])
+        assert refusal["kind"] == "protocol" and "4,096 bits" in refusal["message"]
+        assert ask(link, **reset, seeds=wire.to_data([2**200]))["type"] == "rows"
+
+
+def test_options_that_cannot_travel_are_refused(env_host, remote):
+    envs = remote(env_host([LONG], backend="thread"))
+    with pytest.raises(errors.ConfigError, match="hold a range"):
+        envs.reset(options={"levels": [range(3)]})
+    assert envs.reset(options={"level": 2})[1]["level"].tolist() == [2]
+
+
+def test_a_host_that_rejoins_with_other_blocks_is_refused(env_host, remote, stack):
+    first, second = (
+        int(env_host([partial(SyncVectorEnv, [LONG] * n) for n in sizes]).rpartition(":")[2])
+        for sizes in ([2, 1], [1, 2])
+    )
+    stack.callback((relay := Relay(first)).close)
+    envs = remote(f"127.0.0.1:{relay.port}", on_error="restart")
+    envs.reset()
+    relay.target = second
+    relay.cut()
+    with pytest.raises(errors.ConfigError, match="other batched envs"):
+        for _ in range(9):
+            envs.step([0] * 3)
+
+
 def test_an_invalid_action_steps_no_host(env_host, remote):
     envs = remote([env_host([LONG], backend="thread") for _ in range(2)])
     envs.reset()

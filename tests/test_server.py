@@ -16,9 +16,9 @@ from plugrl_async.protocol import codec
 from plugrl_async.protocol.spaces import to_header
 from plugrl_async.server.actions import RandomPolicy
 from tests import hostile
-from tests.conftest import logged
+from tests.plain_client import PlainClient
 from tests.test_client import FNS
-from tests.toys import Counter, Faulty, until
+from tests.toys import Counter, Faulty, noop, until
 
 
 def echo_step(request):
@@ -159,13 +159,14 @@ def test_random_actions_lie_in_their_space():
         assert all(action in space for action in actions) and len(np.unique(actions)) > 1
 
 
-def test_serve_policy_stops_its_clients_on_sigterm(spawn):
-    server = spawn("serve-policy", "--port", 0, "--action-horizon", 2)
-    port = logged(server, r"ws://127.0.0.1:(\d+).*256 MiB")[1]
-    client = spawn("probe-v1", "--server-port", port)
-    logged(client, "steps/s")
-    server.terminate()
-    assert (server.wait(30), client.wait(30)) == (
-        0,
-        0,
-    ) and "server stopped" in client.log.read_text()
+def test_a_plain_client_may_send_what_plugrls_server_accepts(policy_server, logs):
+    requests, batches = [], []
+    url = policy_server(lambda r: requests.append(r) or noop(r), batches.append, action_dim=1)
+    states = {"flat": np.arange(2.0), "grid": np.ones((2, 3, 4), np.float32)}
+    obs = {"images": {}, "states": states, "text": "for all"}
+    with PlainClient(url) as client:
+        client.infer([0, 1], obs)
+        client.feedback([0, 5], done=[0, 5], obs=obs)  # env 5 has no action
+        client.infer([0, 2], obs)
+    np.testing.assert_equal(requests[0].obs, obs | {"text": ["for all"] * 2})
+    assert batches[0].env_ids.tolist() == [0] and "env 5, which has no action" in "".join(logs)

@@ -16,7 +16,13 @@ from plugrl_async.errors import ConfigError, InvalidAction, NotReady
 from plugrl_async.learning import infos as info_rows
 from plugrl_async.learning.steps import Results, Steps
 from plugrl_async.learning.store import Store
-from plugrl_async.learning.transport import BySend, ByStep, only_steps, reset_rows
+from plugrl_async.learning.transport import (
+    BySend,
+    ByStep,
+    check_counts_no_dummies,
+    only_steps,
+    reset_rows,
+)
 from plugrl_async.vector.checks import action_columns
 from plugrl_async.vector.env import Batch, SkippingVectorEnv
 from plugrl_async.vector.source import Columns
@@ -55,6 +61,8 @@ class Stream:
         self._blocks = self._source is not None and self._source.table.heads is not None
         if self._blocks and self._mode is AutoresetMode.DISABLED:
             raise ConfigError("A batched env is reset whole, so it must have autoreset turned on.")
+        if getattr(engine, "skip", 0) != 0:
+            check_counts_no_dummies(envs)
         self._obs_tree = tree = Tree(envs.single_observation_space)
         self._action_tree = Tree(envs.single_action_space)
         self._only_steps = only_steps(envs)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 
@@ -83,3 +84,15 @@ def only_steps(envs: Any) -> str | None:
         if vars(kind).keys() & {"step", "step_async", "step_wait"}:
             break
     return type(envs).__name__
+
+
+def check_counts_no_dummies(envs: Any) -> None:
+    """Refuse Gymnasium's vector wrappers that would take skipped rows into their statistics."""
+    while isinstance(envs, VectorWrapper):
+        for name in ("NormalizeObservation", "NormalizeReward", "RecordEpisodeStatistics"):
+            if isinstance(envs, getattr(gymnasium.wrappers.vector, name)):
+                raise ConfigError(
+                    f"Gymnasium's {name} would count skipped rows as steps. "
+                    f"Use plugrl_async.wrappers.{name}, or skip=0."
+                )
+        envs = envs.env

@@ -156,7 +156,13 @@ class RemoteSource(Source):
         return self._cut[ids]
 
     def check_options(self, options: Any) -> None:
-        codec.encode({"options": wire.to_data(options)})
+        def refuse(value: Any) -> None:
+            raise ConfigError(
+                f"The options hold a {type(value).__name__}, which cannot be sent to remote envs. "
+                "Use numbers, text, arrays, lists and dicts."
+            )
+
+        codec.encode({"options": wire.to_data(options, refuse)})
 
     def _post_steps(
         self, mask: np.ndarray, ids: np.ndarray, columns: Columns, horizon: int, leave: int | None

@@ -1,6 +1,6 @@
 """The requests and errors between `serve-envs` and `RemoteVectorEnv`. They hold only data."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import Any
 
@@ -46,8 +46,8 @@ def error_from(message: Mapping[str, Any], host: str, offset: int) -> Exception:
     return kind(text)
 
 
-def to_data(value: Any) -> Any:
-    """A Python value as codec data. An object of any other class becomes its repr."""
+def to_data(value: Any, foreign: Callable[[Any], Any] = repr) -> Any:
+    """A Python value as codec data. An object of any other class becomes `foreign(value)`."""
     if value is None or isinstance(value, (bool, float, str, bytes)):
         return value
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufSU":
@@ -57,16 +57,16 @@ def to_data(value: Any) -> Any:
             return hex(value)
         return value if -(2**63) <= value < 2**64 else ["int", [[hex(value)]]]
     if isinstance(value, Enum):
-        return to_data(value.value)
+        return to_data(value.value, foreign)
     if isinstance(value, Mapping):
         tag, items = "dict", [part for pair in value.items() for part in pair]
     elif isinstance(value, (np.ndarray, list, tuple)):
         tag = "graph" if isinstance(value, GraphInstance) else type(value).__name__
         items = list(np.atleast_1d(value) if isinstance(value, np.ndarray) else value)
     else:
-        return repr(value)
-    size = codec.MAX_LIST
-    return [tag, [[*map(to_data, items[k : k + size])] for k in range(0, len(items), size)]]
+        return foreign(value)
+    items, size = [to_data(item, foreign) for item in items], codec.MAX_LIST
+    return [tag, [items[k : k + size] for k in range(0, len(items), size)]]
 
 
 def from_data(data: Any) -> Any:

@@ -42,9 +42,10 @@ class _Figures:
 
 
 class EmbeddedServer:
-    """A server that is killed is started again, unless it has an agent, which would start anew.
+    """A server that is killed is started again, unless it has an agent or a hook.
 
-    One that exits by itself ends the run.
+    Those would start anew, without what they had learned, so that ends the run. So does a server
+    that exits by itself.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class EmbeddedServer:
         self._listener = network.listen("127.0.0.1", 0)
         self.url = f"ws://127.0.0.1:{self._listener.getsockname()[1]}"
         self._lock = threading.Lock()
-        self._learns = bool(options.agent and options.learn)
+        self._learns = bool((options.agent and options.learn) or options.hook or hook)
         self._has_failed = False
         self._deaths: list[float] = []
         self._closed = False
@@ -100,15 +101,15 @@ class EmbeddedServer:
         return ServerError(f"The embedded server failed. {why}")
 
     def close(self) -> None:
-        """Waits for an agent to learn what is left and to save, and raises if that fails."""
+        """Waits for a learner to take what is left and to save, and raises if that fails."""
         with self._lock, self._control, self._listener, self._figures.ours:
             self._closed = True
             try:
                 with suppress(OSError):
                     self._control.shutdown(socket.SHUT_WR)
-                code = self._helper.exit_code(10.0)  # its hook may still be saving
+                code = self._helper.exit_code(10.0)
                 while code is None and self._learns:
-                    logger.info("Waiting for the agent to finish. Ctrl-C twice exits at once.")
+                    logger.info("Waiting for the learner to finish. Ctrl-C twice exits at once.")
                     code = self._helper.exit_code(60.0)
                 if code and self._learns and not self._has_failed:
                     raise self._failure(code)

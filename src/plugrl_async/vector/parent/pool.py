@@ -1,5 +1,6 @@
 """Local workers as a source of results: post jobs to them, and file what they send back."""
 
+import math
 import pickle
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -333,8 +334,10 @@ class Pool(Source):
 
     def _close(self, timeout: float | None) -> None:
         table = self.__dict__.get("table")
+        # An env may be writing a video or a log. After a fault, it is more likely to be stuck.
+        env_seconds = 0.0 if self.failure else self._settings.timeouts["reset_timeout"] or math.inf
         try:
-            close_workers(self._workers, table and table.rows, timeout)
+            close_workers(self._workers, table and table.rows, timeout, env_seconds)
         finally:
             self._launcher.close()
             # Each mapping holds a descriptor until its last array goes.

@@ -9,19 +9,25 @@ from plugrl_async.vector.parent.workers import Workers, name_envs
 from plugrl_async.vector.shared.rows import CLOSED, CLOSING, Rows
 
 STEP_GRACE = 3.0  # seconds for a step that is running
-CLOSE_GRACE = 30.0  # and for each env's close()
+CLOSE_GRACE = 30.0  # the least for each env's close(), and for a worker to exit after the last
 
 
-def close_workers(workers: Workers, rows: Rows | None, timeout: float | None) -> None:
-    """A `timeout` bounds the whole instead."""
+def close_workers(
+    workers: Workers, rows: Rows | None, timeout: float | None, env_seconds: float
+) -> None:
+    """Give each env's close() `env_seconds`. A `timeout` bounds the whole instead."""
     handles, began = workers.handles, monotonic()
     strays = {handle: handle.helper.descendants() for handle in handles if handle.helper}
 
     def has_time(handle: Handle) -> bool:
         if timeout is not None or rows is None:
             return monotonic() < began + (timeout or 0)
-        closes = rows.since[handle.span][rows.phase[handle.span] >= CLOSING]
-        return monotonic() < (closes.max() + CLOSE_GRACE if len(closes) else began + STEP_GRACE + 1)
+        phases = rows.phase[handle.span]
+        closes = rows.since[handle.span][phases >= CLOSING]
+        if not len(closes):
+            return monotonic() < began + STEP_GRACE + 1
+        seconds = max(env_seconds, CLOSE_GRACE) if CLOSING in phases else CLOSE_GRACE
+        return monotonic() < closes.max() + seconds
 
     def lives(handle: Handle) -> bool:
         alive = handle.lives()
@@ -44,5 +50,5 @@ def close_workers(workers: Workers, rows: Rows | None, timeout: float | None) ->
         if cut := workers.ids_of(sorted(unit for unit in units if rows.phase[unit] != CLOSED)):
             logger.warning(
                 f"{name_envs(cut)} did not close in time, so what they had yet to write is lost. "
-                "close(timeout=...) allows more."
+                "reset_timeout is each env's time for that, and close(timeout=...) that of all."
             )

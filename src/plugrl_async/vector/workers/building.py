@@ -83,6 +83,8 @@ class Builder:
             return f"its factory cannot be copied for each env ({why})"
         if simulator := self.one_world(env, factory):
             return f"it uses {simulator}, which keeps one world for a whole process"
+        if getattr(env, "render_mode", None) is not None and not self._gl.can_restore:
+            return "it renders, and only on Linux can a worker keep its envs' OpenGL contexts apart"
         try:
             return next(self._rule.doubts(env, _unwrapped(factory)), None)
         except Exception as error:  # of an object that does not even let itself be looked at

@@ -84,6 +84,10 @@ class GLContexts:
         self._loads = 0
         self._found: list[tuple[Any, Any, Callable[..., Restore]]] = []
 
+    @property
+    def can_restore(self) -> bool:
+        return self._iterate is not None
+
     def in_use(self) -> bool:
         """Whether any step may draw. GLFW loads OpenGL only with its first window."""
         return self.seen or (
