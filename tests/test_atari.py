@@ -331,3 +331,29 @@ def test_the_interquartile_mean_is_scipys(count):
     across = across_tasks({k: {"normalized_score": s} for k, s in enumerate(scores)})
     assert across["interquartile_mean"] == pytest.approx(trim_mean(scores, 0.25))
     assert across["median"] == pytest.approx(np.median(scores))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("FreewayNoFrameskip-v4", {"mode": 3, "difficulty": 1}),
+        ("SpaceInvadersNoFrameskip-v4", {"mode": 9, "full_action_space": True}),
+        (BREAKOUT, {"mode": 8, "difficulty": 1}),
+    ],
+)
+@pytest.mark.parametrize("registered", [True, False])
+def test_modes_and_action_sets_are_ales_own(name, settings, registered, monkeypatch):
+    plain = gymnasium_env(name, **settings, max_num_frames_per_episode=300)
+    if registered:
+        kwargs = gym.spec(name).kwargs | settings | {"max_num_frames_per_episode": 300}
+        spec = gym.envs.registration.EnvSpec("Own-v0", gym.spec(name).entry_point, kwargs=kwargs)
+        monkeypatch.setitem(gym.registry, "Own-v0", spec)
+    given = {"name": "Own-v0"} if registered else {"name": name, "max_frames": 300, **settings}
+    ours = Atari(protocol="gymnasium", **given).make(Spot())
+    assert ours.get_action_meanings() == plain.unwrapped.get_action_meanings()
+    assert_same_play(ours, plain, 160, 2)
+
+
+def test_a_mode_that_the_game_lacks_is_refused():
+    with pytest.raises(ConfigError, match=r"mode of pong is one of \[0, 1\], not 7"):
+        Atari(name=PONG, mode=7).check()

@@ -242,3 +242,9 @@ def test_a_runner_may_call_itself_a_dataclass():
         "    def run(self): ...\n"
     )
     assert parse(["run", "decorated.py", "probe-v1"])[0].sizes == [3]
+
+
+def test_run_has_help_without_a_file(capsys):
+    with pytest.raises(SystemExit) as ended:
+        main(["run", "--help"])
+    assert not ended.value.code and "--num-envs" in capsys.readouterr().out

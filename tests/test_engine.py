@@ -216,3 +216,11 @@ def test_the_tightest_cgroup_quota_counts(tmp_path):
     (tmp_path / "job/step/cpu.max").write_text("max 100000\n")
     (tmp_path / "member").write_text("0::/job/step\n")
     assert cgroup_quota(tmp_path, tmp_path / "member") == 1.5
+
+
+@pytest.mark.parametrize("value", [np.array([1, 2**31]), [1, -(2**40)], np.array([1, 2**63], "u8")])
+def test_an_integer_that_its_space_cannot_hold_is_the_envs_fault(engine, value):
+    envs = engine([returning([1, 1]), returning(value)], backend="thread")
+    envs.reset()
+    with pytest.raises(EnvError, match=r"(?s)Env 1 .*int32"):
+        envs.step(np.zeros((2, 2)))

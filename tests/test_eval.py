@@ -3,11 +3,13 @@
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import pytest
 from PIL import Image
 from scipy import stats
 
 from plugrl_async.runner.scores import mean_interval, wilson_interval
+from plugrl_async.vector.episodes import succeeded
 from tests.conftest import needs_gl
 
 CARTPOLE = ("eval", "classic-v1", "--policy", "tests.toys:alternate", "--runner.seed", 5)
@@ -92,3 +94,16 @@ def test_intervals_agree_with_scipy(count):
     assert wilson_interval(1, count) == pytest.approx(
         list(stats.binomtest(1, count).proportion_ci(method="wilson"))
     )
+
+
+@pytest.mark.parametrize(
+    ("said", "meant"),
+    [
+        *[(value, True) for value in (True, 1.0, np.True_, np.ones(1))],
+        *[(value, False) for value in (False, 0, [False])],
+        *[(value, None) for value in ("False", [False, False], np.ones(2), {"task": False})],
+        *[(value, None) for value in (0.3, np.nan, None, [[1], []])],
+    ],
+)
+def test_success_is_a_single_truth_value(said, meant):
+    assert succeeded({"success": said}) is succeeded({"is_success": said}) is meant

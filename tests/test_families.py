@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from plugrl_async import StopServing
+from plugrl_async import StopServing, make_vec
 from plugrl_async._base import loading
 from plugrl_async.cli.main import main
 from plugrl_async.envs import Spot, d4rl, find_family
@@ -195,3 +195,20 @@ def test_the_example_simulator_may_leave_and_return(spawn, stack):
     collector.terminate()
     summary = summary_of(collector)
     assert summary["lost_episodes"] == 1 and summary["env_steps"] >= before and summary["episodes"]
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "limit"),
+    [
+        ("mujoco-v1", "Reacher-v5", 70),
+        ("mujoco-v1", "HalfCheetah-v5", 1003),
+        ("classic-v1", "Pendulum-v1", 230),
+        ("gym-v1", "Pendulum-v1", 230),
+        ("gym-v1", "Pendulum-v1", 9),
+    ],
+)
+def test_max_episode_steps_replaces_the_ids_limit(family, name, limit):
+    with make_vec(family, 1, env_kwargs={"name": name, "max_episode_steps": limit}) as envs:
+        envs.reset(seed=0)
+        ends = [envs.step(np.zeros(envs.action_space.shape))[3][0] for _ in range(limit)]
+    assert ends.index(True) == limit - 1

@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from packaging.version import Version
 
 from plugrl_async import wrappers
 from plugrl_async.errors import ConfigError
@@ -302,3 +303,17 @@ def test_what_even_rollouts_refuse(engine, options, extras, message):
     with pytest.raises(ConfigError, match=message):
         collector = EvenCollector(engine([Counter] * 2, backend="thread"), **options)
         collector.collect(lambda *_: (np.zeros(2, int), extras), 2, value_of)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_rewards_are_scaled_as_by_gymnasiums_wrapper(engine, mode):
+    if Version(gym.__version__) < Version("1.4"):
+        pytest.skip("before 1.4, Gymnasium counted the resets as steps")
+    fns = [partial(Counter, n, truncates=n == 4) for n in (3, 4, 9)]
+    ours = wrappers.NormalizeReward(engine(fns, autoreset_mode=mode))
+    plain = gym.vector.SyncVectorEnv(fns, autoreset_mode=mode)
+    theirs = gym.wrappers.vector.NormalizeReward(plain)
+    for _ in range(2):
+        ours.reset(seed=0), theirs.reset(seed=0)
+        for _ in range(25):
+            np.testing.assert_allclose(*(x.step(np.zeros(3, int))[1] for x in (ours, theirs)), 1e-6)

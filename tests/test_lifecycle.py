@@ -309,3 +309,14 @@ def test_forked_workers_end_with_a_parent_that_is_killed():
         tree = psutil.Process(process.pid).children(recursive=True)
         process.kill()
     assert len(tree) == 4 and until(lambda: not living(tree), 5)
+
+
+def test_an_env_has_as_long_to_close_as_to_reset(engine, tmp_path, gate, logs, monkeypatch):
+    monkeypatch.setattr("plugrl_async.vector.parent.shutdown.CLOSE_GRACE", 0.2)
+    fns = [partial(SlowToClose, tmp_path / "closed", gate.wait)]
+    engine(fns, reset_timeout=0.3).close()
+    assert "Env 0 did not close" in "".join(logs)
+    envs = engine(fns)
+    threading.Timer(0.6, gate.open).start()
+    envs.close()
+    assert (tmp_path / "closed").exists()

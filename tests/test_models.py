@@ -1,7 +1,7 @@
 """Saved models as policies."""
 
-import shutil
 import warnings
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -16,11 +16,13 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from plugrl_async import collect
 from plugrl_async._base.spaces import Tree
+from plugrl_async.cli.parse import parse
 from plugrl_async.errors import ConfigError, ServerError
 from plugrl_async.protocol.observation import WireFormat
 from plugrl_async.server.actions import Actions
 from plugrl_async.server.agent import AgentRequest
 from plugrl_async.server.models.loading import load_model
+from plugrl_async.server.models.statistics import find_statistics
 from plugrl_async.server.options import PolicyOptions, ServerOptions
 from plugrl_async.server.policy import PolicyRequest, load_code
 from plugrl_async.server.server import PolicyServer
@@ -102,20 +104,53 @@ def test_a_model_gets_the_envs_own_structure_and_may_sample(algorithm, actions, 
     assert (ask("model.zip", seen, actions)[1] != chosen).any()
 
 
-def test_statistics_that_are_not_clearly_the_models_own_are_warned_of(logs):
-    envs = VecNormalize(DummyVecEnv([lambda: env_of(BOX, BOX)]))
-    PPO("MlpPolicy", envs, device="cpu").save("a_10_steps")
-    shutil.copy("a_10_steps.zip", "a_20_steps.zip")
-    envs.save("a_vecnormalize_10_steps.pkl")
+@pytest.mark.parametrize(
+    ("model", "others", "found"),
+    [
+        ("best_model.zip", ["Env.zip", "Env/vecnormalize.pkl"], "Env/vecnormalize.pkl"),  # RL Zoo
+        ("Env.zip", ["best_model.zip", "Env/vecnormalize.pkl"], "Env/vecnormalize.pkl"),
+        ("a.zip", ["b.zip", "vecnormalize.pkl"], "vecnormalize.pkl"),
+        ("a_1_steps.zip", ["a_vecnormalize_2_steps.pkl", "a_vecnormalize_1_steps.pkl"], "_1_steps"),
+        ("a.zip", ["one.pkl", "two.pkl"], "unclear"),
+        ("a.zip", ["b.zip", "b_vecnormalize.pkl"], "not beside it"),
+        ("a.onnx", ["vecnormalize.pkl"], "unclear"),
+    ],
+)
+def test_a_models_statistics_are_found_or_asked_for(model, others, found):
+    for path in map(Path, [model, *others]):
+        path.parent.mkdir(exist_ok=True)
+        VecNormalize(DummyVecEnv([Counter])).save(path)
+    if found in ("unclear", "not beside it"):
+        with pytest.raises(ConfigError, match=f"{found}.*--policy-stats"):
+            find_statistics(Path(model), None, True)
+    else:
+        assert found in str(find_statistics(Path(model), None, True))
+    assert find_statistics(Path(model), "none", True) is None
 
-    def used(name, **options):
-        logs.clear()
-        model = load_model(Path(name), PolicyOptions(**options), np.random.default_rng())
-        return model.normalizer is not None, any("NOT used" in line for line in logs)
 
-    assert used("a_10_steps.zip") == (True, False) and used("a_20_steps.zip") == (False, True)
-    assert used("a_20_steps.zip", policy_stats="a_vecnormalize_10_steps.pkl") == (True, False)
-    assert used("a_10_steps.zip", policy_stats="none") == (False, False)
+@pytest.mark.parametrize("normalized", [True, False])
+def test_a_model_knows_whether_it_needs_statistics(normalized):
+    envs = DummyVecEnv([Counter])
+    envs = VecNormalize(envs) if normalized else envs
+    PPO("MlpPolicy", envs, n_steps=2, batch_size=2, device="cpu").learn(2).save("model")
+    with pytest.raises(ConfigError, match="not beside it") if normalized else nullcontext():
+        assert not load_model(
+            Path("model.zip"), PolicyOptions(), np.random.default_rng()
+        ).normalizer
+
+
+def test_an_sb3_model_gets_the_atari_frames_that_it_was_trained_on(policy_server, spawn):
+    def protocol(*words):
+        (job := parse(["atari-v1", *words])[0]).check()
+        return job.env.protocol
+
+    env = env_of(spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Discrete(4))
+    PPO("CnnPolicy", env, n_steps=64, device="cpu").save("model")
+    model = "--policy", "model.zip"
+    assert [protocol(), protocol(*model)] == ["plugrl", "sb3"]
+    assert protocol(*model, "--env.protocol", "plugrl") == "plugrl"
+    job = spawn("atari-v1", "--num-envs", 1, "--server-host", policy_server("model.zip"), "--json")
+    assert job.wait(60) and "--env.protocol sb3" in job.log.read_text()
 
 
 def test_a_mismatch_ends_that_client_before_any_step(policy_server, engine):
@@ -164,17 +199,22 @@ def test_a_maskable_model_gets_the_masks(policy_server):
 
 
 class Net(torch.nn.Module):
-    def forward(self, obs):
+    def forward(self, obs: dict[str, torch.Tensor]):
         return 3 * obs["grid"][:, :, 0] + obs["gear"][:, None], obs["grid"].sum()
 
 
-@pytest.mark.parametrize("name", ["net.pt2", "net.onnx"])
+@pytest.mark.parametrize("name", ["net.pt2", "net.onnx", "net.pt"])
 @pytest.mark.parametrize("any_batch", [True, False])
 def test_exported_networks(name, any_batch):
     example = {"grid": torch.zeros(2, 2, 3), "gear": torch.zeros(2, dtype=torch.int64)}
     if name == "net.pt2":
         sizes = ({key: {0: torch.export.Dim.DYNAMIC} for key in example},) if any_batch else None
         torch.export.save(torch.export.export(Net(), (example,), dynamic_shapes=sizes), name)
+    elif name == "net.pt":
+        with warnings.catch_warnings(action="ignore"):
+            torch.jit.save(
+                torch.jit.script(Net()) if any_batch else torch.jit.trace(Net(), (example,)), name
+            )
     else:
         axes = {key: {0: "batch"} for key in example} if any_batch else None
         with warnings.catch_warnings(action="ignore"):
@@ -189,7 +229,7 @@ def test_exported_networks(name, any_batch):
     assert 0.6 < (sampled == 5 + obs["grid"][:, :, 0].argmax(1)).mean() < 0.95
     with pytest.raises(Mismatch, match="gives float32 of shape"):
         ask(name, SEEN, spaces.Discrete(3))
-    with pytest.raises(Mismatch, match="its inputs are"):
+    with pytest.raises(Mismatch, match=None if name == "net.pt" else "its inputs are"):
         ask(name, BOX, BOX)
 
 
@@ -233,7 +273,7 @@ def test_code_takes_arguments_and_gets_noise(policy_server, engine):
         ({"policy": "absent.zip"}, "no file absent.zip"),
         ({"policy": "junk.zip"}, "cannot be loaded"),
         ({"policy": "junk.onnx"}, "cannot be loaded"),
-        ({"policy": "junk.pt2"}, "torch.export.save"),
+        ({"policy": "junk.pt2"}, "torch.export or torch.jit"),
         ({"policy": "junk.onnx", "policy_device": "cuda"}, "onnxruntime-gpu"),
         ({"policy_mode": "sample"}, "is for a --policy that is a saved model"),
         ({"epsilon": 2}, "from 0 to 1"),

@@ -4,6 +4,7 @@ import json
 import urllib.request
 from pathlib import Path
 
+import gymnasium as gym
 import imageio_ffmpeg
 import numpy as np
 from PIL import Image
@@ -12,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from plugrl_async.cli.main import main
 from plugrl_async.recording.video import file_name
 from tests.conftest import logged, summary_of
-from tests.toys import until
+from tests.toys import Counter, until
 
 
 def lines(path):
@@ -105,3 +106,16 @@ def test_metrics_and_report_keep_users_text_as_text(spawn, capsys):
         page.count("<polyline") == 2 and page.count("&lt;script&gt;alert(1)") >= summary["restarts"]
     )
     assert "<script" not in page and name not in page and "http" not in page
+
+
+def test_a_long_key_is_recorded(run):
+    words = "--num-envs", 1, "--num-episodes", 2, "--recorder.episode-freq", 1
+    run("gym-v1", "--env.factory", f"{__name__}:with_long_keys", *words, "--backend", "inline")
+    found = [path for path in Path("runs").rglob("*") if path.name.startswith("%E5")]
+    assert len({path.name for path in found}) >= 2
+
+
+def with_long_keys():
+    keys = ["关节" * 15 + ending for ending in "ab"]
+    space = gym.spaces.Dict(dict.fromkeys(keys, Counter.observation_space))
+    return gym.wrappers.TransformObservation(Counter(), lambda x: dict.fromkeys(keys, x), space)

@@ -344,3 +344,60 @@ def test_what_cannot_work_is_refused_by_name(vec):
         with pytest.raises(ConfigError, match=message):
             attempt()
     assert with_skipping(dqn) is dqn is with_skipping(DQN) and issubclass(dqn, DQN)
+
+
+class Reader(callbacks.BaseCallback):
+    def _on_training_start(self):
+        self.pairs = []
+
+    def _on_step(self):
+        self.pairs.append((self.read(), tuple(info["t"] for info in self.locals["infos"])))
+        return True
+
+    def read(self):
+        return tuple(self.training_env.get_attr("t"))
+
+
+@pytest.mark.parametrize("name", ["PPO", "DQN"])
+def test_a_callback_reads_the_attributes_of_its_own_step_or_is_told_why_not(vec, name):
+    def learn(callback):
+        envs = vec([partial(Counter, 999, delays=DELAYS)] * 4, skip=0.5)
+        with_skipping(algorithm)("MlpPolicy", envs, **small(), **options).learn(64, callback)
+
+    algorithm, _, options = ALGORITHMS[name]
+    learn(reader := Reader())
+    assert len(reader.pairs) == 16 and all(read == true for read, true in reader.pairs)
+    hidden = callbacks.ConvertCallback(lambda *_: reader.read())  # which its code does not show
+    reader.read = lambda: hidden.training_env.get_attr("t")
+    with pytest.raises(NotReady, match="info"):
+        learn(hidden)
+
+
+class Still(Steered):
+    """Its observation never changes, so its action changes only with the noise."""
+
+    action_space = gym.spaces.Box(-99, 99, (1,), np.float32)
+
+    def __init__(self):
+        super().__init__(999, delays=DELAYS)
+        self.taken = []
+
+    def observe(self, action):
+        return np.ones(4)
+
+    def step(self, action):
+        self.taken.append(float(action[0]))
+        return super().step(action)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "options"),
+    [(PPO, {"n_steps": 32}), (SAC, {"learning_starts": 0, "train_freq": 32, "gradient_steps": 0})],
+)
+def test_state_dependent_noise_lasts_for_each_envs_own_steps(vec, algorithm, options):
+    envs = vec([Still] * 4, skip=0.5)
+    noise = {"use_sde": True, "sde_sample_freq": 4}
+    with_skipping(algorithm)("MlpPolicy", envs, **small(), **noise, **options).learn(128)
+    for taken in envs.get_attr("taken"):
+        changes = np.flatnonzero(abs(np.diff(taken)) > 1e-5) + 1
+        assert changes.tolist() == [*range(4, len(taken), 4)]

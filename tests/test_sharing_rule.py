@@ -304,3 +304,11 @@ def test_make_vec_the_sb3_adapter_and_the_command_keep_them_apart(run):
     for episode, about in zip(dataset, dataset.storage.get_episode_metadata(range(len(dataset)))):
         counts = episode.observations[1:, 0] - about["first_step"]
         assert counts.tolist() == [1, 2, 3][: len(episode)]
+
+
+def test_envs_that_render_are_apart_where_a_worker_cannot_keep_their_contexts(engine, monkeypatch):
+    def processes(**options):
+        return len(set(engine([partial(Counter, **options)] * 5, _cores=2).call("pid")))
+
+    monkeypatch.setattr("plugrl_async.vector.workers.gl.GLContexts.can_restore", False)
+    assert (processes(), processes(render_mode="rgb_array")) == (2, 5)

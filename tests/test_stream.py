@@ -287,3 +287,55 @@ def test_a_lost_host_invents_nothing_and_comes_back(env_host, stack, mode):
         counts = [len(audit.rows[i]) for i in range(4)]
         while any(len(audit.rows[i]) < counts[i] + 4 for i in range(4)):
             audit.call()
+
+
+class Movable(Counter):
+    def put(self, t):
+        self.t = t
+
+    def set_state(self, native):
+        """As with a native simulator, nothing in Python shows the change."""
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda envs: envs.step([0, 0]),
+        lambda envs: envs.send([0], [1]),
+        lambda envs: envs.call("put", 7),
+        lambda envs: envs.call("set_state", b""),
+        lambda envs: envs.set_attr("t", 7),
+    ],
+)
+def test_envs_that_are_moved_from_elsewhere_end_the_stream(engine, move):
+    stream = Stream(envs := engine([partial(Movable, 99)] * 2))
+    stream.act([1] * len(stream.ready()))
+    envs.call("render"), envs.get_attr("t"), envs.set_attr("length", 50)  # these move nothing
+    assert stream.act([1] * len(stream.ready())).next_observations[:, 1].tolist() == [2, 2]
+    stream.ready()
+    move(envs)
+    with pytest.raises(NotReady, match="This stream was ended"):
+        stream.act([1, 1])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_callers_buffers_stay_current(engine, mode):
+    envs = engine(
+        [partial(Counter, n, delays=DELAYS) for n in (2, 3)], skip=0.5, autoreset_mode=mode
+    )
+    envs.use_buffers(observations := np.zeros((2, 4)), rewards := np.zeros(2))
+    ready = (stream := Stream(envs, seed=0)).ready()
+    for _ in range(20):
+        assert (observations[ready.env_ids] == ready.observations).all()
+        steps, ready = stream.act([1] * len(ready)), stream.ready()
+        assert (rewards[steps.env_ids] == steps.rewards).all()
+        assert rewards.sum() == steps.rewards.sum()
+
+
+@pytest.mark.parametrize("name", ["NormalizeObservation", "NormalizeReward"])
+def test_gymnasiums_statistics_are_refused_where_they_would_count_dummies(engine, name):
+    envs = getattr(gym.wrappers.vector, name)(engine([Counter] * 2))
+    assert len(Stream(envs).ready()) == 2
+    envs.unwrapped.skip = 0.5
+    with pytest.raises(ConfigError, match=f"plugrl_async.wrappers.{name}"):
+        Stream(envs)

@@ -330,14 +330,15 @@ class Pool(Source):
 
     def close(self, timeout: float | None = None) -> None:
         self.helpers()
+        # An env may be writing a video or a log. After a fault, it is more likely to be stuck.
+        limit = self._settings.timeouts["reset_timeout"] or math.inf
+        self._close_seconds = limit if self.failure is None else 0.0
         super().close(timeout)
 
     def _close(self, timeout: float | None) -> None:
         table = self.__dict__.get("table")
-        # An env may be writing a video or a log. After a fault, it is more likely to be stuck.
-        env_seconds = 0.0 if self.failure else self._settings.timeouts["reset_timeout"] or math.inf
         try:
-            close_workers(self._workers, table and table.rows, timeout, env_seconds)
+            close_workers(self._workers, table and table.rows, timeout, self._close_seconds)
         finally:
             self._launcher.close()
             # Each mapping holds a descriptor until its last array goes.
