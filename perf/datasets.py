@@ -16,7 +16,6 @@ import psutil
 from perf.harness import Command, compete, ratio
 from plugrl_async import open_dataset
 
-SHARDS = ("--dataset-format", "shards")
 JOBS = {"CartPole": "classic-v1", "HalfCheetah": "mujoco-v1", "Breakout": "atari-v1"}
 OPENING = """import sys, time
 began = time.perf_counter()
@@ -30,7 +29,7 @@ def shards():
     for name, family in JOBS.items():
         with tempfile.TemporaryDirectory() as scratch:
             folder, job = Path(scratch), (family, "--num-envs", "256", "--skip", "0.1")
-            stored = (*job, "--dataset", folder / "data", *SHARDS)
+            stored = (*job, "--dataset", folder / "data")
             entries = {
                 name: partial(Command, folder / "a", *job),
                 f"{name}, shards": partial(Command, folder / "b", *stored),
@@ -53,7 +52,7 @@ def million():
         job = (
             "classic-v1 --num-envs 512 --num-procs 2 --num-episodes 1000000 --exact-episodes --json"
         )
-        command = [sys.executable, "-m", "plugrl_async", *job.split(), "--dataset", folder, *SHARDS]
+        command = [sys.executable, "-m", "plugrl_async", *job.split(), "--dataset", folder]
         with subprocess.Popen(command, cwd=scratch, stdout=subprocess.PIPE) as process:
             time.sleep(5)
             below = psutil.Process(process.pid).children()

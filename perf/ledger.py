@@ -16,7 +16,7 @@ import numpy as np
 
 WIDTH = 64
 FOLDER_VARIABLE = "LEDGER_FOLDER"
-LOST_AT_MOST = 30.0  # seconds before a kill in which a finished episode may go unstored
+LOST_AT_MOST = 2.0  # seconds before a kill in which a finished episode may go unstored
 UNCONFIRMED = 3.0  # and in which a stored step may not have reached the server
 _LINE = ("connection", "env", "life", "episode", "first", "last", "ended", "torn", "spliced", "ms")
 

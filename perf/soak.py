@@ -47,7 +47,7 @@ def soak(folder, faults, gap, seed, kill_every=67):
     def start_job():
         return start(
             f"gym-v1 --env.factory perf.ledger:StampedEnv --num-envs {NUM_ENVS} --skip 0.25 --json "
-            f"--server-port {relay.port} --dataset data --dataset-format shards --exp-name soak "
+            f"--server-port {relay.port} --dataset data --exp-name soak "
             f"--resume --step-timeout 1 --runner.seed {seed} --num-procs {NUM_PROCS}",
             stdout=subprocess.PIPE,
         )

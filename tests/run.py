@@ -17,6 +17,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+PIP = ["pip", "install", "-q", "--no-compile"]
 PYTEST = ["pytest>=8.4", "pytest-timeout"]
 CONTRACT = [f"tests/test_{name}.py" for name in ("contract", "engine", "infos", "kernels")]
 LIFE = [f"tests/test_{name}.py" for name in ("handover", "interrupts", "faults", "lifecycle")]
@@ -57,19 +58,19 @@ def lower_bounds():
     return {bound[1]: bound[2] for bound in bounds if bound}
 
 
-def pin_to_oldest(suite, scratch, environment):
-    """The suite's pip commands and tests. It adds a variable for pip to `environment`."""
+def oldest_installs(suite, scratch):
+    """The suite's install commands and tests. pip would try versions for a quarter of an hour."""
     (installs, tests), bounds = SUITES[suite], lower_bounds()
     if suite is None:
         wanted = PROJECT["project"]["optional-dependencies"]["test"]
         installs = [[x.replace("plugrl-async", ".") for x in wanted if not x.startswith(TOO_NEW)]]
         tests = [*tests, "-k", "not (envpool or rlmesh or torchrl or migrating)"]
         bounds["numpy"] = "2.0"  # the oldest that Minari allows
-    # Only a variable reaches the environment in which pip builds the package.
     (build := scratch / "build.txt").write_text(f"setuptools=={bounds.pop('setuptools')}")
-    environment |= dict.fromkeys(("PIP_CONSTRAINT", "PIP_BUILD_CONSTRAINT"), str(build))
     (pins := scratch / "pins.txt").write_text("\n".join(map("==".join, bounds.items())))
-    return [["--prefer-binary", "-c", pins, *arguments] for arguments in installs], tests
+    uv = ["uv", "pip", "install", "-q", "-c", pins, "--build-constraints", build]
+    uv += ["--reinstall-package", "plugrl-async"]
+    return [[*PIP, "uv"], *([*uv, *arguments] for arguments in installs)], tests
 
 
 def run(suite, oldest, pytest_options):
@@ -82,11 +83,11 @@ def run(suite, oldest, pytest_options):
         (config := Path(scratch, "build.cfg")).write_text(f"[build]\nbuild_base={scratch}\n")
         environment = os.environ | {"DIST_EXTRA_CONFIG": str(config)}
         installs, tests = SUITES[suite]
+        commands = [[*PIP, *arguments] for arguments in installs]
         if oldest:
-            installs, tests = pin_to_oldest(suite, Path(scratch), environment)
-        for arguments in installs:
-            install = [python, "-m", "pip", "install", "-q", "--no-compile"]
-            subprocess.run([*install, *arguments], cwd=ROOT, env=environment, check=True)
+            commands, tests = oldest_installs(suite, Path(scratch))
+        for command in commands:
+            subprocess.run([python, "-m", *command], cwd=ROOT, env=environment, check=True)
     command = [python, "-m", "pytest", "-q", *tests, *pytest_options]
     return subprocess.run(command, cwd=ROOT).returncode
 

@@ -15,7 +15,7 @@ from plugrl_async import make_vec
 from plugrl_async.cli.parse import parse
 from plugrl_async.envs import Spot, atari_env, atari_frames, atari_starts, configure_family
 from plugrl_async.envs.atari import Atari
-from plugrl_async.envs.atari_protocols import PRESETS
+from plugrl_async.envs.atari_protocols import PRESETS, Cartridge
 from plugrl_async.errors import ConfigError
 from plugrl_async.runner.scores import across_tasks
 from tests.atari_reference import gymnasium_env, reference_env, sb3_env
@@ -155,7 +155,7 @@ def test_sb3_equals_its_wrapper_and_frame_stack(name, options, wrapping, kernel)
 
 
 def test_a_stored_start_is_that_of_every_value_of_the_timer():
-    assert atari_starts.find("breakout", PRESETS["plugrl"], trials=150)
+    assert atari_starts.find(Cartridge("breakout"), PRESETS["plugrl"], trials=150)
     assert atari_starts.find("beam_rider", PRESETS["plugrl"]) is None
 
 
@@ -286,7 +286,7 @@ def test_every_game_of_the_suites_is_installed():
     from ale_py import roms
 
     games = configure_family("atari-v1", {"name": "Atari57, atari-5"})._games()
-    assert len(games) == 57 and {game.rom for game in games} <= set(roms.get_all_rom_ids())
+    assert len(games) == 57 and {game.cartridge.rom for game in games} <= set(roms.get_all_rom_ids())
 
 
 def test_several_games_have_a_row_each_and_say_their_name(policy_server, spawn):

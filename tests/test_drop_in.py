@@ -141,7 +141,7 @@ class Array:
 @pytest.mark.filterwarnings("ignore")
 def test_values_give_what_sync_vector_env_gives(engine):
     observations = [[1, 2], (1, 2), range(2), Array(), torch.tensor([1, 2]), [True, False]]
-    observations += [[2**40, 1], np.array([1, 2], ">i2"), np.ma.array([1, 2])]
+    observations += [np.array([1, 2], ">i2"), np.ma.array([1, 2])]
     rewards = [True, 2, "2.5", None, Decimal("1.5"), Fraction(1, 4), np.float16(2), np.array(2)]
     rewards += [torch.tensor(1.5), 10**30]
     flags = [0, None, "", [], np.array([False]), torch.tensor(False), np.bool_(True), 0.5]

@@ -90,7 +90,8 @@ def test_statistics_count_only_real_rows(engine):
         steps += infos["valid"]
         skipped += (~infos["valid"]).sum()
         phases += list(steps[infos["valid"]] % 4)
-        discounted += [(1, 2.5, 4.25)[t % 4 - 1] for t in steps[wrappers.transitions(infos)]]
+        for t in steps[wrappers.transitions(infos)]:  # Gymnasium carries a return past its end
+            discounted.append((1, 2.5, 3)[t - 1] if t < 4 else (2.5, 3.25, 3)[t % 4 - 1])
     assert skipped and set(episodes.return_queue) == {6} and set(episodes.length_queue) == {3}
     assert episodes.episode_count == phases.count(3)
     assert observations.obs_rms.mean[1] == pytest.approx(np.mean(phases), rel=1e-4)
