@@ -3,9 +3,11 @@
 It expects `Counter` envs. Each action is a number that the next observation must echo.
 """
 
+import os
 import threading
 import traceback
 from collections import defaultdict
+from contextlib import contextmanager
 
 import msgpack
 import numpy as np
@@ -43,6 +45,21 @@ def split(info, rows):
     return [dict(zip(info, row)) for row in zip(*parts, strict=True)]
 
 
+@contextmanager
+def serving(handler, port=0, **options):
+    """A server of the websockets library on a thread. Yields its port."""
+    server = serve(handler, "127.0.0.1", port, **options)
+    (thread := threading.Thread(target=server.serve_forever, daemon=True)).start()
+    try:
+        yield server.socket.getsockname()[1]
+    finally:
+        server.shutdown()
+        thread.join()
+        for end in ("shutdown_watcher", "shutdown_notifier"):  # websockets 15 leaves a pipe open
+            if isinstance(descriptor := getattr(server, end, None), int):
+                os.close(descriptor)
+
+
 class PlainServer:
     """`meddle(server, link, exchange)` runs before each action, and returns true to hang up."""
 
@@ -53,16 +70,15 @@ class PlainServer:
         self.meddle, self.metadata = meddle, {"action_horizon": horizon, **metadata}
         self.infers, self.feedbacks, self.requests, self.closes, self.errors = [], [], [], [], []
         self.transitions = defaultdict(list)  # by (connection, index)
-        self._server = serve(self._handle, "127.0.0.1", port, max_size=None, ssl=tls)
-        self.port = self._server.socket.getsockname()[1]
+        self._serving = serving(self._handle, port, max_size=None, ssl=tls)
+        self.port = self._serving.__enter__()
         self.url = f"ws://127.0.0.1:{self.port}"
-        threading.Thread(target=self._server.serve_forever, daemon=True).start()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self._server.shutdown()
+        self._serving.__exit__(None, None, None)
         assert not self.errors, self.errors
 
     def _handle(self, link):

@@ -47,6 +47,8 @@ SUITES = {
 
 # The tests compare with these libraries, which need newer versions than we do.
 TOO_NEW = ("envpool", "rlmesh", "torch==", "torchrl")
+# By suite: where Minari or Gymnasium-Robotics needs a newer version than the base install.
+RAISED = {None: {"numpy": "2.0"}, "d4rl": {"gymnasium": "1.2"}}
 
 
 def lower_bounds():
@@ -65,7 +67,7 @@ def oldest_installs(suite, scratch):
         wanted = PROJECT["project"]["optional-dependencies"]["test"]
         installs = [[x.replace("plugrl-async", ".") for x in wanted if not x.startswith(TOO_NEW)]]
         tests = [*tests, "-k", "not (envpool or rlmesh or torchrl or migrating)"]
-        bounds["numpy"] = "2.0"  # the oldest that Minari allows
+    bounds |= RAISED.get(suite, {})
     (build := scratch / "build.txt").write_text(f"setuptools=={bounds.pop('setuptools')}")
     (pins := scratch / "pins.txt").write_text("\n".join(map("==".join, bounds.items())))
     uv = ["uv", "pip", "install", "-q", "-c", pins, "--build-constraints", build]

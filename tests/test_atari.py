@@ -156,7 +156,7 @@ def test_sb3_equals_its_wrapper_and_frame_stack(name, options, wrapping, kernel)
 
 def test_a_stored_start_is_that_of_every_value_of_the_timer():
     assert atari_starts.find(Cartridge("breakout"), PRESETS["plugrl"], trials=150)
-    assert atari_starts.find("beam_rider", PRESETS["plugrl"]) is None
+    assert atari_starts.find(Cartridge("beam_rider"), PRESETS["plugrl"]) is None
 
 
 def test_the_rom_loads_once_and_a_seed_starts_over(monkeypatch):
@@ -286,7 +286,9 @@ def test_every_game_of_the_suites_is_installed():
     from ale_py import roms
 
     games = configure_family("atari-v1", {"name": "Atari57, atari-5"})._games()
-    assert len(games) == 57 and {game.cartridge.rom for game in games} <= set(roms.get_all_rom_ids())
+    assert len(games) == 57 and {game.cartridge.rom for game in games} <= set(
+        roms.get_all_rom_ids()
+    )
 
 
 def test_several_games_have_a_row_each_and_say_their_name(policy_server, spawn):

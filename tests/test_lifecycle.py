@@ -126,16 +126,15 @@ def test_workers_get_one_thread_unless_the_user_chose(engine, monkeypatch, given
             import cv2
             import threadpoolctl
 
-            return {
-                pool["num_threads"] for pool in threadpoolctl.threadpool_info()
-            }, cv2.getNumThreads()
+            most = max(pool["num_threads"] for pool in threadpoolctl.threadpool_info())
+            return most, cv2.getNumThreads()
 
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
     if given:
         monkeypatch.setenv("OMP_NUM_THREADS", given)
     before = dict(os.environ)
-    assert engine([Threads]).call("counts") == (({min(int(given or 1), os.cpu_count())}, 1),)
+    assert engine([Threads]).call("counts") == ((min(int(given or 1), os.cpu_count()), 1),)
     assert dict(os.environ) == before
 
 

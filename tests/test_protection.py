@@ -13,7 +13,6 @@ import pytest
 from gymnasium import spaces
 from websockets.client import ClientProtocol
 from websockets.exceptions import InvalidStatus
-from websockets.sync.server import serve as plain_serve
 from websockets.uri import parse_uri
 
 from plugrl_async import RemoteVectorEnv, collect, serve_envs
@@ -34,6 +33,7 @@ from tests.agents import Keeper
 from tests.conftest import in_thread
 from tests.hostile_decoders import DECODERS, client, result_sessions
 from tests.plain_client import PlainClient, observation
+from tests.plain_server import serving
 from tests.toys import Counter, Faulty, Sampled, alternate, until
 
 QUICK = {"backend": "thread", "num_steps": 4}
@@ -100,9 +100,7 @@ def test_beyond_loopback_a_server_needs_a_key_unless_it_is_told_otherwise(monkey
 @pytest.mark.parametrize("same_origin", [True, False])
 def test_a_key_follows_a_redirect_only_within_its_origin(monkeypatch, stack, same_origin):
     def listen(respond):
-        server = stack.enter_context(plain_serve(bool, "127.0.0.1", 0, process_request=respond))
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        return f"ws://127.0.0.1:{server.socket.getsockname()[1]}"
+        return f"ws://127.0.0.1:{stack.enter_context(serving(bool, process_request=respond))}"
 
     def respond(link, request):
         keys.append(request.headers.get("Authorization"))

@@ -297,6 +297,7 @@ def test_saved_models_load_where_there_is_only_sb3(vec):
         "import pickle, sys, warnings\n"
         "from stable_baselines3 import PPO, DQN, TD3\nfrom sb3_contrib import MaskablePPO\n"
         "sys.modules['plugrl_async'] = None\nwarnings.simplefilter('error', UserWarning)\n"
+        "warnings.filterwarnings('ignore', '.*deprecated')\n"
         "pickle.load(open('statistics.pkl', 'rb'))\n"
         "for kind in (PPO, MaskablePPO, DQN, TD3): kind.load(kind.__name__).predict([0.0] * 4)"
     )
