@@ -6,7 +6,7 @@ from perf.contestants import drive
 from perf.harness import Contestant, compete, ratio, save
 from plugrl_async import AsyncVectorEnvWithSkipping
 from plugrl_async.envs import Spot
-from plugrl_async.envs.robomimic import Robomimic
+from plugrl_async.envs.robots.robomimic import Robomimic
 
 
 def lift(skip):

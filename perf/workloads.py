@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 
 from plugrl_async.envs import Spot
-from plugrl_async.envs.atari import Atari
+from plugrl_async.envs.atari.family import Atari
 from plugrl_async.envs.gym import make_gym
 
 STEP_CPU = 200e-6

@@ -178,7 +178,7 @@ def client(**changes):
     unpacker = frames.FrameUnpacker(0)
     hello = _hello_and_sessions()[0] | changes
     hello |= {"type": "hello", "url": "it", "outbox": 1, "unpacker": unpacker}
-    links = SimpleNamespace(inbox=deque([(0, hello)]), bell=SimpleNamespace(wait=bool))
+    links = SimpleNamespace(inbox=deque([(0, hello)]), wake_up=SimpleNamespace(wait=bool))
     links.send = links.close = lambda *_: None
     source = RemoteSource(links, 1, 1.0, None)
     with SkippingVectorEnv(source, 0.0, None, "last", True, True) as envs:
@@ -189,8 +189,8 @@ def client(**changes):
 
 def read_results(session):
     accepted = 0
-    for heads in (None, 0 * IDS):
-        with client(heads=heads) as read:
+    for block_starts in (None, 0 * IDS):
+        with client(block_starts=block_starts) as read:
             accepted += _accepted(lambda frame: read(codec.decode(frame)), session)
     return accepted
 

@@ -95,8 +95,8 @@ def collector_sessions():
         ],
         [hostile.packed_infer(), hostile.feedback(()), hostile.packed_infer()],
     ]
-    heads = stated(), stated(spaces.Discrete(3)), stated(NESTED, SEEN)
-    return [[head, *map(codec.encode, talk)] for head in heads for talk in talks]
+    block_starts = stated(), stated(spaces.Discrete(3)), stated(NESTED, SEEN)
+    return [[head, *map(codec.encode, talk)] for head in block_starts for talk in talks]
 
 
 async def talk_to_policy_server(frames, with_agent):

@@ -19,8 +19,10 @@ ROOT = Path(__file__).resolve().parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
 PIP = ["pip", "install", "-q", "--no-compile"]
 PYTEST = ["pytest>=8.4", "pytest-timeout"]
-CONTRACT = [f"tests/test_{name}.py" for name in ("contract", "engine", "infos", "kernels")]
-LIFE = [f"tests/test_{name}.py" for name in ("handover", "interrupts", "faults", "lifecycle")]
+CONTRACT = [f"tests/vector/test_{name}.py" for name in ("contract", "engine", "infos", "kernels")]
+LIFE = [
+    f"tests/vector/test_{name}.py" for name in ("handover", "interrupts", "faults", "lifecycle")
+]
 # Each suite: its pip commands, and its tests. The two that CI runs beside the main one install a
 # copy, because an editable install replaces the kernels that the others are importing.
 SUITES = {
@@ -33,15 +35,15 @@ SUITES = {
         [[".", *PYTEST]],
         [*CONTRACT, *LIFE, "-k", "not (portable or remote or alone or zero_copy or one_thread)"],
     ),
-    "d4rl": ([["-e", ".[d4rl]", *PYTEST]], ["tests/robots/test_d4rl.py"]),
-    "robomimic": ([["-e", ".[robomimic]", *PYTEST]], ["tests/robots/test_robomimic.py"]),
+    "d4rl": ([["-e", ".[d4rl]", *PYTEST]], ["tests/envs/robots/test_d4rl.py"]),
+    "robomimic": ([["-e", ".[robomimic]", *PYTEST]], ["tests/envs/robots/test_robomimic.py"]),
     "libero": (
         # Without LIBERO's own requirements, which are mostly for training and bring torch.
         [
             ["-e", ".", "robosuite==1.4.0", "mujoco<3.4", "termcolor", *PYTEST],
             ["--no-deps", "hf-libero<0.2"],
         ],
-        ["tests/robots/test_libero.py"],
+        ["tests/envs/robots/test_libero.py"],
     ),
 }
 

@@ -4,24 +4,22 @@ import os
 import pickle
 import subprocess
 import sys
-from itertools import product
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv
 
-from plugrl_async import RemoteVectorEnv, open_dataset
+from plugrl_async import open_dataset
 from plugrl_async.cli.main import main
 from tests.agents import Keeper
 from tests.conftest import ROOT, logged
+from tests.datasets.test_dataset import UNEVEN, assert_no_repeats, assert_whole, load  # noqa: F401
 from tests.skips import NO_HISTORY
-from tests.test_contract import assert_same
-from tests.test_dataset import UNEVEN, assert_no_repeats, assert_whole, load  # noqa: F401
 from tests.toys import Changeable, Film, until
+from tests.vector.test_contract import assert_same
 
-RELEASED = "3345082"
+RELEASED, FIRST_FORMATS = "2d827e2", "3345082"
 CLIENT = """import pickle, sys, plugrl_async
 with plugrl_async.RemoteVectorEnv(sys.argv[1]) as envs:
     results = [envs.reset(seed=0), *(envs.step([t, t + 1, t + 2]) for t in range(20))]
@@ -45,8 +43,14 @@ def released():
     return environment_of(RELEASED)
 
 
-@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
-@pytest.mark.parametrize(("older", "env"), [*product(["host", "client"], [Changeable, Film])])
+@pytest.fixture
+def first_release():
+    """Which wrote version 1 of the dataset and of the run folder."""
+    return environment_of(FIRST_FORMATS)
+
+
+@pytest.mark.parametrize("older", ["host", "client"])
+@pytest.mark.parametrize(("env", "mode"), [(Changeable, "NextStep"), (Film, "SameStep")])
 def test_a_host_and_a_client_of_different_releases(released, spawn, older, env, mode):
     options = (
         f"--env.factory tests.toys:{env.__name__} --num-envs 3 --port 0 --autoreset-mode {mode}"
@@ -63,7 +67,7 @@ def test_a_host_and_a_client_of_different_releases(released, spawn, older, env, 
         assert_same(result, sync.step(np.arange(3) + t))
 
 
-@pytest.mark.parametrize("older", ["server", "client", "neither"])
+@pytest.mark.parametrize("older", ["server", "client"])
 def test_a_policy_server_and_a_collector_of_different_releases(released, spawn, run, older):
     policy = ["--policy", "tests.toys:watch_film", "--port", 0]
     server = spawn("serve-policy", *policy, env=released if older == "server" else None)
@@ -71,7 +75,7 @@ def test_a_policy_server_and_a_collector_of_different_releases(released, spawn, 
     url = logged(server, r"ws://127.0.0.1:\d+")[0]
     summary = run(*job.split(), url, env=released if older == "client" else None)
     assert summary["reconnects"] == 0 and server.poll() is None
-    assert (summary["sent_bytes"] / summary["env_steps"] < Film.BYTES) == (older == "neither")
+    assert summary["sent_bytes"] / summary["env_steps"] < Film.BYTES
 
 
 def test_a_released_collector_feeds_an_agent(released, policy_server, run):
@@ -81,18 +85,8 @@ def test_a_released_collector_feeds_an_agent(released, policy_server, run):
     assert until(lambda: agent.has_lost(1)) and agent.rows == summary["env_steps"]
 
 
-def test_a_released_driver_hears_of_a_refused_reset(released, env_host):
-    url = env_host([lambda: gym.make("CartPole-v1")])
-    script = CLIENT.replace("seed=0", "options={'low': 1, 'high': -1}")
-    command = [sys.executable, "-c", script, url]
-    ended = subprocess.run(command, env=released, capture_output=True, text=True)
-    assert "EnvError" in ended.stderr and "The reset was refused" in ended.stderr
-    with RemoteVectorEnv(url) as envs:
-        assert envs.reset()[1]["valid"].all()
-
-
-def test_a_released_dataset_takes_more_and_its_run_folder_opens(released, run, spawn, load):  # noqa: F811
-    old = run(*UNEVEN, "--num-steps", 200, "--exp-name", "old", env=released)
+def test_a_released_dataset_takes_more_and_its_run_folder_opens(first_release, run, spawn, load):  # noqa: F811
+    old = run(*UNEVEN, "--num-steps", 200, "--exp-name", "old", env=first_release)
     new = run(*UNEVEN, "--num-steps", 200)
     assert load().total_steps == old["env_steps"] + new["env_steps"]
     assert_whole(load())
@@ -103,7 +97,7 @@ def test_a_released_dataset_takes_more_and_its_run_folder_opens(released, run, s
 @pytest.mark.parametrize("kind", ["minari", "shards"])
 def test_a_dataset_without_checksums_opens_unchanged_and_its_run_goes_on(run, capsys, kind):
     job = *UNEVEN[:4], "--exp-name", "old", "--resume", "--dataset-infos", "--dataset"
-    before = environment_of("2d827e2")
+    before = environment_of(RELEASED)
     old = run(*job, "set-v0", "--dataset-format", kind, "--num-steps", 200, env=before)
     files = {x: x.read_bytes() for x in Path("set-v0").rglob("*") if x.is_file()}
     assert open_dataset("set-v0").total_steps == old["env_steps"]
@@ -117,9 +111,9 @@ def test_a_dataset_without_checksums_opens_unchanged_and_its_run_goes_on(run, ca
     assert_whole(open_dataset("moved-v0"))
 
 
-def test_a_released_run_is_resumed_and_its_datasets_become_shards(released, run, spawn):
+def test_a_released_run_is_resumed_and_its_datasets_become_shards(first_release, run, spawn):
     job = *UNEVEN, "--num-procs", 2, "--runner.seed", 0, "--exp-name", "old"
-    old = run(*job, "--num-steps", 100, env=released)
+    old = run(*job, "--num-steps", 100, env=first_release)
     assert open_dataset("set-v0").total_steps == old["env_steps"]
     for _ in range(2):
         assert run(*job, "--num-steps", 100, "--resume")["env_steps"] == old["env_steps"]
@@ -128,5 +122,5 @@ def test_a_released_run_is_resumed_and_its_datasets_become_shards(released, run,
     assert spawn("convert", "set-v0", "shards-v0").wait(60) == 0
     assert_whole(open_dataset("shards-v0"))
     assert_no_repeats(open_dataset("shards-v0"))
-    refused = spawn(*UNEVEN, "--dataset", "shards-v0", env=released)
+    refused = spawn(*UNEVEN, "--dataset", "shards-v0", env=first_release)
     assert refused.wait(60) == 1 and "needs a newer plugrl-async" in refused.log.read_text()

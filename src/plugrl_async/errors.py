@@ -67,4 +67,4 @@ class ServerError(PlugRLAsyncError):
 
 
 class StorageError(PlugRLAsyncError):
-    """A dataset or run folder cannot be written."""
+    """A dataset or run folder cannot be written, or is damaged."""

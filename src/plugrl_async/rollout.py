@@ -2,8 +2,8 @@
 
 from plugrl_async.learning.even_rollout import EvenCollector, EvenRollout
 from plugrl_async.learning.flat_rollout import Rollout, RolloutCollector
-from plugrl_async.learning.steps import Steps
 from plugrl_async.learning.stream import Ready, Stream
+from plugrl_async.transitions.steps import Steps
 
 __all__ = [
     "EvenCollector",

@@ -17,6 +17,9 @@ from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from plugrl_async.errors import ConfigError
+from plugrl_async.transitions.episodes import WHOLE, Ending, EpisodeCounter, EpisodeTotal
+from plugrl_async.transitions.infos import Infos
+from plugrl_async.transitions.steps import are_steps
 from plugrl_async.vector.env import Batch
 
 __all__ = [
@@ -28,13 +31,17 @@ __all__ = [
 ]
 
 
-def transitions(infos: dict[str, Any]) -> np.ndarray:
-    """Which rows of a step are real transitions: not dummies, resets or restart markers."""
-    return infos["valid"] & ~infos["reset_only"] & ~infos["restarted"]
+def transitions(infos: Infos) -> np.ndarray:
+    """Return a mask of the rows that are real steps: not dummies, resets or restart markers.
+
+    Args:
+        infos: As `step` or `recv` returned them.
+    """
+    return infos["valid"] & are_steps(infos["reset_only"], infos["restarted"])
 
 
 class ActionMaskInInfo(Wrapper):
-    """For a single env. It puts `action_masks()` into every info, under "action_mask"."""
+    """For a single env. It puts its `action_masks()` into every info as "action_mask"."""
 
     def reset(self, **options: Any) -> Any:
         return self._with_mask(self.env.reset(**options))
@@ -79,6 +86,11 @@ class RecordEpisodeStatistics(_RowWrapper):
     """Adds `infos["episode"]` with `r`, `l` and `t`, and in same-step mode to `final_info` too.
 
     An episode lost to a restart is left out.
+
+    Args:
+        env: A vector env of this package.
+        buffer_length: How many episodes `return_queue`, `length_queue` and `time_queue` keep.
+        stats_key: The info's name.
     """
 
     def __init__(
@@ -87,36 +99,37 @@ class RecordEpisodeStatistics(_RowWrapper):
         super().__init__(env)
         self._key = stats_key
         self.episode_count = 0
-        self.episode_returns = np.zeros(self.num_envs)
-        self.episode_lengths = np.zeros(self.num_envs, int)
+        self._counter = EpisodeCounter(self.num_envs)
+        self.episode_returns, self.episode_lengths = self._counter.returns, self._counter.lengths
         self.episode_start_times = np.zeros(self.num_envs)
         self.return_queue: deque[float] = deque(maxlen=buffer_length)
         self.length_queue: deque[int] = deque(maxlen=buffer_length)
         self.time_queue: deque[float] = deque(maxlen=buffer_length)
 
-    def _begin(self, rows: np.ndarray) -> None:
-        self.episode_returns[rows] = self.episode_lengths[rows] = 0
-        self.episode_start_times[rows] = time.perf_counter()
-
     def reset(self, **kwargs: Any) -> Any:
         obs, infos = self.env.reset(**kwargs)
-        self._begin(infos["reset_only"])
+        for env_id in np.flatnonzero(infos["reset_only"]).tolist():
+            self._counter.end(env_id, Ending.RESET)
+        self.episode_start_times[infos["reset_only"]] = time.perf_counter()
         return obs, infos
 
     def _process(self, batch: Batch) -> Batch:
-        ids, real, done = batch.env_ids, batch.steps > 0, batch.terminated | batch.truncated
-        self.episode_returns[ids] += batch.rewards * real
-        self.episode_lengths[ids] += batch.steps
-        if (ended := done & real).any():
-            self._report(ids, ended, batch.infos)
-        self._begin(ids[done | batch.infos["reset_only"]])
+        results = batch.results()
+        results.rewards = results.rewards * (batch.steps > 0)  # a wrapper may have changed a dummy
+        if whole := [total for total in self._counter.count(results) if total.ending in WHOLE]:
+            self._report(batch.env_ids, whole, batch.infos)
+        begun = results.terminated | results.truncated | results.reset_only
+        self.episode_start_times[batch.env_ids[begun]] = time.perf_counter()
         return batch
 
-    def _report(self, ids: np.ndarray, ended: np.ndarray, infos: dict[str, Any]) -> None:
+    def _report(self, ids: np.ndarray, totals: list[EpisodeTotal], infos: Infos) -> None:
         if self._key in infos:
             raise ConfigError(f"infos has {self._key!r} already. Pass another stats_key.")
+        ended = np.isin(ids, [total.env_id for total in totals])  # both are in the batch's order
         times = np.round(time.perf_counter() - self.episode_start_times[ids], 6)
-        columns = {"r": self.episode_returns[ids], "l": self.episode_lengths[ids], "t": times}
+        columns = {"r": np.zeros(len(ids)), "l": np.zeros(len(ids), int), "t": times}
+        columns["r"][ended] = [total.episode_return for total in totals]
+        columns["l"][ended] = [total.length for total in totals]
         statistics = {key: np.where(ended, column, 0) for key, column in columns.items()}
         statistics |= {f"_{key}": ended.copy() for key in columns}
         for target in (infos, infos.get("final_info", infos)):
@@ -129,7 +142,17 @@ class RecordEpisodeStatistics(_RowWrapper):
 
 
 class NormalizeObservation(_RowWrapper):
-    """Centres and scales Box observations, `final_obs` too. Set `update_running_mean` to freeze."""
+    """Centres and scales observations, `final_obs` too.
+
+    Set `update_running_mean` to False to freeze the statistics, which are in `obs_rms`.
+
+    Args:
+        env: A vector env of this package.
+        epsilon: Added to the variance.
+
+    Raises:
+        ConfigError: The observation space is not a Box.
+    """
 
     def __init__(self, env: VectorEnv, epsilon: float = 1e-8) -> None:
         super().__init__(env)
@@ -165,7 +188,15 @@ class NormalizeObservation(_RowWrapper):
 
 
 class NormalizeReward(_RowWrapper):
-    """Scales rewards by the spread of each env's discounted return, as Gymnasium 1.4 does."""
+    """Scales rewards by the spread of each env's discounted return, as Gymnasium 1.4 does.
+
+    Set `update_running_mean` to False to freeze the statistics, which are in `return_rms`.
+
+    Args:
+        env: A vector env of this package.
+        gamma: The discount.
+        epsilon: Added to the variance.
+    """
 
     def __init__(self, env: VectorEnv, gamma: float = 0.99, epsilon: float = 1e-8) -> None:
         super().__init__(env)

@@ -76,7 +76,8 @@ def _leave_parent() -> None:
     reopen_streams()
     for descriptor, inode in _own_sockets.items():
         with suppress(OSError):
-            if os.fstat(descriptor).st_ino == inode:  # else the number has been used again
+            # The socket may have been closed since, and its number given to another file.
+            if os.fstat(descriptor).st_ino == inode:
                 os.dup2(0, descriptor, inheritable=False)  # /dev/null, which keeps the number taken
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from plugrl_async.errors import ConfigError
 
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# Less than the least that has been seen, so that only the impossible is refused.
+# These are below the smallest sizes that were measured. So a run is refused only if it cannot
+# possibly fit.
 _ENV_BYTES, _WORKER_BYTES, _COLLECTOR_BYTES = 3_000, 3_000_000, 25_000_000
 
 

@@ -65,7 +65,8 @@ def url_for(host: str, port: int | None) -> str:
         if parts.port == 0:
             raise ValueError("the port must be from 1 to 65535")
     except ValueError as error:
-        why = "it is malformed" if "@" in host else error  # which may quote a part of it
+        # The library's error may quote a part of the address, which here holds a password.
+        why = "it is malformed" if "@" in host else error
         raise ConfigError(f"The address {without_secrets(host)!r} cannot be used: {why}.") from None
     return parts.geturl()
 

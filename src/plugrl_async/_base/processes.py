@@ -19,7 +19,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from plugrl_async._base import strays
+from plugrl_async._base import orphans
 from plugrl_async._base.forks import ForkedProcess
 from plugrl_async._base.streams import forgive_streams
 from plugrl_async._base.surroundings import Surroundings, hidden_from_children, interpreter_flags
@@ -66,16 +66,16 @@ class Helper:
         arguments: Sequence[Any] = (),
         *,
         context: str | None = None,
-        litter: str | None = None,
+        temp_file: str | None = None,
         surroundings: Surroundings | None = None,
     ) -> None:
-        """Takes `sockets` over. `litter` is a file to delete if the parent is killed.
+        """Takes `sockets` over. `temp_file` is a file to delete if the parent is killed.
 
         Without a `context` it is a fresh interpreter. Unlike spawn, that neither runs `__main__`
         again nor leaves a resource tracker behind.
         """
-        self._mark = strays.new_mark()
-        surroundings = (surroundings or Surroundings.now()).plus(strays.variable_of(self._mark))
+        self._mark = orphans.new_mark()
+        surroundings = (surroundings or Surroundings.now()).plus(orphans.variable_of(self._mark))
         self._lifeline, theirs = socket_pair()
         ends = [theirs, *sockets]
         self._popen: subprocess.Popen[bytes] | None = None
@@ -96,20 +96,21 @@ class Helper:
                 assert self._popen.stdin is not None
                 with suppress(BrokenPipeError), self._popen.stdin as pipe:
                     pickle.dump((sys.path, sys.argv), pipe)
-                    pickle.dump((target, fds, arguments, litter), pipe)
+                    pickle.dump((target, fds, arguments, temp_file), pipe)
             elif context == "fork":
-                work = partial(_boot_in, surroundings, target, ends, arguments, litter)
+                work = partial(_boot_in, surroundings, target, ends, arguments, temp_file)
                 with _signals_held():
                     self._process = ForkedProcess(work)
             else:
                 import multiprocess
 
                 self._process = multiprocess.get_context(context or "spawn").Process(
-                    target=_boot_in, args=(surroundings, target, ends, arguments, litter)
+                    target=_boot_in, args=(surroundings, target, ends, arguments, temp_file)
                 )
                 with hidden_from_children():
                     self._process.start()
-                # At exit the library would wait for it, before we have told it to stop.
+                # At exit, `multiprocess` joins its children. It would wait for this one for ever,
+                # because we tell it to stop only later.
                 multiprocess.process._children.discard(self._process)
         finally:
             for end in ends:
@@ -156,7 +157,7 @@ class Helper:
         died = self.exit_code() not in (None, 0)
         self.begin_kill(known)
         if died:
-            strays.kill_marked(self._mark)
+            orphans.kill_marked(self._mark)
         if self.exit_code(wait) is not None and self._process is not None:
             self._process.close()
         self._lifeline.close()
@@ -187,7 +188,7 @@ def _boot_in(surroundings: Surroundings, *arguments: Any) -> None:
     boot(*arguments)
 
 
-def boot(target: str, ends: Sequence[Any], arguments: Sequence[Any], litter: str | None) -> None:
+def boot(target: str, ends: Sequence[Any], arguments: Sequence[Any], temp_file: str | None) -> None:
     lifeline, *sockets = (socket.socket(fileno=e) if isinstance(e, int) else e for e in ends)
     for sock in (lifeline, *sockets):
         sock.set_inheritable(False)
@@ -196,7 +197,7 @@ def boot(target: str, ends: Sequence[Any], arguments: Sequence[Any], litter: str
     forgive_streams()
     signal.set_wakeup_fd(-1)
     _leave_signals_to_parent()
-    _die_with_parent(lifeline, litter)
+    _die_with_parent(lifeline, temp_file)
     module, name = target.split(":")
     function: Callable[..., None] = getattr(import_module(module), name)
     function(*sockets, *arguments)
@@ -217,7 +218,7 @@ def _leave_signals_to_parent() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def _die_with_parent(lifeline: socket.socket, litter: str | None) -> None:
+def _die_with_parent(lifeline: socket.socket, temp_file: str | None) -> None:
     if tuned():
         import fcntl
 
@@ -227,15 +228,16 @@ def _die_with_parent(lifeline: socket.socket, litter: str | None) -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
         with suppress(BlockingIOError):
             lifeline.recv(1)
-            os._exit(1)  # it had closed already
+            # The parent had gone before we asked for the signal, so none will come.
+            os._exit(1)
         return
 
     def watch() -> None:
         with suppress(OSError):
             lifeline.recv(1)
-        if litter is not None:
+        if temp_file is not None:
             with suppress(OSError):
-                os.unlink(litter)
+                os.unlink(temp_file)
         with suppress(OSError, AttributeError):
             os.killpg(os.getpid(), signal.SIGKILL)
         os._exit(1)

@@ -1,4 +1,4 @@
-"""How a launcher and a server answer signals."""
+"""How a launcher and a server answer signals, and how a change is kept safe from Ctrl-C."""
 
 import os
 import signal
@@ -61,3 +61,16 @@ def stopping_a_server(signalled: list[int]) -> Any:
     first: list[float] = []
     unclaimed = [number for number in STOP_SIGNALS if signal.getsignal(number) is signal.SIG_DFL]
     return handling({signal.SIGINT, signal.SIGTERM, *unclaimed}, handle)
+
+
+def uninterrupted(change: Callable[..., Any], *arguments: Any) -> None:
+    """Run `change` to its end, even if a signal handler raises in it, and only then raise.
+
+    `change` must be safe to repeat. Blocking the signals instead would cost system calls, and
+    would not stop a handler whose signal went to another thread.
+    """
+    try:
+        change(*arguments)
+    except BaseException:
+        change(*arguments)
+        raise

@@ -5,13 +5,16 @@ A leaf is an array of fixed shape, or an opaque object (Text, Sequence, Graph, O
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 OBJECT = np.dtype(object)
+
+Batched: TypeAlias = Any
+"""Values with a row for each env: arrays or tensors, which may be nested like a space."""
 
 
 class Misfit(ValueError):

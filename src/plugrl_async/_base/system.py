@@ -150,7 +150,9 @@ def _run_in_thread(main: Coroutine[Any, Any, T]) -> T:
         running = thread.submit(run_loop, until_interrupted())
         try:
             while not running.done():
-                wait([running], 0.1)  # a signal that goes to another thread does not wake this one
+                # A signal may be delivered to another thread, and would then not end an unlimited
+                # wait here. So we wake regularly to run its handler.
+                wait([running], 0.1)
             return running.result()
         finally:
             if not running.done():

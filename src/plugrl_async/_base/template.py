@@ -18,7 +18,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from plugrl_async._base import strays
+from plugrl_async._base import orphans
 from plugrl_async._base.forks import ignoring_threads, run_to_exit
 from plugrl_async._base.processes import Helper, boot, socket_pair
 from plugrl_async._base.surroundings import Surroundings
@@ -73,7 +73,7 @@ class Template:
                 end.close()
 
     def _fork(self, target: str, sockets: Sequence[socket.socket], arguments: Any) -> Helper:
-        (lifeline, theirs), mark = socket_pair(), strays.new_mark()
+        (lifeline, theirs), mark = socket_pair(), orphans.new_mark()
         try:
             with theirs:
                 fds = [end.fileno() for end in (theirs, *sockets)]
@@ -120,7 +120,8 @@ def _send(requests: socket.socket, request: Any, fds: list[int]) -> None:
 
 def _import(names: list[str]) -> None:
     for name in names:
-        with suppress(Exception):  # a helper that needs it will tell what is wrong
+        # If the import fails, a helper that needs the module will fail too, and report why.
+        with suppress(Exception):
             import_module(name)
     gc.freeze()
 
@@ -173,5 +174,5 @@ def _become(request: Any, fds: list[int], not_ours: list[int], inherited: Any) -
     for fd in not_ours:
         os.close(fd)
     target, arguments, mark = request
-    strays.mark_fork(mark)
+    orphans.mark_fork(mark)
     boot(target, fds, [*arguments, inherited], None)

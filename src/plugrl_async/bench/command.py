@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from plugrl_async._base.loading import require
-from plugrl_async.bench.plan import Plan, spelled
+from plugrl_async.bench.plan import Search, spelled
 from plugrl_async.errors import ConfigError
 from plugrl_async.recording.files import plain
 from plugrl_async.runner.scores import align
@@ -14,7 +14,7 @@ from plugrl_async.runner.scores import align
 _FLAGS = {"workers": "--num-workers", "skip": "--skip", "pipeline": "over the wire, --pipeline"}
 
 
-def bench(plan: Plan, as_json: bool, plot: Path | None) -> None:
+def bench(plan: Search, as_json: bool, plot: Path | None) -> None:
     if plot is not None:
         require("plot", "matplotlib")
         if not plot.parent.is_dir() or plot.suffix.lower() not in (".png", ".svg", ".pdf"):

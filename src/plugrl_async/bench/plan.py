@@ -13,7 +13,7 @@ from plugrl_async.bench import trials
 from plugrl_async.bench.trials import Round
 from plugrl_async.checking.trials import check_pair
 from plugrl_async.runner import factories
-from plugrl_async.runner.options import EngineOptions
+from plugrl_async.runner.options import EnvOptions
 from plugrl_async.server.embedded import EmbeddedServer
 from plugrl_async.server.options import ServerOptions
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
@@ -32,9 +32,9 @@ def spelled(value: Any) -> str:
     return value if isinstance(value, str) else f"{value:g}"
 
 
-class Plan:
+class Search:
     def __init__(
-        self, options: EngineOptions, seconds: float, max_seconds: float, inference_ms: float
+        self, options: EnvOptions, seconds: float, max_seconds: float, inference_ms: float
     ) -> None:
         self._count, self._inference_ms = options.num_envs, inference_ms
         self._seconds, self._max_seconds = seconds, max(seconds, max_seconds)
@@ -102,7 +102,8 @@ class Plan:
             rounds[workers] = [trials.run_round(envs, self._seconds, self._max_seconds, slowness)]
             envs.source.taps.remove(timings)
             logger.info(f"workers {workers}: {rounds[workers][0].rate:,.0f} steps/s")
-            if workers <= cores or len(rounds) == 1:  # more would time each other
+            # Engines with more workers than cores would slow each other down if they ran by turns.
+            if workers <= cores or len(rounds) == 1:
                 self._results |= timings.results()
                 self._slowness = timings.slowness()
             # Where waits set the pace at skip 0, all counts tie. Skipping will then need the cores.

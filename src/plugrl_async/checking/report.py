@@ -17,7 +17,14 @@ _CAUSES = {
 
 @dataclass(frozen=True)
 class EnvReport:
-    """None means unknown: an env that never repeats itself cannot be compared with itself."""
+    """What `check_env` has found. None means unknown, as for an env that never repeats itself.
+
+    Attributes:
+        repeatable: The same seed and actions give the same results.
+        shares_worker: They are also the same beside another env in one process.
+        hands_over: And also if the env changes threads between calls.
+        findings: Where each failed comparison first differed, by the name of its field.
+    """
 
     repeatable: bool
     shares_worker: bool | None

@@ -15,8 +15,8 @@ from plugrl_async._base.spaces import Tree
 from plugrl_async.checking.other_thread import ChangingThreads
 from plugrl_async.checking.report import EnvReport
 from plugrl_async.errors import ConfigError, EnvError
-from plugrl_async.vector.checks import check_counts
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
+from plugrl_async.vector.options import check_counts
 
 Factory = Callable[[], Any]
 Trace = list[dict[str, bytes]]  # for the reset and each step, a digest of each kind of result
@@ -27,10 +27,19 @@ _ALLOWED = ("context", "autoreset_mode", "observation_mode", *_TIMEOUTS)
 
 
 def check_env(factory: Factory, *, steps: int = 200, seed: int = 0, **options: Any) -> EnvReport:
-    """Run an env alone, in turns with a twin, and on another thread, with random actions.
+    """Find out whether an env repeats itself, can share a worker, and can change threads.
 
-    `options` are the engine's `context`, `autoreset_mode`, `observation_mode` and timeouts.
-    An env that fails even alone raises `EnvError`.
+    It runs two such envs with random actions in several arrangements, and compares the results.
+
+    Args:
+        factory: Makes the env.
+        steps: How many steps each arrangement runs.
+        seed: For the resets and the actions.
+        options: The engine's `context`, `autoreset_mode`, `observation_mode` and timeouts.
+
+    Raises:
+        ConfigError: An option cannot be used here.
+        EnvError: The env fails even in a process of its own.
     """
     if unknown := sorted(options.keys() - {*_ALLOWED}):
         raise ConfigError(f"check_env takes {', '.join(_ALLOWED)}, not {', '.join(unknown)}.")

@@ -9,7 +9,7 @@ import tyro
 from plugrl_async._base.flags import check_above
 from plugrl_async._base.loading import require
 from plugrl_async.errors import StorageError
-from plugrl_async.runner.options import EngineOptions
+from plugrl_async.runner.options import EnvOptions
 from plugrl_async.server.options import ServerOptions
 
 
@@ -27,7 +27,7 @@ class ServePolicy(ServerOptions):
         PolicyServer(self).run()
 
 
-class ServeEnvs(EngineOptions):
+class ServeEnvs(EnvOptions):
     """Serve envs to a RemoteVectorEnv, until Ctrl-C."""
 
     host: str = "127.0.0.1"
@@ -57,13 +57,13 @@ class ServeEnvs(EngineOptions):
 
         self.check()
         spots = [dataclasses.replace(spot, render=self.render) for spot in factories.spots(self)]
-        own = {f.name for f in dataclasses.fields(EngineOptions)} | {"render"}
+        own = {f.name for f in dataclasses.fields(EnvOptions)} | {"render"}
         serving = {k: v for k, v in vars(self).items() if k not in own}
         env_fns = [factories.factory(self, spot) for spot in spots]
         serve_envs(env_fns, **serving, **factories.engine_arguments(self))
 
 
-class Bench(EngineOptions):
+class Bench(EnvOptions):
     """Measure an env on this machine, and recommend flags."""
 
     num_envs: int = 32
@@ -81,14 +81,14 @@ class Bench(EngineOptions):
 
     def start(self) -> None:
         from plugrl_async.bench.command import bench
-        from plugrl_async.bench.plan import Plan
+        from plugrl_async.bench.plan import Search
 
         check_above(0, self, "", "seconds", "max_seconds")
         self.check()
-        bench(Plan(self, self.seconds, self.max_seconds, self.inference_ms), self.json, self.plot)
+        bench(Search(self, self.seconds, self.max_seconds, self.inference_ms), self.json, self.plot)
 
 
-class Check(EngineOptions):
+class Check(EnvOptions):
     """Tell whether an env repeats itself, can share a worker and can change threads."""
 
     num_envs: int = 32
@@ -151,8 +151,8 @@ class Inspect:
     def start(self) -> None:
         import json
 
+        from plugrl_async.datasets.inspection import describe_dataset, inspect_dataset
         from plugrl_async.recording.files import as_text, plain
-        from plugrl_async.recording.storage.inspection import describe_dataset, inspect_dataset
 
         found = inspect_dataset(self.dataset, self.verify)
         print(json.dumps(plain(found)) if self.json else as_text(describe_dataset(found)))
@@ -173,7 +173,7 @@ class Convert:
 
     def start(self) -> None:
         require("dataset", "minari", "pyarrow")
-        from plugrl_async.recording.storage.convert import convert
+        from plugrl_async.datasets.convert import convert
 
         copy = convert(self.dataset, self.new, self.dataset_format)
         print(f"Copied {copy.total_episodes:,} episodes, {copy.total_steps:,} steps.")

@@ -10,6 +10,7 @@ from plugrl_async._base import network
 from plugrl_async._base.system import run_loop
 from plugrl_async.client.options import ClientOptions
 from plugrl_async.client.pipeline import Pipeline
+from plugrl_async.client.run import Run, RunSettings
 from plugrl_async.errors import ConfigError
 from plugrl_async.recording.stats import Stats
 from plugrl_async.recording.summary import summarize
@@ -32,9 +33,26 @@ def collect(
 ) -> dict[str, Any]:
     """Step envs on a PlugRL server's actions until a limit, `stop` or the server ends the run.
 
-    `envs` is a list of factories, or an engine made with `autoreset_mode="SameStep"`, which is
-    then left open. `options` are the client's (such as `pipeline`) and, with factories, the
-    engine's (such as `skip`). Returns the summary.
+    Args:
+        envs: Env factories, or an engine with `autoreset_mode="SameStep"`, which is left open.
+        server: A host and port, or a ws:// or wss:// URL.
+        seed: For the first reset. Env `i` gets `seed + i`.
+        text: What every row says on the wire, such as a task's instruction.
+        replan_steps: How much of each action chunk is run. Default: all of it.
+        num_steps: Stop after this many env steps. Steps in flight still finish.
+        num_episodes: Stop after this many episodes.
+        duration: Stop after this many seconds.
+        stop: Stop once this is set.
+        options: The client's, such as `pipeline`, and with factories the engine's, such as `skip`.
+
+    Returns:
+        The summary that the command line prints with `--json`.
+
+    Raises:
+        ConfigError: An argument cannot work, or the envs do not suit the server.
+        ServerError: The server cannot be reached at the start, or has refused this client.
+        ProtocolError: The server has sent something malformed.
+        EnvError: An env has failed, and restarts are off.
     """
     url = network.url_for(server, None)
     client = ClientOptions(
@@ -56,8 +74,6 @@ def collect(
         def should_stop() -> bool:
             return bool(stop and stop.is_set()) or stats.reached(num_steps, num_episodes, duration)
 
-        pipeline = Pipeline(
-            envs, url, client, stats, should_stop, infos=infos, text=text, replan_steps=replan_steps
-        )
-        reason = run_loop(pipeline.run())
+        run = Run(envs, infos, client, RunSettings(text, replan_steps), stats)
+        reason = run_loop(Pipeline(run, url, should_stop).run())
     return {**summarize([stats.snapshot()]), "reason": reason}

@@ -1,18 +1,19 @@
 """Build the client's messages from the engine's rows, and keep one connection's per-env state.
 
-This runs twice in every exchange, with cold caches, so the usual case makes few NumPy calls.
+This runs twice in every exchange, just after the process has slept. Each NumPy call then costs
+several times what it does in a loop, so the usual case makes few.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from plugrl_async.client.infos import ShownInfos, step_infos
+from plugrl_async.client.episode_reports import TOTALS, EpisodeReports
+from plugrl_async.client.info_encoding import ShownInfos, step_infos
 from plugrl_async.client.plan import Group, Plan
 from plugrl_async.protocol import codec, frames
 from plugrl_async.protocol.messages import ENV_INFO, MAX_ENVS
 from plugrl_async.protocol.observation import WireFormat, picture_packer
-from plugrl_async.recording.stats import TOTALS, Stats
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.table import Table
 
@@ -27,10 +28,10 @@ class Slots(NamedTuple):
 
 class Framer:
     def __init__(
-        self, table: Table, wire: WireFormat, stats: Stats, plan: Plan, infos: ShownInfos
+        self, table: Table, wire: WireFormat, reports: EpisodeReports, plan: Plan, infos: ShownInfos
     ) -> None:
         self._infos, self.used_up = infos, False
-        self._table, self._wire, self._stats, self._plan = table, wire, stats, plan
+        self._table, self._wire, self._reports, self._plan = table, wire, reports, plan
         self._indices = table.everyone.copy()  # for compact batches
         self._unused_index = table.size
         self._reusable = table.none.copy()
@@ -55,7 +56,7 @@ class Framer:
 
     def infer(self, slots: Slots) -> bytes:
         envs, rows = slots.envs, self._table.rows
-        message = self._head("infer", slots, self._stats.chunks.take(envs))
+        message = self._head("infer", slots, self._reports.step_ids.take(envs))
         if self._plan.info_keys:
             message[ENV_INFO] = self._infos.of(envs[slots.real])
         if self._plan.reuse:
@@ -111,29 +112,28 @@ class Framer:
         return head
 
     def _feedback(self, delivery: Delivery, slots: Slots, fed: np.ndarray) -> dict[str, Any]:
-        rows, stats, (envs, _, real) = delivery.rows, self._stats, slots
+        rows, reports, (envs, _, real) = delivery.rows, self._reports, slots
         flags, steps = delivery.flags.take(envs, 1), delivery.steps().take(envs)
         rewards = delivery.rewards.take(envs).astype(np.float32)
-        if flags[4].tobytes() != real.tobytes():  # some were delivered, and yet are masked
+        if delivery.mask.take(envs).tobytes() != real.tobytes():  # delivered, and yet masked
             flags, steps, rewards = flags & real, steps * real, np.where(real, rewards, 0)
-        terminated, truncated, restarted = flags[0], flags[1], flags[3]
-        if (
-            self._table.offline is not None
-        ):  # after a lost host, an env answers one action with a reset
-            restarted = restarted | flags[2]
+        terminated, truncated, reset_only, restarted, _ = flags
+        # An env whose host has come back answers one action with a reset, which is no step either.
+        if self._table.offline is not None:
+            restarted = restarted | reset_only
         info = {"steps": steps, "restarted": restarted} if self._plan.step_info else {}
-        shown, chunks = rows.shown.take(envs), stats.chunks.take(envs)
+        shown, step_ids = rows.shown.take(envs), reports.step_ids.take(envs)
         self._reusable |= fed
         if delivery.any_ended or not info:
             self._reusable &= ~delivery.ended
             ended = (terminated | truncated).nonzero()[0]
             shown[ended] = delivery.last_rows().take(envs.take(ended))
-            chunks[ended] = stats.last_chunks.take(envs.take(ended))
+            step_ids[ended] = reports.last_step_ids.take(envs.take(ended))
             if len(ended) or not info:
                 totals = np.zeros(len(envs), TOTALS)
-                totals[ended] = stats.last_totals.take(envs.take(ended))
+                totals[ended] = reports.last_totals.take(envs.take(ended))
                 info["episode"] = {name: totals[name] for name in ("r", "l", "s", "mask")}
-        message = self._head("feedback", slots, chunks - real)
+        message = self._head("feedback", slots, step_ids - real)
         message["data"] = {
             "obs": self._wire.observe(rows.obs, shown, envs),
             "rewards": rewards,

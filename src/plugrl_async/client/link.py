@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from gymnasium import Space
 from loguru import logger
 from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
@@ -13,7 +14,6 @@ from websockets.protocol import State
 
 from plugrl_async._base import network
 from plugrl_async._base.connecting import Connect
-from plugrl_async._base.spaces import Tree
 from plugrl_async.client.options import ClientOptions
 from plugrl_async.errors import ServerError
 from plugrl_async.protocol import messages
@@ -41,16 +41,14 @@ class Link:
         cls,
         url: str,
         options: ClientOptions,
-        observation_space: Any,
-        action_space: Any,
+        observation_space: Space[Any],
+        action_space: Space[Any],
         delays: Iterator[float],
         limit: float | None,
     ) -> "Link":
         """Keep trying, for `limit` seconds or for ever."""
         headers = [(messages.OBSERVATION_HEADER, x) for x in to_header(observation_space, True)]
-        actions = to_header(action_space)
-        if len(actions) == 1 or not Tree(action_space).bare:  # older servers read one value
-            headers += [(messages.ACTION_SPACE_HEADER, value) for value in actions]
+        headers += [(messages.ACTION_SPACE_HEADER, x) for x in to_header(action_space)]
         headers.append((messages.FEATURES_HEADER, messages.RECEIPTS))
         if key := network.read_secret(network.API_KEY_VARIABLE):
             headers.append(("Authorization", f"Api-Key {key}"))

@@ -56,7 +56,7 @@ class Plan:
         )
 
 
-def check_fit(metadata: messages.Metadata, num_envs: int, actions: Tree) -> str | None:
+def check_fit(metadata: messages.ServerMetadata, num_envs: int, actions: Tree) -> str | None:
     """Raises if the server cannot serve these envs. Returns a doubt, if there is only that."""
     if not actions.bare and messages.NESTED_ACTIONS not in metadata.features:
         raise ConfigError(
@@ -76,13 +76,15 @@ def check_fit(metadata: messages.Metadata, num_envs: int, actions: Tree) -> str 
         f"The server's action_dim is {metadata.action_dim}, but {actions.space} has {width}. "
         "Check that its policy was made for this env."
     )
-    if metadata.lockstep:  # where a first infer would claim slots, and a failure end the run
+    # We cannot just try a lockstep server. Our first infer would claim its slots, and our failure
+    # would then end its whole run.
+    if metadata.lockstep:
         raise ConfigError(doubt)
     return doubt  # a server only reads the number off its policy, and may be wrong
 
 
 def make_plan(
-    metadata: messages.Metadata, options: ClientOptions, num_envs: int, skip: float | str
+    metadata: messages.ServerMetadata, options: ClientOptions, num_envs: int, skip: float | str
 ) -> Plan:
     features = metadata.features
     can_pad = {messages.MASKED_SLOTS, messages.STEP_INFO} <= features and not metadata.lockstep

@@ -11,7 +11,8 @@ import numpy as np
 
 from plugrl_async.recording.stats import Stats
 
-# Feedbacks cost less to count together than one by one in a process that has just woken.
+# Confirmed feedbacks are counted this many at a time. One by one they would cost much more, because
+# the process has just slept each time.
 _BATCH = 32
 
 

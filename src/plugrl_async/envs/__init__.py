@@ -16,16 +16,16 @@ __all__ = ["Family", "Spot"]
 
 ENTRY_POINT_GROUP = "plugrl_async.families"
 BUILT_IN = {
-    "atari-v1": "atari:Atari",
+    "atari-v1": "atari.family:Atari",
     "mujoco-v1": "gym:MuJoCo",
     "classic-v1": "gym:Classic",
     "gym-v1": "gym:AnyGym",
-    "dummy-v1": "synthetic:Dummy",
-    "probe-v1": "synthetic:Probe",
-    "d4rl-v1": "d4rl:D4RL",
-    "robomimic-v1": "robomimic:Robomimic",
-    "libero-v1": "libero:Libero",
-    "socket-v1": "outside:Outside",
+    "dummy-v1": "synthetic.family:Dummy",
+    "probe-v1": "synthetic.family:Probe",
+    "d4rl-v1": "robots.d4rl:D4RL",
+    "robomimic-v1": "robots.robomimic:Robomimic",
+    "libero-v1": "robots.libero:Libero",
+    "socket-v1": "outside.family:Outside",
 }
 
 

@@ -25,7 +25,8 @@ def build_env(
         with FileLock(lock):
             env = family.make(spot)
     if limit is not None and hasattr(type(env), "limit_steps"):
-        env.limit_steps(limit)  # a wrapper would keep it from being stepped jointly
+        # A wrapper would prevent the worker from stepping this env together with others.
+        env.limit_steps(limit)
     elif limit is not None:
         _replace_time_limits(env, limit)
         env = StepLimit(env, limit)
@@ -41,7 +42,9 @@ def _replace_time_limits(env: Any, limit: int) -> None:
         if isinstance(env, TimeLimit):
             env._max_episode_steps = limit  # noqa: SLF001
         elif not isinstance(env, Proxy):
-            limit = sys.maxsize  # beneath a wrapper that may repeat actions, steps count otherwise
+            # This wrapper may repeat actions, so a limit beneath it counts other steps than ours.
+            # It is lifted, and only our own limit on the outside holds.
+            limit = sys.maxsize
         env = getattr(env, "__dict__", {}).get("env")
 
 

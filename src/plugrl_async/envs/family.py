@@ -15,14 +15,23 @@ from plugrl_async.errors import ConfigError
 
 @dataclass(frozen=True)
 class Spot:
-    """Where one env stands among all the envs of a run."""
+    """Where one env stands among all the envs of a run.
+
+    Attributes:
+        index: Its number in the whole run.
+        total: The number of envs in the whole run.
+        local_index: Its number among the envs of its own process.
+        process_id: That process's number. It is None without `--runner.pass-proc-id`.
+        num_processes: How many there are, under the same condition.
+        render: The env should be able to `render()` an RGB array.
+    """
 
     index: int = 0
     total: int = 1
-    local_index: int = 0  # among the envs of its own process
-    process_id: int | None = None  # with --runner.pass-proc-id
+    local_index: int = 0
+    process_id: int | None = None
     num_processes: int | None = None
-    render: bool = False  # the env should be able to `render()` an RGB array
+    render: bool = False
 
 
 @dataclass(kw_only=True)
@@ -41,7 +50,7 @@ class Family:
         """Raise `ConfigError` if a whole run of this many envs cannot work."""
 
     def make(self, spot: Spot) -> Any:
-        """Build one env. It runs in a worker."""
+        """Build the env for `spot`, in a worker. Anything with an env's methods and spaces does."""
         raise NotImplementedError
 
     def wire_text(self) -> str:
@@ -49,6 +58,7 @@ class Family:
         return getattr(self, "name", "")
 
     def wire_text_of(self, spot: Spot) -> str:
+        """The same for one env, in a family whose envs have different tasks."""
         return self.wire_text()
 
     def task(self, spot: Spot) -> str:
@@ -56,9 +66,11 @@ class Family:
         return self.wire_text_of(spot)
 
     def normalized_score(self, episode_return: float) -> float | None:
+        """A return on the family's own scale, or None if it has none."""
         return None
 
     def normalized_task_score(self, task: str, episode_return: float) -> float | None:
+        """The same, where the scale depends on the task."""
         return self.normalized_score(episode_return)
 
     def engine_options(self, num_envs: int) -> dict[str, Any]:
@@ -129,3 +141,11 @@ def tame_mujoco_warnings() -> None:
                 print(f"MuJoCo: {text}", file=sys.stderr)
 
         mujoco.set_mju_user_warning(warn)
+
+
+def suited_engine_options(family: Family, num_envs: int, wrapped: bool = False) -> dict[str, Any]:
+    """The family's choice of engine options. `wrapped`: it gets wrappers beyond its own option."""
+    suited = dict(family.engine_options(num_envs))
+    if wrapped or wrappers_of(family):
+        suited.pop("handover", None)  # a wrapper may wait where the env never does
+    return suited

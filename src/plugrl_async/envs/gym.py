@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from plugrl_async._base.keywords import read_keywords
+from plugrl_async._base.flags import read_keywords
 from plugrl_async._base.loading import load_callable, require, search_here
 from plugrl_async.envs.family import Family, Spot, render_headless, tame_mujoco_warnings, unknown
 from plugrl_async.errors import ConfigError
@@ -110,7 +110,7 @@ class MuJoCo(Classic):
 
         if not spot.render and (spec := self._tunable_spec()):
             render_headless()
-            from plugrl_async.envs.mujoco_env import make_tuned
+            from plugrl_async.envs.mujoco.env import make_tuned
 
             if tuned := make_tuned(spec, partial(make_gym, self.name, False)):
                 return tuned

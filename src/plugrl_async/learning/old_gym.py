@@ -14,7 +14,9 @@ def make_converted(factory: Callable[[], Any]) -> Any:
     try:
         import shimmy
     except ImportError:
-        return env  # which the engine refuses, naming shimmy
+        # Without shimmy it cannot be converted. The engine will refuse it, and name shimmy as the
+        # cure.
+        return env
     if "seed" in signature(env.unwrapped.reset).parameters:
         return shimmy.GymV26CompatibilityV0(env=env)
     return shimmy.GymV21CompatibilityV0(env=env)

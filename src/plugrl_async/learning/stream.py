@@ -1,9 +1,4 @@
-"""Pair each result with the action that caused it.
-
-Invariant: an env is in one of three states. It is `idle` and needs an action; it is `due` for a
-reset, which the stream asks for; or it is in flight. What was given with an action is kept in the
-env's own row until its result arrives.
-"""
+"""`Stream`: drive a vector env, and get each of its real transitions with its own action."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from plugrl_async._base.spaces import Misfit, Tree
+from plugrl_async._base.spaces import Batched, Misfit, Tree
 from plugrl_async.errors import ConfigError, InvalidAction, NotReady
-from plugrl_async.learning import infos as info_rows
-from plugrl_async.learning.steps import Results, Steps
-from plugrl_async.learning.store import Store
 from plugrl_async.learning.transport import (
     BySend,
     ByStep,
@@ -23,45 +15,63 @@ from plugrl_async.learning.transport import (
     only_steps,
     reset_rows,
 )
-from plugrl_async.vector.checks import action_columns
+from plugrl_async.transitions import infos as batching
+from plugrl_async.transitions.infos import Infos
+from plugrl_async.transitions.ledger import Ledger
+from plugrl_async.transitions.needs import Needs
+from plugrl_async.transitions.steps import NO_ENVS, Results, Steps, join_steps
+from plugrl_async.vector.checks import Seed, action_columns
 from plugrl_async.vector.env import Batch, SkippingVectorEnv
-from plugrl_async.vector.source import Columns
-
-_NOBODY = np.zeros(0, np.intp)
+from plugrl_async.vector.source import ActionColumns
 
 
 @dataclass(slots=True)
 class Ready:
-    """The envs that need an action, in the order of their ids."""
+    """The envs that need an action.
+
+    Attributes:
+        env_ids: Those envs, in ascending order.
+        observations: What each of them shows.
+        infos: The infos that came with these observations.
+        first: Whether the observation begins an episode.
+    """
 
     env_ids: np.ndarray
-    observations: Any
-    infos: dict[str, Any]  # that came with these observations
-    first: np.ndarray  # whether the observation begins an episode
+    observations: Batched
+    infos: Infos
+    first: np.ndarray
 
     def __len__(self) -> int:
         return len(self.env_ids)
 
 
 class Stream:
-    """Resets `envs`, and drives them from then on: call `ready`, then `act`, and again."""
+    """Resets `envs`, and drives them from then on: call `ready`, then `act`, and again.
+
+    Args:
+        envs: A vector env of this package, local or remote, which may have vector wrappers.
+        seed: For the first reset.
+        options: For the first reset.
+
+    Raises:
+        ConfigError: The envs or their wrappers cannot give real transitions.
+    """
 
     def __init__(
-        self,
-        envs: VectorEnv,
-        seed: Any = None,
-        options: dict[str, Any] | None = None,
+        self, envs: VectorEnv, seed: Seed = None, options: dict[str, Any] | None = None
     ) -> None:
         if not isinstance(envs, VectorEnv):
             raise ConfigError(f"Stream needs a vector env, not a {type(envs).__name__}.")
         size = self.num_envs = envs.num_envs
-        engine = envs.unwrapped
-        self._source: Any = engine.source if isinstance(engine, SkippingVectorEnv) else None
+        innermost = envs.unwrapped
+        engine = self._engine = innermost if isinstance(innermost, SkippingVectorEnv) else None
+        self._source = None if engine is None else engine.source
+        block_starts = None if engine is None else engine.source.table.block_starts
         self._mode = AutoresetMode(envs.metadata.get("autoreset_mode", "NextStep"))
-        self._blocks = self._source is not None and self._source.table.heads is not None
-        if self._blocks and self._mode is AutoresetMode.DISABLED:
+        self._has_blocks = block_starts is not None
+        if self._has_blocks and self._mode is AutoresetMode.DISABLED:
             raise ConfigError("A batched env is reset whole, so it must have autoreset turned on.")
-        if getattr(engine, "skip", 0) != 0:
+        if engine is not None and engine.skip != 0:
             check_counts_no_dummies(envs)
         self._obs_tree = tree = Tree(envs.single_observation_space)
         self._action_tree = Tree(envs.single_action_space)
@@ -69,35 +79,46 @@ class Stream:
         self._transport = (
             ByStep(envs, tree, self._action_tree) if self._only_steps else BySend(envs)
         )
-        self._observations = Store("observations", size)
-        self._actions, self._extras = Store("actions", size), Store("extras", size)
-        self._idle, self._due, self._first, self._acting = np.zeros((4, size), bool)
-        self._infos, self._everyone = info_rows.LatestInfos(size), np.arange(size).tobytes()
+        self._ledger, self._needs = Ledger(size), Needs(size, self._mode, block_starts)
+        self._infos = batching.LatestInfos(size)
         self._offered: np.ndarray | None = None  # the envs that `ready` last showed
         self._ended_by: str | None = None
-        self._engine = engine if isinstance(engine, SkippingVectorEnv) and self._source else None
-        self._file(reset_rows(tree, *envs.reset(seed=seed, options=options)))
+        self._settle(reset_rows(tree, *envs.reset(seed=seed, options=options)))  # type: ignore[arg-type]
         if self._source is not None:
             self._source.count_moving_calls()
             self._source.moving_call = None
         self._moves = self._engine_moves()
 
     def ready(self, among: np.ndarray | None = None) -> Ready:
-        """The envs that need an action. There is always at least one.
+        """Return the envs that need an action. Without `among`, there is always at least one.
 
-        With the mask `among`, the others are held back, and then there may be none: use `wait`.
+        Args:
+            among: A mask over all envs. The others are held back. If none of these needs an action
+                yet, the result is empty: call `wait`.
+
+        Raises:
+            NotReady: An error has ended the stream, or something else has moved its envs.
         """
         self._check_intact()
-        idle = self._idle if among is None else self._idle & self._checked_mask(among)
+        needs = self._needs
+        idle = needs.idle if among is None else needs.idle & self._checked_mask(among)
         self._offered = ids = idle.nonzero()[0]
-        observations = self._obs_tree.nest_batch(self._observations.take(ids))
-        return Ready(ids, observations, self._infos.take(ids), self._first.take(ids))
+        observations = self._obs_tree.nest_batch(self._ledger.shown(ids))
+        return Ready(ids, observations, self._infos.take(ids), needs.first.take(ids))
 
-    def act(self, actions: Any, **extras: Any) -> Steps:
+    def act(self, actions: Batched, **extras: Batched) -> Steps:
         """Start the envs that `ready` showed, and return the transitions that have completed.
 
-        `actions` and each extra have a row for each of those envs. Extras may be arrays, tensors,
-        or dicts and tuples of them, and every call must give the same ones.
+        Args:
+            actions: A row for each of those envs.
+            extras: Values that come back with the transitions of these actions, such as their
+                log-probabilities. Each is an array or a tensor with a row for each env, or a dict
+                or tuple of those. Every call must give the same ones.
+
+        Raises:
+            InvalidAction: The actions or extras do not fit. No env was stepped.
+            NotReady: There was no `ready` before this, or the stream has ended.
+            EnvError: An env has failed, and restarts are off. That ends the stream.
         """
         self._check_intact()
         if (ids := self._offered) is None:
@@ -106,22 +127,25 @@ class Stream:
             return self.wait()
         columns = action_columns(self._action_tree, actions, (len(ids),))
         try:
-            self._extras.put(at := self._index(ids), len(ids), extras)
+            self._ledger.act(ids, tuple(columns), extras)
         except Misfit as error:
             raise InvalidAction(f"{error}. No env was stepped.") from None
-        self._actions.put(at, len(ids), tuple(columns))
         return self._exchange(ids, columns)
 
     def wait(self) -> Steps:
-        """Return the next transitions of the envs in flight, without starting any."""
+        """Return the next transitions of the envs in flight, without starting any.
+
+        Raises:
+            ConfigError: These envs can only be stepped all together.
+        """
         self._check_intact()
         self.check_can_hold_back()
-        return self._exchange(_NOBODY, ())
+        return self._exchange(NO_ENVS, ())
 
     @property
     def in_flight(self) -> np.ndarray:
         """A mask of the envs whose last action has had no result yet."""
-        return self._acting.copy()
+        return self._needs.acting.copy()
 
     def check_can_hold_back(self) -> None:
         """Not public. Raises unless some envs can wait while others step."""
@@ -130,7 +154,7 @@ class Stream:
                 f"{self._only_steps} has only step(), which moves every env, so no env can be "
                 "held back. Wrap each env instead, or use the wrappers in plugrl_async.wrappers."
             )
-        if self._blocks and self._mode is not AutoresetMode.SAME_STEP:
+        if self._has_blocks and self._mode is not AutoresetMode.SAME_STEP:
             raise ConfigError(
                 "The rows of a batched env move together, so they keep in step only with "
                 "autoreset_mode='SameStep'."
@@ -141,17 +165,13 @@ class Stream:
         """Not public. Whether nothing but this stream has moved the envs, and it can go on."""
         return self._ended_by is None and self._moves == self._engine_moves()
 
-    def _index(self, ids: np.ndarray) -> Any:
-        """`...` for all envs in order, which is much cheaper to assign to."""
-        return ... if ids.tobytes() == self._everyone else ids
-
     def _engine_moves(self) -> int:
         return 0 if self._source is None else self._source.moves
 
     def _check_intact(self) -> None:
         if not self.intact:
             why = self._ended_by or "a step or reset of its envs from elsewhere"
-            if not self._ended_by and (name := self._source.moving_call):
+            if not self._ended_by and self._source and (name := self._source.moving_call):
                 why = f"a call that moved an env to another state ({name})"
             raise NotReady(f"This stream was ended by {why}. Make a new one, which resets them.")
 
@@ -162,92 +182,84 @@ class Stream:
             raise ConfigError(f"among must be {self.num_envs} bools, not {among!r}.")
         return mask
 
-    def _exchange(self, ids: np.ndarray, columns: Columns) -> Steps:
+    def _exchange(self, ids: np.ndarray, columns: ActionColumns) -> Steps:
         """Start these envs, and take results until some env needs an action."""
+        idle = self._needs.idle
         try:
             self._start(ids, columns)
-            results = self._file(self._transport.results() if 0 in self._idle.tobytes() else None)
-            while 1 not in self._idle.tobytes() or self._resets_come_first():
-                self._start(_NOBODY, ())
-                results.extend(self._file(self._transport.results()))
+            parts = [self._settle(self._transport.results() if 0 in idle.tobytes() else None)]
+            while 1 not in idle.tobytes() or self._resets_come_first():
+                self._start(NO_ENVS, ())
+                parts.append(self._settle(self._transport.results()))
         except BaseException as error:
-            if not isinstance(error, InvalidAction) or self._offered is None:  # else nothing began
+            # Actions that were refused leave the envs as they were, so the stream can go on.
+            if not isinstance(error, InvalidAction) or self._offered is None:
                 self._ended_by = type(error).__name__
             raise
         self._moves = self._engine_moves()
-        ids, nest = results.env_ids, self._obs_tree.nest_batch
-        actions, (rewards, terminated, truncated) = self._actions.take(ids), results.outcome
+        steps, nest = join_steps(parts), self._obs_tree.nest_batch
+        steps.env_ids = steps.env_ids.copy()  # `LatestInfos` holds on to the batch's own
+        steps.observations = nest(steps.observations)
+        steps.next_observations = nest(steps.next_observations)
+        steps.actions = steps.actions and self._action_tree.nest_batch(steps.actions)
         if self._engine is not None and self._engine.uses_buffers:
-            self._engine.fill_buffers(self._idle, ids, results.outcome)
-        return Steps(
-            ids.copy(),
-            nest(results.before),
-            actions and self._action_tree.nest_batch(actions),
-            rewards,
-            nest(results.after),
-            terminated,
-            truncated,
-            results.infos,
-            self._extras.take(ids) or {},
-            np.unique(results.restarted) if results.restarted else _NOBODY,
-        )
+            self._engine.fill_buffers(idle, steps)
+        return steps
 
     def _resets_come_first(self) -> bool:
-        """`step` is refused while an env awaits a reset that it must be asked for."""
-        return bool(self._only_steps and self._mode is AutoresetMode.DISABLED and self._due.any())
+        """Without autoreset, `step` is refused as long as some env has not been reset."""
+        disabled = self._mode is AutoresetMode.DISABLED
+        return bool(self._only_steps and disabled and self._needs.due.any())
 
-    def _start(self, ids: np.ndarray, columns: Columns) -> None:
+    def _start(self, ids: np.ndarray, columns: ActionColumns) -> None:
         """Start these envs on their actions, and the resets that are due."""
-        started, due = ids, self._due
+        started, due = ids, self._needs.due
         any_due, autoresets = 1 in due.tobytes(), self._mode is not AutoresetMode.DISABLED
-        if any_due and autoresets:  # they answer any action with a reset, so repeat their last
+        if any_due and autoresets:  # they answer any action with a reset, so they get their last
             started = np.concatenate([ids, due.nonzero()[0]])
         if self._only_steps:
             started = np.arange(self.num_envs)
         if started is not ids:
-            columns = self._actions.take(started)
+            columns = self._ledger.last_actions(started)
         if len(started):
-            self._transport.start(None if self._index(started) is ... else started, columns)
-        if any_due:
-            if not autoresets:
-                self._transport.reset(due.copy())
-            due.fill(False)
-        at = self._index(ids)
-        self._idle[at], self._acting[at], self._offered = False, True, None
+            self._transport.start(None if self._ledger.index(started) is ... else started, columns)
+        if any_due and not autoresets:
+            self._transport.reset(due.copy())
+        self._needs.acted(self._ledger.index(ids))
+        self._offered = None
 
-    def _file(self, batch: Batch | None) -> Results:
-        """Note what each env needs next, and return the transitions."""
+    def _settle(self, batch: Batch | None) -> Steps:
+        """Note what each env of the batch needs next, and return the batch's transitions."""
         if not batch:
-            nothing, flags = self._observations.take(_NOBODY), np.zeros(0, bool)
-            return Results(_NOBODY, [*nothing], [*nothing], [np.zeros(0), flags, flags], {})
-        ids, infos, tree = batch.env_ids, batch.infos, self._obs_tree
-        shown = tree.columns(batch.observations, "observations", (len(ids),))
-        before = [*(self._observations.take(ids) or shown)]
-        self._observations.put(at := self._index(ids), len(ids), tuple(shown))
-        self._infos.put(ids, own := info_rows.own(infos))
-        outcome = [batch.rewards, batch.terminated, batch.truncated]
-        results = Results(ids, before, shown, outcome, dict(own))
-        ended, reset, restarted = outcome[1] | outcome[2], infos["reset_only"], infos["restarted"]
-        self._acting[at], self._first[at] = False, (boundary := ended | reset)
-        if any_boundary := 1 in boundary.tobytes():
-            due = self._owes_reset(ids, ended, restarted)
-            self._due[ids], self._idle[ids] = due, ~due
-            if self._mode is AutoresetMode.SAME_STEP:
-                results.use_finals(tree, infos, ended & ~restarted)
-        else:
-            self._idle[at] = True
+            return self._ledger.settle(Results.none(self._ledger.shown(NO_ENVS)))
+        ids, infos = batch.env_ids, batch.infos
+        shown = tuple(self._obs_tree.columns(batch.observations, "observations", (len(ids),)))
+        self._infos.put(ids, own_infos := batching.own(infos))
+        results = batch.results()
+        results.observations, results.infos = shown, dict(own_infos)
+        if "final_obs" in infos and self._mode is AutoresetMode.SAME_STEP:
+            self._use_finals(results, infos)
         if "episode_id" in infos:  # it is the step's, also where the next episode has begun
             results.infos |= {key: infos[key] for key in ("episode_id", "_episode_id")}
-        if any_boundary:
-            results.restarted = ids[restarted].tolist()
-            results.keep(~(reset | restarted))
-        return results
+        steps = self._ledger.settle(results)
+        self._ledger.show(ids, shown)
+        offline = None
+        if self._source is not None and len(steps.restarted_env_ids):
+            offline = self._source.owes_reset(ids)
+        self._needs.received(self._ledger.index(ids), results, offline)
+        return steps
 
-    def _owes_reset(self, ids: np.ndarray, ended: np.ndarray, restarted: np.ndarray) -> np.ndarray:
-        """Which of these envs have yet to show the start of their next episode."""
-        if self._mode is AutoresetMode.SAME_STEP:
-            return restarted & (self._source is not None and self._source.owes_reset(ids))
-        if self._blocks and restarted.any():  # the whole block is reset next
-            heads = self._source.table.heads[ids]
-            return ended | np.isin(heads, heads[restarted])
-        return ended
+    def _use_finals(self, results: Results, infos: Infos) -> None:
+        """In same-step mode, the row of an episode's end shows the next episode's start.
+
+        What the step itself returned is in `final_obs` and `final_info`.
+        """
+        ended = (results.terminated | results.truncated) & ~results.restarted
+        if not (rows := ended.nonzero()[0].tolist()):
+            return
+        results.observations = tuple(column.copy() for column in results.observations)
+        for leaf, column in zip(self._obs_tree.leaves, results.observations):
+            for row in rows:
+                column[row] = leaf.pick(infos["final_obs"][row], "final_obs")
+        if results.infos or infos["final_info"]:
+            results.infos = batching.of_steps(results.infos, infos["final_info"], ended)

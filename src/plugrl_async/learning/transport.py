@@ -8,9 +8,9 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 
 from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import ConfigError
-from plugrl_async.learning import infos as info_rows
+from plugrl_async.transitions import infos as batching
 from plugrl_async.vector.env import Batch, SkippingVectorEnv
-from plugrl_async.vector.source import Columns
+from plugrl_async.vector.source import ActionColumns
 from plugrl_async.wrappers import transitions
 
 
@@ -21,7 +21,7 @@ class BySend:
         self._envs, self._source = envs, envs.unwrapped.source
         self._wrapped = type(envs).send is not SkippingVectorEnv.send
 
-    def start(self, ids: np.ndarray | None, columns: Columns) -> None:
+    def start(self, ids: np.ndarray | None, columns: ActionColumns) -> None:
         """With `ids` None, every env."""
         if self._wrapped:
             self._envs.send(self._source.actions.nest_batch(columns), ids)
@@ -43,7 +43,7 @@ class ByStep:
         self._actions: Any = None
         self._to_reset: np.ndarray | None = None
 
-    def start(self, ids: np.ndarray | None, columns: Columns) -> None:
+    def start(self, ids: np.ndarray | None, columns: ActionColumns) -> None:
         """`columns` have a row for every env."""
         self._actions = self._action_tree.nest_batch(columns)
 
@@ -72,7 +72,7 @@ def _rows(tree: Tree, mask: np.ndarray, obs: Any, *outcome: Any) -> Batch:
     ids, (*arrays, infos) = mask.nonzero()[0], outcome
     columns = [column[ids] for column in tree.columns(obs, "observations", mask.shape)]
     rewards, terminated, truncated = (np.asarray(array)[ids] for array in arrays)
-    steps, infos = transitions(infos)[ids].astype(int), info_rows.select(infos, ids)
+    steps, infos = transitions(infos)[ids].astype(int), batching.select(infos, ids)
     return Batch(ids, tree.nest_batch(columns), rewards, terminated, truncated, infos, steps)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
 
 from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import ProtocolError
@@ -73,7 +73,7 @@ class _Form(NamedTuple):
 
 
 class ActionReader:
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: Space[Any]) -> None:
         self._tree, self._space = Tree(space), space
         self._forms: dict[bytes, _Form] = {}  # by the env indices that were asked for
 

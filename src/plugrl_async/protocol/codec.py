@@ -120,7 +120,8 @@ def _typestr(dtype: np.dtype) -> str:
 
 
 def decode(frame: bytes | bytearray | memoryview) -> dict[str, Any]:
-    # An item takes a byte and costs the budget at most two, so a short frame cannot use it up.
+    # The budget limits the items in a message. An item takes at least a byte and uses at most two
+    # of the budget, so a short frame needs no counting.
     on_map, on_list = (_on_map, None) if 2 * len(frame) <= MAX_ITEMS else _counting_hooks()
     try:
         message = msgpack.unpackb(

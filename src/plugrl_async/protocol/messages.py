@@ -38,7 +38,7 @@ _TO_BOOL = bytes([0] + 255 * [1])
 
 
 @dataclass(frozen=True)
-class Metadata:
+class ServerMetadata:
     features: frozenset[str]
     lockstep: bool
     action_horizon: int | None
@@ -79,7 +79,7 @@ def read_features(data: Mapping[str, Any]) -> frozenset[str]:
     return frozenset(name for name in features or () if isinstance(name, str))
 
 
-def read_metadata(message: Mapping[str, Any]) -> Metadata:
+def read_metadata(message: Mapping[str, Any]) -> ServerMetadata:
     expect_type(message, "metadata")
     data = read_map(message.get("data", {}), "metadata.data")
     features, horizon = read_features(data), data.get("action_horizon")
@@ -90,7 +90,7 @@ def read_metadata(message: Mapping[str, Any]) -> Metadata:
     )
     lockstep, keys = data.get("lockstep"), data.get("info_keys")
     keys = keys if isinstance(keys, list) else []
-    return Metadata(
+    return ServerMetadata(
         features=features,
         lockstep=isinstance(lockstep, (int, np.bool_)) and bool(lockstep),
         action_horizon=None if horizon is None else int(horizon),

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Space, spaces
 
 from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import ConfigError, ProtocolError
@@ -114,7 +114,7 @@ def _rebuild(data: Any, budget: list[int], depth: int) -> Any:
     raise ValueError("its type is unknown")
 
 
-def check_action_space(space: Any) -> None:
+def check_action_space(space: Space[Any]) -> None:
     if not (tree := Tree(space)).leaves or tree.opaque:
         raise ConfigError(
             f"PlugRL carries actions as arrays, which those of {space} are not. Wrap the env to "
@@ -122,7 +122,7 @@ def check_action_space(space: Any) -> None:
         )
 
 
-def to_header(space: Any, widest: bool = False) -> list[str]:
+def to_header(space: Space[Any], widest: bool = False) -> list[str]:
     """A space as the values of a repeated HTTP header. There are none if it is too long.
 
     A long Box keeps only the bounds that all its elements have, or with `widest` that any has.
@@ -148,14 +148,14 @@ def to_header(space: Any, widest: bool = False) -> list[str]:
     return values if len(values) <= _MAX_VALUES else []
 
 
-def from_header(values: Sequence[str], max_elements: int) -> Any:
+def from_header(values: Sequence[str], max_elements: int) -> Space[Any]:
     try:
         return rebuild(json.loads("".join(values)), max_elements)
     except (ValueError, RecursionError) as error:
         raise ProtocolError(f"A header's space is malformed: {str(error)[:99]}") from None
 
 
-def actions_from_header(values: Sequence[str]) -> Any:
+def actions_from_header(values: Sequence[str]) -> Space[Any]:
     try:
         check_action_space(space := from_header(values, 1 << 16))
     except ConfigError as error:

@@ -1,1 +1,1 @@
-"""What a run leaves on disk or shows: datasets, samples, metrics and the report."""
+"""What a run counts, shows and leaves in its folder: statistics, samples, metrics, the report."""

@@ -1,23 +1,25 @@
 """Publish a run's numbers to Prometheus and TensorBoard."""
 
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from prometheus_client import CollectorRegistry, make_wsgi_app
+from prometheus_client import CollectorRegistry, start_wsgi_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from plugrl_async._base.network import host_to_bind
 from plugrl_async.errors import ConfigError
 from plugrl_async.recording.files import as_text
-from plugrl_async.recording.http import serve_http
 from plugrl_async.recording.step_times import BUCKETS
 
 View = Callable[[], tuple[Mapping[str, Any], Sequence[Mapping[str, Any]]]]
 """Returns the merged summary, and each process's snapshot."""
 
+MOST_CONNECTIONS, _IDLE_SECONDS = 16, 10.0
 _COUNTERS = {
     "env_steps": "Real env steps.",
     "episodes": "Finished episodes.",
@@ -40,10 +42,23 @@ class MetricsPage(ABC):
         registry, host = CollectorRegistry(), host_to_bind(host)
         registry.register(self)  # type: ignore[arg-type]
         try:
-            self._server = serve_http(host, port, make_wsgi_app(registry))
+            self._server = start_wsgi_server(port, host, registry)[0]
         except (OSError, OverflowError) as error:
             raise ConfigError(f"Cannot serve metrics on {host}:{port}: {error}.") from None
         self.url = f"http://{host}:{self._server.server_port}/metrics"
+        self._clients: list[socket.socket] = []  # the oldest first
+        self._server.verify_request = self._admit  # type: ignore[method-assign, assignment]
+        self._server.handle_error = lambda *_: None  # type: ignore[method-assign, assignment]
+        self._server.socket.listen(128)
+
+    def _admit(self, client: socket.socket, _: object) -> bool:
+        """Idle clients must not use up the run's descriptors, nor keep a new client out."""
+        self._clients = [*(x for x in self._clients if x.fileno() >= 0), client]
+        if len(self._clients) > MOST_CONNECTIONS:
+            with suppress(OSError):
+                self._clients.pop(0).shutdown(socket.SHUT_RDWR)
+        client.settimeout(_IDLE_SECONDS)
+        return True
 
     @abstractmethod
     def collect(self) -> Iterator[Any]: ...

@@ -11,7 +11,7 @@ from plugrl_async.protocol.observation import WireFormat
 from plugrl_async.recording.backlog import Backlog
 from plugrl_async.recording.files import append_json, write_json
 from plugrl_async.recording.options import RecorderOptions
-from plugrl_async.recording.stats import Episode, Stats
+from plugrl_async.recording.stats import ScoredEpisode, Stats
 from plugrl_async.recording.video import Videos, file_name, grid, picture
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.source import Source, Tap
@@ -45,7 +45,7 @@ class Sampler(Tap):
     def congested(self) -> bool:
         return self._backlog.congested()
 
-    def _choose(self, episode: Episode) -> None:
+    def _choose(self, episode: ScoredEpisode) -> None:
         stats = self._stats
         if stats.episodes % self._options.episode_freq == 0:
             self._samples[episode.env_id] = {

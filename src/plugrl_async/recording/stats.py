@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from plugrl_async.recording.step_times import BUCKETS, StepTimes
+from plugrl_async.transitions.episodes import WHOLE, Ending, EpisodeCounter, EpisodeTotal, succeeded
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.env import SkippingVectorEnv
-from plugrl_async.vector.episodes import succeeded
 from plugrl_async.vector.shared.rows import count
 from plugrl_async.vector.source import Fault, Tap
 
@@ -23,15 +23,11 @@ SUMMED = (
     *("saved_whole_episodes", "unsaved_steps"),
 )
 
-TOTALS = np.dtype([("r", "f4"), ("l", "i4"), ("s", "?"), ("mask", "?")])
-"""What a server logs of an episode: its return, length and success, and whether it counts."""
-
 
 @dataclass(frozen=True)
-class Episode:
+class ScoredEpisode:
     env_id: int
     number: int  # among its env's episodes, from 0
-    length: int
     episode_return: float
     success: bool | None
     score: float | None  # what people are shown: the return, or for Atari a whole game's
@@ -64,7 +60,6 @@ class Stats(Tap):
         self.reconnects = self.possibly_lost = self.markers = 0
         self.saved_episodes = self.saved_steps = self.saved_whole_episodes = self.unsaved_steps = 0
         self.env_wait = self.network = self.server_wait = self.disk_wait = 0.0
-        self.lockstep = False
         self.num_workers = 0
         self.faults: Counter[str] = Counter()
         self.scores = Scores(window)
@@ -75,7 +70,7 @@ class Stats(Tap):
         self._times = StepTimes(0)
         self._by_task: dict[str, Scores] = {}
         self.on_event: Callable[[dict[str, Any]], None] = lambda event: None
-        self.on_episode: list[Callable[[Episode], None]] = []
+        self.on_episode: list[Callable[[ScoredEpisode], None]] = []
 
     def attach(
         self, envs: SkippingVectorEnv, counts_skips: bool = False, tasks: Sequence[str] = ()
@@ -92,11 +87,8 @@ class Stats(Tap):
         self.num_workers = getattr(envs, "num_workers", 1)
         if len(self.steps) != size:
             self._times, self.steps = StepTimes(size), np.zeros(size, np.int64)
-        self._logs_games = bool(envs.metadata.get("logs_games"))
-        self._returns = np.zeros(size)
-        counters = np.zeros((5, size), np.int64)
-        self._began_at, self._game_steps, self.chunks, self.last_chunks, self._numbers = counters
-        self.last_totals = np.zeros(size, TOTALS)
+        self._counter = EpisodeCounter(size)
+        self._numbers = np.zeros(size, np.int64)  # of each env's open episode
         source.taps.append(self)
         source.on_fault = self._fault
 
@@ -104,8 +96,8 @@ class Stats(Tap):
         self.on_event({"time": time.time(), "kind": kind, "message": message, **details})
 
     def _fault(self, fault: Fault) -> None:
-        self.faults[fault.kind] += 1
-        self.event(fault.kind, fault.message, env_ids=list(fault.env_ids))
+        self.faults[fault.kind.value] += 1
+        self.event(fault.kind.value, fault.message, env_ids=list(fault.env_ids))
 
     def accepted(self, ids: np.ndarray, columns: Sequence[np.ndarray], horizon: int) -> None:
         if self.first_step is None:
@@ -117,45 +109,24 @@ class Stats(Tap):
         if self._counts_skips and self.first_step is not None:
             self.rows += rows
             self.skipped += count(delivery.table.pending)
-        steps = delivery.steps()
+        results = delivery.results()
         self.last_step = time.monotonic()
-        self.env_steps += sum(steps.data)
-        self.steps += steps
-        self._returns += delivery.rewards
-        self.chunks += delivery.mask
-        self._times.add(steps, delivery.rows.seconds)
-        if 1 in (fresh := delivery.reset_only).tobytes():
-            self._returns[fresh] = self.chunks[fresh] = self._game_steps[fresh] = 0
-            self._began_at[fresh] = self.steps[fresh]
-        if delivery.any_ended:
-            for i in delivery.ended.nonzero()[0].tolist():
-                self._end_episode(i, delivery)
+        self.env_steps += sum(results.steps.data)
+        self.steps += results.steps
+        self._times.add(results.steps, delivery.rows.seconds)
+        for total in self._counter.count(results):
+            if total.ending in WHOLE:
+                self._score(total, delivery.last_info(total.env_id))
+            elif total.ending is Ending.FAULT:
+                # The steps that a chunk had made before its env failed are real, and are stored.
+                recovered = len(delivery.earlier_steps(total.env_id))
+                self.steps[total.env_id] += recovered
+                self.env_steps += recovered
+                self.markers += 1
 
-    def _end_episode(self, i: int, delivery: Delivery) -> None:
-        total, length = self._returns.item(i), self.steps.item(i) - self._began_at.item(i)
-        self.last_chunks[i] = self.chunks.item(i)
-        self._returns[i] = self.chunks[i] = 0
-        self._began_at[i] += length
-        if delivery.restarted[i]:
-            recovered = len(delivery.earlier_steps(i))
-            self.steps[i] += recovered
-            self._began_at[i] += recovered
-            self.env_steps += recovered
-            self.markers += 1
-            self.last_totals[i], self._game_steps[i] = (total, length, False, False), 0
-            return
-        info = delivery.last_info(i)
-        success, score = succeeded(info), info.get("game_score") if self._games else total
-        self.last_totals[i] = total, length, bool(success), True
-        if self._logs_games:
-            self._game_steps[i] += length
-            self.last_totals[i] = (
-                score or 0.0,
-                self._game_steps[i],
-                bool(success),
-                score is not None,
-            )
-            self._game_steps[i] *= score is None
+    def _score(self, total: EpisodeTotal, info: dict[str, Any]) -> None:
+        i, success = total.env_id, succeeded(info)
+        score = info.get("game_score") if self._games else total.episode_return
         self.episodes += 1
         self.successes += bool(success)
         self.judged += success is not None
@@ -165,7 +136,9 @@ class Stats(Tap):
             if self._tasks:
                 self._tasks[i].add(score)
         for listener in self.on_episode:
-            listener(Episode(i, int(self._numbers[i]), length, total, success, score, info))
+            listener(
+                ScoredEpisode(i, int(self._numbers[i]), total.episode_return, success, score, info)
+            )
         self._numbers[i] += 1
 
     def exchanged(self, sending: float, waiting: float, told: Any, ping: float) -> None:

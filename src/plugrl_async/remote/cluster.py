@@ -107,10 +107,19 @@ def make_ray_vec(
     engine_options: dict[str, Any] | None = None,
     **options: Any,
 ) -> RemoteVectorEnv:
-    """One vector env over Ray actors that each host a share of `env_fns`.
+    """Make one vector env over Ray actors, which each host a share of the envs.
 
-    Ray places and restarts the actors; rows travel over our own links. `options`, such as `skip`,
-    are `RemoteVectorEnv`'s, and `engine_options` are for the engine in each actor.
+    Ray only places and restarts the actors. Rows travel as they do from any env host.
+
+    Args:
+        env_fns: Functions that each make an env.
+        num_actors: How many hosts to start.
+        address: Of the Ray cluster. Default: RAY_ADDRESS, or a new local cluster.
+        engine_options: For the engine in each actor.
+        options: For `RemoteVectorEnv`, such as `skip`.
+
+    Raises:
+        ConfigError: An argument cannot work, or the `ray` extra is missing.
     """
     if not 1 <= num_actors <= len(env_fns):
         raise ConfigError(f"num_actors must be from 1 to {len(env_fns)}, not {num_actors}.")

@@ -53,9 +53,7 @@ class _Driver:
         self._ready = np.zeros(envs.num_envs, bool)  # reset by this client
         # What the client's step can use, once it has said what that needs.
         self._usable = Quorum(self._ours, None, 1)
-        offered = read_features(hello)
-        self._packer = ResultPacker(self._table.tree, frames.FEATURE in offered)
-        self._hears_refusals = wire.REFUSALS in offered
+        self._packer = ResultPacker(self._table.tree, frames.FEATURE in read_features(hello))
 
     async def send(self, message: Mapping[str, Any]) -> None:
         await self.client.send(codec.encode(message))
@@ -74,8 +72,6 @@ class _Driver:
             elif count(table.finished) <= 2:
                 await source.ready_async(Quorum(), _LINGER)
             if (delivery := source.take(self._ours)).mask.any():
-                if not self._hears_refusals and (refusal := delivery.refusal()):
-                    raise refusal  # which detaches it, as it would take the rows for its own reset
                 await self.send(self._packer.pack(delivery))
 
     def _idle(self, request: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -142,7 +138,7 @@ class EnvHost:
             "autoreset_mode": envs.autoreset_mode.value,
             "metadata": wire.to_data(envs.metadata),
             "render_mode": envs.render_mode,
-            "heads": envs.source.table.heads,
+            "heads": envs.source.table.block_starts,
         }
 
     async def serve(
@@ -171,7 +167,9 @@ class EnvHost:
             if (old := self._driver) is not None and isinstance(name, str) and old.name == name:
                 old.client.transport.abort()  # the same client again: its old link is half open
             elif old is not None:
-                with suppress(TimeoutError):  # it may be detaching just now
+                # The other client may be just about to leave, so we wait a moment before we refuse
+                # this one.
+                with suppress(TimeoutError):
                     async with asyncio.timeout(0.2):
                         await old.client.wait_closed()
                 if self._driver is not None and self._driver.client.close_code is None:
@@ -252,7 +250,21 @@ def serve_envs(
 ) -> None:
     """Serve envs to `RemoteVectorEnv` clients, until a signal or an allowed shutdown.
 
-    `token` defaults to PLUGRL_ENV_TOKEN. `engine_options` go to `AsyncVectorEnvWithSkipping`.
+    Args:
+        env_fns: Functions that each make an env.
+        host: The address to listen on. Beyond loopback, a token is required.
+        port: 0 picks a free one, which is logged.
+        token: What clients must send. Default: PLUGRL_ENV_TOKEN.
+        allow_no_token: Let anyone who can reach the port drive the envs.
+        allow_shutdown: Let a client end this host.
+        max_message_mb: The largest request, in MiB.
+        tls_cert: A PEM certificate chain, to serve wss://.
+        tls_key: Its private key, unless that file holds it.
+        engine_options: For `AsyncVectorEnvWithSkipping`.
+
+    Raises:
+        ConfigError: An argument cannot work, or the port is taken.
+        EnvError: An env has failed, and restarts are off.
     """
     host, token = network.host_to_bind(host), network.read_secret(wire.TOKEN_VARIABLE, token)
     if not (token or allow_no_token or network.is_loopback(host)):
@@ -261,7 +273,8 @@ def serve_envs(
             "both sides, or pass --allow-no-token."
         )
     tls = network.server_tls(tls_cert, tls_key)
-    engine_options.setdefault("skip", 0.5)  # only turns hand-over on: clients choose their own
+    # Each client chooses its own `skip`. Here any share above 0 just turns hand-over on.
+    engine_options.setdefault("skip", 0.5)
     with (
         network.listen(host, port) as sock,
         AsyncVectorEnvWithSkipping(env_fns, **engine_options) as envs,

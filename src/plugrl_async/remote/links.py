@@ -13,15 +13,15 @@ from typing import Any
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
 from plugrl_async._base import network
-from plugrl_async._base.bell import Bell, ring
 from plugrl_async._base.connecting import Connect
 from plugrl_async._base.system import run_loop
+from plugrl_async._base.wakeup import WakeUp, wake
 from plugrl_async.errors import PlugRLAsyncError, ServerError
 from plugrl_async.protocol import codec, frames
 from plugrl_async.remote import wire
 
 
-class Outbox(asyncio.Queue[bytes]):
+class SendQueue(asyncio.Queue[bytes]):
     _ticket = 0
 
     def put_once(self, frame: bytes, ticket: int) -> None:
@@ -31,7 +31,7 @@ class Outbox(asyncio.Queue[bytes]):
 
 
 class Links:
-    """Puts (host, message) into `inbox` and rings `bell`. A lost link is a message of type "lost".
+    """Puts (host, message) into `inbox`, and signals `wake_up`. A lost link has the type "lost".
 
     Frames are tied to the connection they were made for, so none crosses a reconnect.
     """
@@ -44,7 +44,7 @@ class Links:
         host_timeout: float,
     ) -> None:
         self.inbox: deque[tuple[int, Any]] = deque()
-        self.bell = Bell()
+        self.wake_up = WakeUp()
         self.excuses = ["no answer"] * len(locators)
         self._locators, self._ca_file, self._host_timeout = locators, ca_file, host_timeout
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
@@ -54,7 +54,7 @@ class Links:
         self._thread.start()
         self._started.wait()
 
-    def send(self, outbox: Outbox, message: dict[str, Any], ticket: int = 0) -> None:
+    def send(self, outbox: SendQueue, message: dict[str, Any], ticket: int = 0) -> None:
         """`outbox` came with the connection's hello. A repeat of the last ticket is dropped."""
         self._loop.call_soon_threadsafe(outbox.put_once, codec.encode(message), ticket)
 
@@ -62,11 +62,11 @@ class Links:
         with suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._closing.set)
         self._thread.join(timeout + 0.5)
-        self.bell.close()
+        self.wake_up.close()
 
     def _post(self, host: int, message: Any) -> None:
         self.inbox.append((host, message))
-        ring(self.bell.ringer)
+        wake(self.wake_up.waker)
 
     async def _main(self) -> None:
         self._loop, self._closing = asyncio.get_running_loop(), asyncio.Event()
@@ -105,7 +105,7 @@ class Links:
         }
         link = await Connect(url, additional_headers=self._headers, **options)
         network.prepare_connection(link.transport.get_extra_info("socket"))
-        outbox, shown = Outbox(), network.without_secrets(url)
+        outbox, shown = SendQueue(), network.without_secrets(url)
         hello = {"type": "hello", "version": wire.VERSION, "client": self._name}
         outbox.put_nowait(codec.encode({**hello, "features": [frames.FEATURE, wire.REFUSALS]}))
         unpacker = frames.FrameUnpacker(0)  # whoever accepts the host's hello sets the limit

@@ -15,9 +15,9 @@ from plugrl_async._base.spaces import Tree
 from plugrl_async.protocol import codec, frames
 from plugrl_async.protocol.observation import large_pictures, picture_packer
 from plugrl_async.remote.wire import from_data, to_data
+from plugrl_async.transitions import infos as batching
 from plugrl_async.vector.delivery import Delivery
-from plugrl_async.vector.shared import batching
-from plugrl_async.vector.shared.infos import Layout, read_one
+from plugrl_async.vector.shared.info_layouts import Layout, read_one
 from plugrl_async.vector.shared.rows import count
 from plugrl_async.vector.table import Table
 
@@ -143,8 +143,12 @@ class ResultReader:
         if type(env_id) is not int or not kinds.items() <= _EXTRAS.items():
             raise ValueError(f"it has extras of the wrong kind for env {env_id}")
         if block := extra.get("block_info"):
-            (size, infos), heads = block, self._table.heads
-            if heads is None or type(size) is not int or size != count(heads == env_id):
+            (size, infos), block_starts = block, self._table.block_starts
+            if (
+                block_starts is None
+                or type(size) is not int
+                or size != count(block_starts == env_id)
+            ):
                 raise ValueError(f"env {env_id} is not the first of a block of {size!r:.20}")
             batching.widen(infos, slice(size), size)
             batching.split(infos, size - 1)

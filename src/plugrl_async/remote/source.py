@@ -31,7 +31,7 @@ from plugrl_async.remote import wire
 from plugrl_async.remote.links import Links
 from plugrl_async.remote.results import ResultReader
 from plugrl_async.vector.shared.rows import Rows
-from plugrl_async.vector.source import Columns, Fault, PerEnv, Source, fresh_seed
+from plugrl_async.vector.source import ActionColumns, Fault, FaultKind, PerEnv, Source, fresh_seed
 from plugrl_async.vector.table import Table
 from plugrl_async.vector.waiting import TICK, Quorum
 
@@ -59,7 +59,7 @@ class RemoteSource(Source):
         self, links: Links, count: int, connect_timeout: float, rejoin_timeout: float | None
     ) -> None:
         """Without `rejoin_timeout`, losing a host is an error."""
-        super().__init__(links.bell)
+        super().__init__(links.wake_up)
         self._links, self._rejoin_timeout = links, rejoin_timeout
         self.may_go_offline = rejoin_timeout is not None
         self._replies: dict[int, Any] = {}
@@ -82,7 +82,7 @@ class RemoteSource(Source):
                     f"Host {host} did not answer within {timeout:g} s ({links.excuses[host]}). "
                     "Start `plugrl-async serve-envs` there, or raise connect_timeout."
                 )
-            links.bell.wait(TICK)
+            links.wake_up.wait(TICK)
             while links.inbox:
                 host, message = links.inbox.popleft()
                 if isinstance(message, Exception):
@@ -102,16 +102,16 @@ class RemoteSource(Source):
         )
         self.mode, self.render_mode = AutoresetMode(first["autoreset_mode"]), first["render_mode"]
         self.metadata = wire.from_data(first["metadata"])
-        self.hosts, heads, size = [], [], 0
+        self.hosts, block_starts, size = [], [], 0
         for hello in hellos:
             self._check_hello(hello, tree)
             count = hello["num_envs"]
             self.hosts.append(Host(hello["url"], size, count, hello["outbox"]))
-            heads.append(size + _heads_of(hello))
+            block_starts.append(size + _block_starts_of(hello))
             size += count
         blocks = any(hello["heads"] is not None for hello in hellos)
         rows = Rows(tree, [np.zeros(*field) for field in Rows.fields(tree, size)])
-        self.table = Table(tree, rows, self.mode, np.concatenate(heads) if blocks else None)
+        self.table = Table(tree, rows, self.mode, np.concatenate(block_starts) if blocks else None)
         self._offline, self._cut, self._open = np.zeros((3, size), bool)
         self.table.offline = self._offline
         self._results = ResultReader(self.table)
@@ -140,14 +140,16 @@ class RemoteSource(Source):
                 raise ConfigError(f"{hello['url']} has the {what} {theirs}, but {ours} is needed.")
 
     def _check_blocks(self, hello: dict[str, Any], host: Host) -> None:
-        heads = self.table.everyone if self.table.heads is None else self.table.heads
-        if not np.array_equal(_heads_of(hello) + host.first, heads[host.span]):
+        block_starts = (
+            self.table.everyone if self.table.block_starts is None else self.table.block_starts
+        )
+        if not np.array_equal(_block_starts_of(hello) + host.first, block_starts[host.span]):
             raise ConfigError(
                 f"{hello['url']} has come back with other batched envs than it had. Start it with "
                 "the same factories."
             )
 
-    def _check_actions(self, columns: Columns, horizon: int) -> None:
+    def _check_actions(self, columns: ActionColumns, horizon: int) -> None:
         wire.check_action_values(self.actions, columns)
         if horizon > wire.MAX_CHUNK:
             raise InvalidAction(f"A chunk has at most {wire.MAX_CHUNK} steps.")
@@ -165,12 +167,16 @@ class RemoteSource(Source):
         codec.encode({"options": wire.to_data(options, refuse)})
 
     def _post_steps(
-        self, mask: np.ndarray, ids: np.ndarray, columns: Columns, horizon: int, leave: int | None
+        self,
+        mask: np.ndarray,
+        ids: np.ndarray,
+        columns: ActionColumns,
+        horizon: int,
+        leave: int | None,
     ) -> None:
         cut = self._cut[ids]
-        order = self.table.rows.finished_at[ids].argsort(kind="stable")  # older hosts queue by it
         for host in self.hosts:
-            if len(mine := order[(host.own(ids) & ~cut)[order]]):
+            if len(mine := np.flatnonzero(host.own(ids) & ~cut)):
                 actions = [wire.to_data(c[:, mine] if horizon else c[mine]) for c in columns]
                 request = {"type": "step", "ids": ids[mine] - host.first, "actions": actions}
                 request |= {"horizon": horizon, "tolerance": leave}
@@ -221,7 +227,8 @@ class RemoteSource(Source):
 
     def _finish(self, ids: np.ndarray) -> None:
         rows = self.table.rows
-        rows.finished_at[ids] = rows.finished_at.max() + 1 + np.arange(len(ids))  # only an order
+        # The hosts' clocks differ, so these are no times. They only keep the order of arrival.
+        rows.finished_at[ids] = rows.finished_at.max() + 1 + np.arange(len(ids))
         rows.done[ids] = True
 
     def _running(self, host: Host) -> np.ndarray:
@@ -241,7 +248,9 @@ class RemoteSource(Source):
                 try:
                     if message["type"] == "rows":
                         self._read_rows(self.hosts[index], message)
-                        inbox.popleft()  # last, so that after a Ctrl-C it is read again
+                        # The message is removed only now. If Ctrl-C lands while it is read, it is
+                        # read again.
+                        inbox.popleft()
                     else:
                         with self._fatal():
                             self._read(self.hosts[index], inbox.popleft()[1])
@@ -303,7 +312,7 @@ class RemoteSource(Source):
         if self._rejoin_timeout is None:
             raise error
         logger.warning(f"{error} They are offline until it rejoins.")
-        self.on_fault(Fault("offline", error.env_ids, str(error)))
+        self.on_fault(Fault(FaultKind.OFFLINE, error.env_ids, str(error)))
         host.outbox, host.lost_at, host.losses = None, time.monotonic(), host.losses + 1
         self._offline[host.span] = self._cut[host.span] = True
         self._answer_cut(self._running(host))
@@ -334,15 +343,15 @@ class RemoteSource(Source):
         self._links.close(3.0 if timeout is None else timeout)
 
 
-def _heads_of(hello: dict[str, Any]) -> np.ndarray:
+def _block_starts_of(hello: dict[str, Any]) -> np.ndarray:
     """For each of a host's envs, the first env of its block."""
     if type(count := hello["num_envs"]) is not int or count < 1:
         raise ValueError(f"it has {count!r:.20} envs")
     check_fits(count)
-    ids, heads = np.arange(count), hello["heads"]
-    if heads is None:
+    ids, block_starts = np.arange(count), hello["heads"]
+    if block_starts is None:
         return ids
-    starts = np.maximum.accumulate(ids * (ids == heads))
-    if not np.array_equal(heads, starts):
+    starts = np.maximum.accumulate(ids * (ids == block_starts))
+    if not np.array_equal(block_starts, starts):
         raise ValueError("its blocks are not runs of its envs")
     return starts

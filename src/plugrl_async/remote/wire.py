@@ -12,14 +12,14 @@ from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import InvalidAction, ProtocolError
 from plugrl_async.protocol import codec
 from plugrl_async.protocol.actions import check_actions
-from plugrl_async.vector.shared.batching import object_column
+from plugrl_async.transitions.infos import object_column
 
 VERSION = 1
 TOKEN_VARIABLE = "PLUGRL_ENV_TOKEN"
 MAX_CHUNK = 1024
 _MAX_BITS = 4096  # of an int. Seeding takes a time that grows with the square of its length
 REFUSALS = "refused-resets"
-"""A client that offers it hears of a reset that an env refused with the rows, under "refused"."""
+"""A client's hello says with this that it can read the "refused" of a reset's rows."""
 ERRORS: dict[str, type[errors.PlugRLAsyncError]] = {
     "wrong_count": errors.WrongCount,
     "invalid_action": errors.InvalidAction,

@@ -12,15 +12,20 @@ from plugrl_async._base.flags import check_above
 from plugrl_async._base.loading import require
 from plugrl_async.errors import ConfigError
 from plugrl_async.recording.options import RecorderOptions
-from plugrl_async.runner.options import EngineOptions
+from plugrl_async.runner.options import EnvOptions
 from plugrl_async.runner.options import RunnerOptions as RunnerOptions
 
 if TYPE_CHECKING:
+    from contextlib import ExitStack
+
+    from loguru import Logger
+
+    from plugrl_async._base.spaces import Batched
     from plugrl_async.runner.messages import Attempt, Check
     from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
 
 
-class Runner(EngineOptions):
+class Runner(EnvOptions):
     """Add typed fields and a `run` method, and start it with `plugrl-async run FILE`."""
 
     family: ClassVar[str | None] = None
@@ -64,6 +69,7 @@ class Runner(EngineOptions):
     """Print the summary on stdout as one line of JSON."""
 
     def check(self) -> None:
+        """Raise `ConfigError` for options that cannot work. Extend it for your own fields."""
         check_above(0, self, "", "num_episodes", "num_steps", "duration", "num_procs")
         name = self.exp_name
         if name is not None and (name in ("", ".", "..") or any(c in name for c in "/\\\0")):
@@ -95,22 +101,35 @@ class Runner(EngineOptions):
         """The job of one process. What it returns appears in the summary, under "results"."""
         raise NotImplementedError
 
-    def act(self, observations: Any) -> Any:
+    def act(self, observations: "Batched") -> "Batched":
         """A batch of actions for a batch of observations. Define it to get `--eval`."""
         raise ConfigError(f"--eval needs {type(self).__name__} to define act(observations).")
 
     def make_envs(self, **overrides: Any) -> "AsyncVectorEnvWithSkipping":
-        """The engine that the options describe, counted, recorded and closed for you.
+        """Make the engine that the options describe. It is counted, recorded and closed for you.
 
-        Its `step` raises `KeyboardInterrupt` once the run is to stop. `overrides` are engine
-        arguments.
+        Its `step` raises `KeyboardInterrupt` once the run is to stop, which ends `run` cleanly.
+
+        Args:
+            overrides: Arguments of `AsyncVectorEnvWithSkipping`, in place of the options' values.
         """
         return self._collector.make_envs(**overrides)
 
     def evaluate(
-        self, policy: Callable[[Any], Any] | None = None, num_episodes: int | None = None
+        self, policy: "Callable[[Batched], Batched] | None" = None, num_episodes: int | None = None
     ) -> dict[str, Any]:
-        """Score `policy` (default: `act`) on fresh envs with quotas and fixed seeds."""
+        """Score a policy on fresh envs, with a fixed seed for each episode.
+
+        Args:
+            policy: From a batch of observations to a batch of actions. Default: `act`.
+            num_episodes: Default: the option of that name.
+
+        Returns:
+            The table of scores, as in `evaluation.json`.
+
+        Raises:
+            ConfigError: The number of episodes is not given.
+        """
         return self._collector.evaluate(policy or self.act, num_episodes or self.num_episodes)
 
     @property
@@ -120,14 +139,17 @@ class Runner(EngineOptions):
 
     @property
     def rank(self) -> int:
+        """This process's number in the run, from 0."""
         return self._collector.place.rank
 
     @property
     def world_size(self) -> int:
+        """The number of processes in the run."""
         return self._collector.place.world
 
     @property
     def run_dir(self) -> Path:
+        """The run folder."""
         return self._collector.place.folder
 
     @property
@@ -136,7 +158,7 @@ class Runner(EngineOptions):
         return self._collector.should_stop()
 
     @property
-    def log(self) -> Any:
+    def log(self) -> "Logger":
         """A loguru logger that writes to stderr and the run's log."""
         from loguru import logger
 
@@ -167,7 +189,7 @@ class Runner(EngineOptions):
     def _main(self) -> Any:
         return self.run()
 
-    def _services(self, stack: Any) -> "Check":
+    def _services(self, stack: "ExitStack") -> "Check":
         """Start what this machine's processes share. Returns a health check to call often."""
         return lambda: None
 

@@ -6,43 +6,37 @@ from pathlib import Path
 from typing import Any
 
 from plugrl_async.envs.building import build_env
-from plugrl_async.envs.family import Spot, wrappers_of
-from plugrl_async.runner.options import EngineOptions
-
-_PASSED_ON = (
-    *("skip", "max_lag", "backend", "max_restarts", "step_timeout", "reset_timeout"),
-    *("start_timeout", "recycle_episodes", "recycle_memory_mb"),
-)
+from plugrl_async.envs.family import Spot, suited_engine_options
+from plugrl_async.runner.options import EnvOptions
+from plugrl_async.vector.options import OPTION_NAMES, TIMEOUTS
 
 
-def spots(options: EngineOptions, rank: int = 0, world: int = 1) -> list[Spot]:
+def spots(options: EnvOptions, rank: int = 0, world: int = 1) -> list[Spot]:
     count, told = options.num_envs, options.runner.pass_proc_id
     options.env.check_env_count(world * count)
     process = (rank, world) if told else (None, None)
     return [Spot(rank * count + i, world * count, i, *process) for i in range(count)]
 
 
-def factory(options: EngineOptions, spot: Spot, lock: Path | None = None) -> Callable[[], Any]:
+def factory(options: EnvOptions, spot: Spot, lock: Path | None = None) -> Callable[[], Any]:
     limit = options.runner.max_episode_steps or options.env.max_episode_steps
     locking = options.runner.use_env_lock
     return partial(build_env, options.env, spot, limit, lock if locking else None)
 
 
-def check_arguments(options: EngineOptions) -> dict[str, Any]:
+def check_arguments(options: EnvOptions) -> dict[str, Any]:
     """The engine's arguments for the trials of `check`."""
-    timeouts = {name: getattr(options, name) for name in _PASSED_ON if name.endswith("_timeout")}
+    timeouts = {name: getattr(options, name) for name in TIMEOUTS}
     return timeouts | {"context": options.runner.start_method, "autoreset_mode": "SameStep"}
 
 
-def engine_arguments(options: EngineOptions, cores: int | None = None) -> dict[str, Any]:
-    arguments = {name: getattr(options, name) for name in _PASSED_ON}
-    arguments["on_error"] = "raise" if options.on_error == "raise" else "restart"
-    arguments |= {"context": options.runner.start_method, "_cores": cores}
-    arguments |= options.env.engine_options(options.num_envs)
-    if wrappers_of(options.env):
-        arguments.pop("handover", None)  # a wrapper may wait where the env never does
-    if options.num_workers is not None:
-        arguments["num_workers"] = options.num_workers
-    if options.handover != "auto":
-        arguments["handover"] = options.handover == "on"
-    return arguments
+def engine_arguments(options: EnvOptions, cores: int | None = None) -> dict[str, Any]:
+    """What the user has left open, the family may choose."""
+    given = {name: getattr(options, name) for name in OPTION_NAMES}
+    given["on_error"] = "raise" if options.on_error == "raise" else "restart"
+    given["handover"] = {"auto": None, "on": True, "off": False}[options.handover]
+    suited = suited_engine_options(options.env, options.num_envs)
+    overruled = {
+        name: given[name] for name in ("num_workers", "handover") if given[name] is not None
+    }
+    return given | {"context": options.runner.start_method, "_cores": cores} | suited | overruled

@@ -10,13 +10,19 @@ from plugrl_async._base.flags import check_above
 from plugrl_async._base.loading import require
 from plugrl_async.client.options import ClientOptions
 from plugrl_async.errors import ConfigError
+from plugrl_async.policies.options import PolicyOptions
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.messages import Check
-from plugrl_async.server.options import PolicyOptions, ServerOptions
+from plugrl_async.server.options import ServerOptions
 
 if TYPE_CHECKING:
-    from plugrl_async.protocol.messages import Metadata
+    from contextlib import ExitStack
+
+    import numpy as np
+
+    from plugrl_async.protocol.messages import ServerMetadata
     from plugrl_async.runner.collector.collector import Collector
+    from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
 
 
 class Collect(PolicyOptions, ClientOptions, Runner):
@@ -74,7 +80,7 @@ class Collect(PolicyOptions, ClientOptions, Runner):
             return self.describe_policy()
         return {"name": "remote", "server": network.without_secrets(self._url).rstrip("/")}
 
-    def _services(self, stack: Any) -> Check:
+    def _services(self, stack: "ExitStack") -> Check:
         if not self._embedded:
             return lambda: None
         from plugrl_async.server.embedded import EmbeddedServer
@@ -101,8 +107,9 @@ class Collect(PolicyOptions, ClientOptions, Runner):
         envs = self._collector.make_envs(streaming=True, autoreset_mode="SameStep")
         self._stream(envs, self.seed, self._collector.should_stop, None)
 
-    def _check_server(self, metadata: "Metadata") -> None:
-        """The envs exist by now, so it is too late to suit them to the server's model."""
+    def _meet_server(self, metadata: "ServerMetadata") -> None:
+        self._collector.in_lockstep = metadata.lockstep
+        # The envs exist by now, so it is too late to suit them to the server's model.
         flags = metadata.has_sb3_model and not self._embedded and copy(self.env)._suit_sb3_model()
         if flags:
             raise ConfigError(
@@ -110,35 +117,35 @@ class Collect(PolicyOptions, ClientOptions, Runner):
                 "or the settings that it was trained with."
             )
 
-    def _stream(self, envs: Any, seed: Any, should_stop: Callable[[], bool], wanted: Any) -> None:
+    def _stream(
+        self,
+        envs: "AsyncVectorEnvWithSkipping",
+        seed: int | None,
+        should_stop: Callable[[], bool],
+        wanted: "np.ndarray | None",
+    ) -> None:
         from plugrl_async._base.system import run_loop
-        from plugrl_async.client.pipeline import LEARNER_SECONDS, Pipeline
+        from plugrl_async.client.pipeline import Pipeline
+        from plugrl_async.client.run import LEARNER_SECONDS, Run, RunSettings
 
         collector = self._collector
         infos = collector.reset(envs, seed)
-        text, replan = collector.texts(), self.runner.replan_steps
-        pipeline = Pipeline(
-            envs,
-            self._url,
-            self,
-            collector.stats,
-            should_stop,
-            infos=infos,
-            text=text,
-            replan_steps=replan,
+        settings = RunSettings(
+            text=collector.texts(),
+            replan_steps=self.runner.replan_steps,
             wanted=wanted,
-            check_server=self._check_server,
             restarts_in_lockstep=self.on_error == "restart",
             # The run waits for an embedded agent in any case.
             learner_seconds=None if self._embedded else LEARNER_SECONDS,
         )
-        collector.reason = run_loop(pipeline.run())
+        run = Run(envs, infos, self, settings, collector.stats)
+        collector.reason = run_loop(Pipeline(run, self._url, should_stop, self._meet_server).run())
 
 
 class Evaluate(Collect):
     """Score a policy, from a server or --policy, on a fixed set of seeded episodes."""
 
-    on_error: Literal["auto", "restart", "raise"] = "raise"
+    on_error: Literal["auto", "restart", "raise"] = "raise"  # type: ignore[assignment]
     """A restart would change the episodes, so evaluation always raises."""
     render: Literal["none", "human", "gif"] = "none"
     """Show env 0 in a window, or save its episodes as GIFs in the run folder."""

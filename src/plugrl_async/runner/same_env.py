@@ -5,23 +5,23 @@ from dataclasses import MISSING, asdict, fields
 from pathlib import Path, PurePath
 from typing import Any
 
-from plugrl_async._base.keywords import read_keywords
+from plugrl_async._base.flags import read_keywords
 from plugrl_async.envs.gym import Classic
 from plugrl_async.errors import ConfigError
 from plugrl_async.recording.files import plain
-from plugrl_async.runner.options import EngineOptions
+from plugrl_async.runner.options import EnvOptions
 
 _WHERE_IT_LISTENS = ("host", "port", "max_message_kb")  # of socket-v1, whose env stays the same
 
 
-def env_options(options: EngineOptions) -> dict[str, Any]:
+def env_options(options: EnvOptions) -> dict[str, Any]:
     """All that says which env a run has, as JSON data."""
     limit = options.runner.max_episode_steps or options.env.max_episode_steps
     return plain(asdict(options.env) | {"max_episode_steps": limit})
 
 
 def env_changes(
-    options: EngineOptions, family: str, old_family: str, old: Mapping[str, Any]
+    options: EnvOptions, family: str, old_family: str, old: Mapping[str, Any]
 ) -> list[str]:
     """How this run's env differs from one that had these `env_options`."""
     if family.lower() != old_family.lower():
@@ -38,7 +38,7 @@ def env_changes(
     return changes
 
 
-def _meaning(options: EngineOptions, name: str, value: Any) -> Any:
+def _meaning(options: EnvOptions, name: str, value: Any) -> Any:
     """The same for the ways in which one value can be spelled."""
     if isinstance(options.env, Classic) and name == "kwargs":
         return plain(read_keywords(value, "--env.kwargs"))
@@ -49,7 +49,7 @@ def _meaning(options: EngineOptions, name: str, value: Any) -> Any:
 
 
 def check_dataset_runs(
-    options: EngineOptions, family: str, folder: Path, runs: Sequence[Mapping[str, Any]]
+    options: EnvOptions, family: str, folder: Path, runs: Sequence[Mapping[str, Any]]
 ) -> None:
     """Raise unless one of the runs that have written to a dataset had this env."""
     runs = [run for run in runs if run["steps"]] or runs

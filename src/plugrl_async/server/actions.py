@@ -11,9 +11,9 @@ import numpy as np
 from gymnasium import spaces
 
 from plugrl_async._base.spaces import Misfit, Tree, to_numpy
+from plugrl_async.policies.agent import Mismatch
+from plugrl_async.policies.options import PolicyOptions
 from plugrl_async.protocol.codec import brief
-from plugrl_async.server.options import PolicyOptions
-from plugrl_async.server.user_code import Mismatch
 
 
 class Actions:

@@ -6,32 +6,36 @@ from typing import Any
 
 import numpy as np
 
+from plugrl_async.policies.agent import AgentSteps, Mismatch
 from plugrl_async.protocol.messages import Feedback, Infer
 from plugrl_async.protocol.turns import HELD_MESSAGES, check_size
-from plugrl_async.server import infos
-from plugrl_async.server.agent import AgentSteps
+from plugrl_async.server import info_keys
 from plugrl_async.server.agent_service import AgentService
 from plugrl_async.server.batcher import Request
-from plugrl_async.server.columns import Columns, Flat, rows_of, with_reused
-from plugrl_async.server.user_code import Mismatch, Stopping
+from plugrl_async.server.client_envs import ClientEnvs, results_of
+from plugrl_async.server.user_code import Stopping
+from plugrl_async.transitions.columns import Columns, Flat, take
+from plugrl_async.transitions.steps import NO_ENVS, Results
 
 
-class AgentEnvs:
+class AgentEnvs(ClientEnvs):
     def __init__(self, service: AgentService, connection: int, limit: int) -> None:
         """`limit` is the most bytes of a message."""
+        super().__init__()
         self._service, self._connection, self._limit = service, connection, limit
         self._ids = np.zeros(0, np.int64)  # by slot; -1 until its env asks, and after a restart
         self._goes_on = np.zeros(0, bool)  # its next observation is of the same episode
-        self._seen = Columns()  # the last feedback's observation
-        self._told = Columns()  # and its infos, for a client that sends none with an infer
-        self._asked = Columns()  # the observation and answer that await feedback
+        # The last feedback's infos, for a client that sends none with an infer.
+        self._last_infos = Columns("infos")
         self._unlearned: deque[int] = deque()  # the numbers of the feedbacks that are in the queue
         service.batcher.arrived(connection)
 
     def first_unlearned(self) -> int | None:
         try:
             return self._unlearned[0]
-        except IndexError:  # a look beforehand would race with the learner's thread
+        except (
+            IndexError
+        ):  # the learner's thread may empty it at any moment, so we cannot ask first
             return None
 
     async def wait_for_learner(self) -> None:
@@ -41,19 +45,25 @@ class AgentEnvs:
     async def act(self, infer: Infer, slots: np.ndarray) -> list[np.ndarray]:
         """Actions of [horizon, rows, ...] for each leaf. Those of masked rows are zero."""
         service, mask = self._service, infer.mask
-        obs = with_reused(self._seen, slots, infer.reuse, self._leaves(infer.obs))
+        obs = self._with_reused(infer, slots, self._leaves(infer.obs))
         if masked := 0 in mask.tobytes():
-            obs, slots = rows_of(obs, mask), slots[mask]
+            obs, slots = take(obs, mask), slots[mask]
         if not len(slots):
             return service.actions.blank(len(mask))
         answer = await self._ask(slots, obs, infer.infos)
         if service.learns:
-            service.learner.later(self._asked.put, slots, obs | answer)
+            service.learner.later(self._note_action, slots, self._ids.take(slots), obs, answer)
         chunks = [answer["action", k].swapaxes(0, 1) for k in service.actions.parts]
         for k, chunk in enumerate(chunks if masked else ()):
             chunks[k] = np.zeros((len(chunk), len(mask), *chunk.shape[2:]), chunk.dtype)
             chunks[k][:, mask] = chunk
         return chunks
+
+    def _note_action(self, slots: np.ndarray, ids: np.ndarray, obs: Flat, answer: Flat) -> None:
+        extras = answer | {"env_ids": ids}
+        actions = tuple(extras.pop(("action", k)) for k in self._service.actions.parts)
+        self._ledger.show(slots, obs)
+        self._ledger.act(slots, actions, extras)
 
     def _leaves(self, obs: dict[str, Any]) -> Flat:
         """One simulation that blows up must not reach the weights that all collectors share."""
@@ -70,14 +80,14 @@ class AgentEnvs:
             told = self._read_infos(sent_infos, len(slots))
         elif self._service.infos.keys:
             self._check_infos_fit(len(slots))
-            told = self._told.get(slots)
+            told = self._last_infos.take(slots) or {}
         if self._service.model is not None:
             self._service.model.check_infos(told)
         futures = []
         for start in range(0, len(slots), most):
             part = slice(start, start + most)
             futures.append(asyncio.get_running_loop().create_future())
-            rows = ids[part], first[part], rows_of(obs, part), rows_of(told, part)
+            rows = ids[part], first[part], take(obs, part), take(told, part)
             self._service.ask(Request(self._connection, *rows, futures[-1]))
         answers: Any = [await future for future in futures]
         if answers[-1] is None:
@@ -103,68 +113,59 @@ class AgentEnvs:
         size = max(HELD_MESSAGES * rows, len(self._ids)) * self._service.infos.row_bytes
         check_size("The infos of this connection's envs", size, HELD_MESSAGES * self._limit)
 
-    def fed_back(self, feedback: Feedback, slots: np.ndarray, number: int) -> None:
-        service, rows = self._service, feedback.mask.nonzero()[0]
-        if not len(rows):
+    async def fed_back(self, feedback: Feedback, slots: np.ndarray, number: int) -> None:
+        service = self._service
+        results = results_of(feedback, slots, unsaid_steps=int(service.actions.horizon == 1))
+        slots, rows = results.env_ids, len(results.env_ids)
+        if not rows:
             return
-        slots, restarted = slots.take(rows), feedback.restarted.take(rows)
         after = self._leaves(feedback.obs)
-        if len(rows) < len(feedback.mask):
-            after = rows_of(after, rows)
-        self._seen.put(slots, after)
-        over = (feedback.terminated | feedback.truncated).take(rows) | restarted
-        self._goes_on[slots], told = ~over, {}
+        results.observations = after if rows == len(feedback.mask) else take(after, feedback.mask)
+        self._fed_back.put(slots, rows, results.observations)
+        over = results.terminated | results.truncated | results.restarted
+        self._goes_on[slots] = ~over
         if service.infos.keys:
-            told = self._read_infos(feedback.infos, len(rows))
-            self._told.put(slots, told)
-            self._told.put(slots[over], service.infos.filled({}, int(over.sum())))
-        if 1 in restarted.tobytes():  # under a new id, no learner can splice the two episodes
-            self._forget(slots[restarted])
-            real = ~restarted
-            rows, slots = rows[real], slots[real]
-            after, told = rows_of(after, real), rows_of(told, real)
-        if service.learns and len(rows):
-            ids = self._ids.take(slots)
+            told: Any = self._read_infos(feedback.infos, rows)
+            results.infos, ended = told, int(over.sum())
+            self._last_infos.put(slots, rows, told)
+            self._last_infos.put(slots[over], ended, service.infos.filled({}, ended))
+        restarts = results.restarted.tobytes()
+        if 1 in restarts:  # under a new id, no learner can splice the two episodes
+            self._forget(slots[results.restarted])
+        if service.learns and 0 in restarts:
             self._unlearned.append(number)
-            service.learner.later(self._pass_on, feedback, rows, slots, ids, after, told)
+            service.learner.later(self._pass_on, results)
 
-    def _pass_on(
-        self,
-        feedback: Feedback,
-        rows: np.ndarray,
-        slots: np.ndarray,
-        ids: np.ndarray,
-        after: Flat,
-        told: Flat,
-    ) -> None:
-        service, asked = self._service, self._asked.get(slots)
-        actions, structure = service.actions, service.structure
-        chunks = [asked["action", k].swapaxes(0, 1) for k in actions.parts]
-        single = actions.horizon == 1
-        ran = np.full(len(rows), int(single)) if feedback.steps is None else feedback.steps[rows]
-        steps = AgentSteps(
-            env_ids=ids,
-            observations=structure.nest(asked),
-            actions=actions.nest([chunk[0] for chunk in chunks] if single else chunks),
-            rewards=feedback.rewards.take(rows),
-            next_observations=structure.nest(_copied(after)),
-            terminated=feedback.terminated.take(rows),
-            truncated=feedback.truncated.take(rows),
-            infos=infos.nested(_copied(told)),
-            extras=service.extras_in(asked),
-            versions=asked["version"],
-            steps=ran,
+    def _pass_on(self, results: Results) -> None:
+        service, steps = self._service, self._ledger.settle(results)
+        chunks = [leaf.swapaxes(0, 1) for leaf in steps.actions]
+        actions = [chunk[0] for chunk in chunks] if service.actions.horizon == 1 else chunks
+        transitions = AgentSteps(
+            env_ids=steps.extras["env_ids"],
+            observations=service.structure.nest(steps.observations),
+            actions=service.actions.nest(actions),
+            rewards=steps.rewards,
+            next_observations=service.structure.nest(_copied(steps.next_observations)),
+            terminated=steps.terminated,
+            truncated=steps.truncated,
+            infos=info_keys.nested(_copied(steps.infos)),
+            extras=service.extras_in(steps.extras),
+            steps=steps.steps,
+            restarted_env_ids=NO_ENVS,  # an agent hears of them in `envs_gone`
+            versions=steps.extras["version"],
             connection=self._connection,
         )
-        size = sum(column.nbytes for flat in (asked, after, told) for column in flat.values())
-        service.learner.add(steps, size, self._unlearned.popleft)
+        held = steps.observations, steps.next_observations, steps.infos, steps.extras
+        size = sum(column.nbytes for flat in held for column in flat.values())
+        size += sum(chunk.nbytes for chunk in chunks)
+        service.learner.add(transitions, size, self._unlearned.popleft)
 
     def _forget(self, slots: Any) -> None:
         ids, self._ids[slots] = self._ids[slots].copy(), -1
         if len(ids := ids[ids >= 0]):
             self._service.learner.tell(self._service.agent.envs_gone, ids)
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self._service.batcher.left(self._connection)
         self._forget(...)
         self._service.learner.tell(self._service.agent.connection_gone, self._connection)

@@ -12,18 +12,18 @@ from gymnasium import spaces
 
 from plugrl_async._base.spaces import Misfit, Tree, to_numpy
 from plugrl_async.errors import ConfigError
+from plugrl_async.policies.agent import ACT_LOCKS, Agent, AgentRequest, Mismatch
+from plugrl_async.policies.model import ModelAgent
 from plugrl_async.protocol.spaces import check_action_space
-from plugrl_async.server import infos
+from plugrl_async.server import info_keys
 from plugrl_async.server.actions import Actions
-from plugrl_async.server.agent import ACT_LOCKS, Agent, AgentRequest
 from plugrl_async.server.batcher import Batcher, Request
-from plugrl_async.server.columns import Flat, leaves_in, nested_like, rows_of
 from plugrl_async.server.learner import Learner
-from plugrl_async.server.models.model import ModelAgent
 from plugrl_async.server.options import ServerOptions
 from plugrl_async.server.stats import ServerStats
 from plugrl_async.server.structure import Structure, check_alike
-from plugrl_async.server.user_code import Ending, Mismatch, Stopping, UserThread
+from plugrl_async.server.user_code import Ending, Stopping, UserThread
+from plugrl_async.transitions.columns import Flat, leaves_in, nested_like, take
 
 EXTRAS = ("extras",)  # the start of their paths, in an answer
 
@@ -73,7 +73,7 @@ class AgentService:
         self.batcher = Batcher(min([agent.max_batch, *self._sizes[-1:]]), agent.max_wait)
         self.learner = Learner(agent, ending, stats, self.batcher.wake)
         self.learns = options.learn and getattr(agent.learn, "__func__", None) is not Agent.learn
-        self.infos = infos.InfoColumns(agent.info_keys)
+        self.infos = info_keys.InfoColumns(agent.info_keys)
         self.started = self._closed = False
         self._starting = asyncio.Lock()
         self._unused_id = 0
@@ -94,7 +94,8 @@ class AgentService:
                     check_alike(what, theirs, ours)
             if not self.started:
                 await self._start(structure, action_space)
-            if Tree(agent.action_space).bare != Tree(action_space).bare:  # one of them is unknown
+            # This happens only if the space of one side is unknown, as a plain client's may be.
+            if Tree(agent.action_space).bare != Tree(action_space).bare:
                 raise Mismatch(
                     f"The actions {agent.action_space or action_space} are not one array, as those "
                     "of a plain PlugRL client are. One agent cannot serve both."
@@ -151,7 +152,10 @@ class AgentService:
         agent = self.agent
         await self.learner.wait_for(bool)
         saves = self.started and self._options.learn and self._ending.failure is None
-        await self.learner.finish(*[agent.checkpoint] * saves, *[agent.stop] * self.started)
+        last_calls = [agent.checkpoint] if saves else []
+        if self.started:
+            last_calls.append(agent.stop)
+        await self.learner.finish(*last_calls)
         ACT_LOCKS.pop(id(agent), None)
 
     async def _wake_at_end(self) -> None:
@@ -190,14 +194,15 @@ class AgentService:
             self.batcher.answered(batch, seconds)
         finally:
             for request, size, end in zip(batch, sizes, accumulate(sizes)):
-                request.answer.set_result(flat and rows_of(flat, slice(end - size, end)))
+                request.answer.set_result(flat and take(flat, slice(end - size, end)))
 
     def _join(self, batch: list[Request], sizes: list[int]) -> AgentRequest:
         rows = sum(sizes)
         padding = next((size for size in self._sizes if size >= rows), rows) - rows
 
         def joined(parts: list[np.ndarray], blank: int | None = None) -> np.ndarray:
-            if padding:  # a real row, which any model can take
+            # Padding repeats a real row, because zeros might be no valid input for the model.
+            if padding:
                 parts = [*parts, parts[0][:1].repeat(padding, 0)]
             column = np.concatenate(parts)
             if padding and blank is not None:
@@ -213,7 +218,7 @@ class AgentService:
             mask=np.arange(rows + padding) < rows,
             env_ids=joined([request.env_ids for request in batch], -1),
             first=joined([request.first for request in batch]),
-            infos=infos.nested(all_joined(filled)),
+            infos=info_keys.nested(all_joined(filled)),
             connections=joined([np.repeat([x.connection for x in batch], sizes)], -1),
         )
 

@@ -12,7 +12,7 @@ from time import monotonic
 
 import numpy as np
 
-from plugrl_async.server.columns import Flat
+from plugrl_async.transitions.columns import Flat
 
 _MAX_WAIT = 0.01
 _SHORTEST = 0.001  # the event loop has no finer timer
@@ -87,7 +87,8 @@ class Batcher:
 
     def answered(self, batch: list[Request], seconds: float) -> None:
         self._since = now = monotonic()
-        # It follows a drop at once, as a first call may have compiled the model.
+        # This is a running mean that follows a drop at once. A first call may take very long, as it
+        # compiles the model, and must not make later batches wait.
         self._act_seconds = min(2 * seconds, 0.8 * (self._act_seconds or seconds) + 0.2 * seconds)
         for request in batch:
             self._answered_at[request.connection] = now

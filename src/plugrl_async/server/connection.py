@@ -15,18 +15,20 @@ from websockets.exceptions import ConnectionClosed
 from plugrl_async import __version__
 from plugrl_async._base import network
 from plugrl_async.errors import ProtocolError
+from plugrl_async.policies.agent import Mismatch
 from plugrl_async.protocol import codec, frames, messages
 from plugrl_async.protocol.actions import STOPPING, write_action
 from plugrl_async.protocol.spaces import actions_from_header, from_header
 from plugrl_async.protocol.turns import Turns, check_size
 from plugrl_async.server.actions import Actions, unknown_space
 from plugrl_async.server.agent_envs import AgentEnvs
+from plugrl_async.server.client_envs import ClientEnvs, results_of
 from plugrl_async.server.deadline import Deadline
-from plugrl_async.server.memory import EnvMemory, Transitions
-from plugrl_async.server.policy import PolicyRequest
+from plugrl_async.server.policy_envs import PolicyEnvs
 from plugrl_async.server.service import Service
 from plugrl_async.server.structure import Structure
-from plugrl_async.server.user_code import Mismatch, Stopping
+from plugrl_async.server.user_code import Stopping
+from plugrl_async.transitions.episodes import EpisodeCounter
 
 _FEATURES = [messages.MASKED_SLOTS, messages.REUSE, messages.STEP_INFO, messages.NESTED_ACTIONS]
 _LAST_FEEDBACK_SECONDS = 10.0  # that a server which is stopping waits for the steps under way
@@ -44,10 +46,8 @@ class Connection:
         self._ours = bool(self._stated_actions or self._stated_observations)  # else it is plain
         self._limit = int(service.options.max_message_mb * 2**20)
         self._turns, self._unpacker = Turns(self._limit), frames.FrameUnpacker(self._limit)
-        self._memory: EnvMemory | None = None  # for a policy or a hook
-        self._envs: AgentEnvs | None = None  # for an agent, once that has accepted the client
-        self._returns = np.zeros(messages.MAX_ENVS)  # by slot, for a plain client that tells none
-        self._hook_seconds = 0.0  # since the last action
+        self._envs: ClientEnvs | None = None  # under an agent, once that has accepted the client
+        self._episodes = EpisodeCounter(messages.MAX_ENVS)  # for a client that tells no returns
         self._overlaps = self._ours and service.agents is not None
         # With overlap: the answers that are being worked on, each with the indices that it is for.
         self._answering: deque[tuple[asyncio.Task[None], set[int]]] = deque()
@@ -78,10 +78,7 @@ class Connection:
             stats.connections -= 1
             await asyncio.gather(*(task for task, _ in self._answering), return_exceptions=True)
             if self._envs is not None:
-                self._envs.close()
-            if self._memory is not None and self._service.ending.failure is None:
-                with suppress(Stopping, Mismatch):
-                    await self._deliver(self._memory.disconnected())
+                await self._envs.close()
 
     async def end(self, running: "asyncio.Task[None]") -> None:
         """The server is ending. Unless it has failed, the steps under way may still come in."""
@@ -93,7 +90,8 @@ class Connection:
 
     def _patience_at_end(self) -> float:
         """A plain client that owes nothing may never send again."""
-        return _LAST_FEEDBACK_SECONDS * (self._takes_receipts or self._turns.awaits_feedback())
+        will_send = self._takes_receipts or self._turns.awaits_feedback()
+        return _LAST_FEEDBACK_SECONDS if will_send else 0.0
 
     async def _say_goodbye(self) -> None:
         await self._client.close(*self._service.ending.close_frame())
@@ -108,7 +106,9 @@ class Connection:
         self._service.stats.refused_clients += 1
         if isinstance(error, Mismatch) or not expected:
             with suppress(ConnectionClosed):
-                await self._client.send(why)  # a close has no room for it
+                # The reason of a close has at most 123 bytes, so the whole text goes ahead as a
+                # message.
+                await self._client.send(why)
         elif not self._ours:
             return await self._client.close(1001, messages.RESYNC)
         await self._client.close(1008, network.close_reason(why))
@@ -120,7 +120,8 @@ class Connection:
             if self._says_leaving(message := self._decode(await client.recv())):
                 break
             infer = messages.read_infer(message)
-            began = time.perf_counter() - self._hook_seconds  # the client waits for both
+            # The client has been waiting since it sent its feedback, which a hook may have had.
+            began = time.perf_counter() - (self._envs.busy_seconds if self._envs else 0.0)
             slots, self._awaits_feedback = self._turns.accept_infer(infer), True
             size = _NUMBER_BYTES * self._actions.horizon * len(slots) * self._actions.width
             check_size("The actions for this infer", size, self._limit)
@@ -157,8 +158,6 @@ class Connection:
             self._deadline.stop()
             await self._fed_back(messages.read_feedback(message, self._ours))
         self._is_leaving = True
-        if self._memory is not None:
-            await self._deliver(self._memory.disconnected())
         if self._envs is not None:
             await self._envs.wait_for_learner()
         await client.send(codec.encode({"message_type": "receipt", "settled": self._settled()}))
@@ -215,18 +214,22 @@ class Connection:
         service, options, agents = self._service, self._service.options, self._service.agents
         space = self._action_space()
         self._actions = Actions(space, options, service.rng)
-        if service.policy is not None or service.hook is not None:
-            pairing = service.hook is not None
-            self._memory = EnvMemory(self._number, pairing, self._turns, self._actions)
+        if agents is None:
+            self._envs = PolicyEnvs(
+                service, self._number, self._turns, self._actions, self._stated_actions
+            )
         metadata: dict[str, Any] = {
             "protocol_version": 1,
             "server": "plugrl-async",
             "server_version": __version__,
             "policy": service.name,
             "action_horizon": options.action_horizon,
-            "features": [*_FEATURES, frames.FEATURE, *[messages.OVERLAP] * self._overlaps],
+            "features": [*_FEATURES, frames.FEATURE],
         }
-        metadata["features"] += [messages.RECEIPTS] * self._takes_receipts
+        if self._overlaps:
+            metadata["features"].append(messages.OVERLAP)
+        if self._takes_receipts:
+            metadata["features"].append(messages.RECEIPTS)
         if options.is_sb3_model():
             metadata["policy_library"] = messages.SB3
         if space is not None:
@@ -241,6 +244,7 @@ class Connection:
         options, agents = self._service.options, self._service.agents
         if self._stated_actions:
             return actions_from_header(self._stated_actions)
+        space: Any
         if agents is not None and agents.agent.action_space is not None:
             space = agents.agent.action_space
         elif options.discrete_actions:
@@ -269,44 +273,16 @@ class Connection:
 
     async def _act(self, infer: messages.Infer, slots: np.ndarray) -> list[np.ndarray]:
         self._service.check_going()
-        obs = (memory := self._memory) and memory.observation(infer, slots)
-        if self._envs is not None:
-            chunks = await self._envs.act(infer, slots)
-        else:
-            chunks = await self._ask_policy(infer, obs)
-        if memory is not None:
-            memory.acted(infer, slots, chunks)
-        return chunks
-
-    async def _ask_policy(self, infer: messages.Infer, obs: Any) -> list[np.ndarray]:
-        service, actions, rows = self._service, self._actions, len(infer.mask)
-        real = infer.mask.tobytes().count(1)
-        if service.policy is None or (actions.space is not None and not real):
-            chunks = actions.draw(rows)
-        else:
-            ids, horizon = infer.env_indices, actions.horizon
-            request = PolicyRequest(obs, infer.mask, ids, self._number, horizon, actions.space)
-            kind = self._kind(), *obs["images"], *obs["states"]
-            chunks = await service.call("policy", kind, self._run_policy, request, rows)
-        service.stats.batched(real)
-        if service.options.inference_seconds(rows):
-            await asyncio.to_thread(service.options.simulate_inference, rows)
-        return chunks
-
-    def _run_policy(self, request: PolicyRequest, rows: int) -> list[np.ndarray]:
-        assert self._service.policy is not None
-        with self._service.stats.times["act"]:
-            return self._actions.read(self._service.policy(request), rows)
+        assert self._envs is not None
+        return await self._envs.act(infer, slots)
 
     async def _fed_back(self, feedback: messages.Feedback) -> None:
         if not self._ours:
             feedback = self._without_unasked(feedback)
-        slots, self._hook_seconds = self._turns.accept_feedback(feedback), 0.0
+        slots = self._turns.accept_feedback(feedback)
         self._count_returns(feedback, slots)
         if self._envs is not None:
-            self._envs.fed_back(feedback, slots, self._feedbacks)
-        if self._memory is not None:
-            await self._deliver(self._memory.fed_back(feedback, slots))
+            await self._envs.fed_back(feedback, slots, self._feedbacks)
         self._feedbacks += 1
 
     def _without_unasked(self, feedback: messages.Feedback) -> messages.Feedback:
@@ -322,30 +298,13 @@ class Connection:
         return asked
 
     def _count_returns(self, feedback: messages.Feedback, slots: np.ndarray) -> None:
-        if (returns := feedback.returns) is None and self._ours:
-            return
-        ended = (feedback.terminated | feedback.truncated) & feedback.mask
-        if not self._ours:
-            self._returns[slots] += np.where(feedback.mask, feedback.rewards, 0)
-            summed, self._returns[slots[ended]] = self._returns[slots], 0
-            returns = summed if returns is None else returns
-        assert returns is not None
-        self._service.stats.ended(returns[ended])
-
-    async def _deliver(self, complete: list[Transitions]) -> None:
-        if complete:
-            began = time.perf_counter()
-            await self._service.call("hook", self._kind(), self._run_hook, complete)
-            self._hook_seconds = time.perf_counter() - began
-
-    def _run_hook(self, complete: list[Transitions]) -> None:
-        assert self._service.hook is not None
-        with self._service.stats.times["hook"]:
-            for transitions in complete:
-                self._service.hook(transitions)
-
-    def _kind(self) -> Any:
-        return *self._turns.form.items(), *self._stated_actions
+        stats = self._service.stats
+        totals = [] if self._ours else self._episodes.count(results_of(feedback, slots))
+        if feedback.returns is not None:
+            ended = (feedback.terminated | feedback.truncated) & feedback.mask
+            stats.ended(feedback.returns[ended])
+        elif totals:
+            stats.ended(np.array([total.episode_return for total in totals]))
 
     def _decode(self, frame: str | bytes) -> dict[str, Any]:
         if isinstance(frame, str):

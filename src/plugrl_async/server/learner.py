@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from plugrl_async.server.agent import Agent, AgentSteps
+from plugrl_async.policies.agent import Agent, AgentSteps
 from plugrl_async.server.stats import ServerStats
 from plugrl_async.server.user_code import Ending, UserThread, asks_to_stop
 
@@ -41,7 +41,8 @@ class Learner:
             work, arguments = self._put_off.popleft()
             try:
                 work(*arguments)
-            except Exception as error:  # transitions would be missing
+            except Exception as error:
+                # The learner would silently miss transitions, so this ends the server.
                 self._ending.because_of(error)
 
     def _on_timer(self) -> None:

@@ -14,22 +14,20 @@ import numpy as np
 from loguru import logger
 
 from plugrl_async._base import network
-from plugrl_async._base.keywords import read_keywords
+from plugrl_async._base.flags import read_keywords
 from plugrl_async._base.loading import load_callable
 from plugrl_async._base.serving import Access, run_server, serving
 from plugrl_async._base.system import allow_descriptors, free_descriptors
 from plugrl_async.errors import ConfigError, ServerError
-from plugrl_async.server.agent import Agent
+from plugrl_async.policies.agent import Agent
+from plugrl_async.policies.functions import PolicyRequest, Transitions, load_agent, load_code
+from plugrl_async.policies.loading import load_model
 from plugrl_async.server.agent_service import AgentService, check_agent
 from plugrl_async.server.connection import Connection
-from plugrl_async.server.memory import Transitions
-from plugrl_async.server.models.loading import load_model
 from plugrl_async.server.options import ServerOptions
-from plugrl_async.server.policy import PolicyRequest, load_agent, load_code
 from plugrl_async.server.service import Service
 from plugrl_async.server.stats import ServerMetrics, ServerStats
 from plugrl_async.server.user_code import Ending, UserThread
-from plugrl_async.server.user_code import StopServing as StopServing
 
 
 class PolicyServer:
@@ -166,10 +164,22 @@ def serve_agent(
     listening: Callable[[str], Any] = bool,
     **options: Any,
 ) -> dict[str, Any]:
-    """Serve until a signal, `stop` or `StopServing`. Returns the server's last figures.
+    """Serve an agent until a signal, `stop` or `StopServing`.
 
-    `listening` is called with the URL once collectors can connect. `options` are those of
-    `plugrl-async serve-policy`, such as `require_key`.
+    Args:
+        agent: It acts for all collectors, and learns from them.
+        host: The address to listen on. Beyond loopback, the key in PLUGRL_API_KEY is required.
+        port: 0 picks a free one.
+        stop: Ends the run once it is set.
+        listening: Called with the server's URL once collectors can connect.
+        options: Those of `plugrl-async serve-policy`, such as `require_key` or `action_horizon`.
+
+    Returns:
+        The server's last figures.
+
+    Raises:
+        ConfigError: An argument or an attribute of the agent cannot work.
+        ServerError: The agent has raised.
     """
     check_agent(agent)
     known = {f.name for f in fields(ServerOptions) if not f.name.startswith(("policy", "agent"))}

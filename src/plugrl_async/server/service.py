@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from plugrl_async.policies.agent import Mismatch
 from plugrl_async.server.agent_service import AgentService
 from plugrl_async.server.options import ServerOptions
 from plugrl_async.server.stats import ServerStats
-from plugrl_async.server.user_code import Ending, Mismatch, Stopping, UserThread, asks_to_stop
+from plugrl_async.server.user_code import Ending, Stopping, UserThread, asks_to_stop
 
 _MAX_KINDS = 1024
 

@@ -7,9 +7,9 @@ from gymnasium import spaces
 
 from plugrl_async._base.spaces import Misfit, Tree
 from plugrl_async.errors import ConfigError
+from plugrl_async.policies.agent import Mismatch
 from plugrl_async.protocol.observation import WireFormat
-from plugrl_async.server.columns import Flat
-from plugrl_async.server.user_code import Mismatch
+from plugrl_async.transitions.columns import Flat
 
 _CURE = "Start the collector with the env and wrappers that the agent is for."
 

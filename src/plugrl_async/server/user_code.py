@@ -9,16 +9,8 @@ from typing import Any
 
 from loguru import logger
 
-from plugrl_async.errors import ProtocolError
+from plugrl_async.policies.agent import StopServing
 from plugrl_async.protocol import messages
-
-
-class StopServing(Exception):
-    """An agent, policy or hook raises this to end the run: clients are told to stop, and exit 0."""
-
-
-class Mismatch(ProtocolError):
-    """A client's env does not suit the server, so reconnecting cannot help. It ends that client."""
 
 
 class Stopping(Exception):

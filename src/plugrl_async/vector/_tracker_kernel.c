@@ -12,7 +12,7 @@ typedef struct {
     Rows rows;
     uint8_t *pending, *finished, *flags;
     double *rewards;
-    int64_t *order, *heads;
+    int64_t *order, *block_starts;
     PyObject *given; /* the constructor's arguments, which keeps these alive: */
     PyObject *plain, *first_column, *empty, *object_dtype;
     /* The plain tracker's arrays, which `rows.held` keeps alive. */
@@ -68,9 +68,9 @@ static PyObject *first_of_order(Kernel *self, Py_ssize_t count) {
 
 static PyObject *look(Kernel *self, PyObject *unused) {
     const uint8_t *done = self->rows.done;
-    if (!self->heads) memcpy(self->finished, done, self->rows.size);
-    for (Py_ssize_t i = 0; self->heads && i < self->rows.size; i++)
-        self->finished[i] = done[self->heads[i]];
+    if (!self->block_starts) memcpy(self->finished, done, self->rows.size);
+    for (Py_ssize_t i = 0; self->block_starts && i < self->rows.size; i++)
+        self->finished[i] = done[self->block_starts[i]];
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
     return Py_NewRef(Py_None);
 }
@@ -122,7 +122,7 @@ static PyObject *in_order(Kernel *self, PyObject *mask) {
     if (!finishes) return PyErr_NoMemory();
     for (Py_ssize_t i = 0; i < size; i++)
         if (self->flags[i])
-            finishes[count++] = (Finish){self->rows.finished_at[self->heads ? self->heads[i] : i], i};
+            finishes[count++] = (Finish){self->rows.finished_at[self->block_starts ? self->block_starts[i] : i], i};
     qsort(finishes, count, sizeof *finishes, earlier);
     for (Py_ssize_t k = 0; k < count; k++) self->order[k] = finishes[k].id;
     PyMem_Free(finishes);
@@ -241,8 +241,8 @@ static double number_in(PyObject *quorum, PyObject *name, double if_none) {
     return number;
 }
 
-/* ready(quorum, the bell's descriptor, deadline): sleep until the quorum's `leave` and `at_least`
- * are met. False if there is mail to read, or its patience or the deadline has run out. */
+/* ready(quorum, the wake-up socket, deadline): sleep until the quorum's `leave` and `at_least`
+ * are met. False if there are replies to read, or its patience or the deadline has run out. */
 static PyObject *ready(Kernel *self, PyObject *const *args, Py_ssize_t given) {
     Rows *rows = &self->rows;
     Py_ssize_t size = rows->size;
@@ -251,7 +251,7 @@ static PyObject *ready(Kernel *self, PyObject *const *args, Py_ssize_t given) {
     int read = among && read_mask(among, size, awaited), some = among != Py_None;
     Py_XDECREF(among);
     if (!read) return NULL;
-    struct pollfd bell = {PyLong_AsLong(args[1]), POLLIN};
+    struct pollfd wake_up = {PyLong_AsLong(args[1]), POLLIN};
     double deadline = PyFloat_AsDouble(args[2]), patience = number_in(args[0], PATIENCE, 0);
     double needed = fmax(count_both(self->pending, awaited, size) - number_in(args[0], LEAVE, size),
                          number_in(args[0], AT_LEAST, 0));
@@ -263,18 +263,18 @@ static PyObject *ready(Kernel *self, PyObject *const *args, Py_ssize_t given) {
     fence();
     double now = monotonic(), until = fmin(now + patience, deadline);
     int awake = enough_done(rows);
-    if (awake) *rows->slack = -1; /* or the next result would ring for nothing */
+    if (awake) *rows->slack = -1; /* or the next result would wake us for nothing */
     while (!awake && now < until) {
-        char rings[256];
+        char bytes[256];
         Py_BEGIN_ALLOW_THREADS
-        awake = poll(&bell, 1, ceil(1e3 * (until - now))) < 1 ||
-                recv(bell.fd, rings, sizeof rings, MSG_DONTWAIT) < 1;
+        awake = poll(&wake_up, 1, ceil(1e3 * (until - now))) < 1 ||
+                recv(wake_up.fd, bytes, sizeof bytes, MSG_DONTWAIT) < 1;
         Py_END_ALLOW_THREADS
-        awake |= *rows->mail || enough_done(rows); /* else that was an earlier call's ring */
+        awake |= *rows->replies || enough_done(rows); /* else that wake-up was for an earlier call */
         now = monotonic();
     }
     Py_DECREF(look(self, NULL));
-    return PyBool_FromLong(count_both(self->finished, awaited, size) >= needed && !*rows->mail &&
+    return PyBool_FromLong(count_both(self->finished, awaited, size) >= needed && !*rows->replies &&
                            now < deadline);
 }
 
@@ -300,7 +300,7 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
         self->flags = hold_array(self, "flags", FLAGS * size, &self->flags_array);
         self->rewards = hold_array(self, "rewards", 8 * size, &self->rewards_array);
         self->order = hold_array(self, "order", 8 * size, &self->order_array);
-        self->heads = has_heads ? hold_array(self, "heads", 8 * size, NULL) : NULL;
+        self->block_starts = has_heads ? hold_array(self, "block_starts", 8 * size, NULL) : NULL;
         hold_array(self, "everyone", 8 * size, &self->everyone);
     }
     if (PyErr_Occurred()) Py_CLEAR(self);

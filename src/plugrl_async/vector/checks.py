@@ -1,46 +1,24 @@
 """Check what callers pass to a vector env, before anything changes."""
 
 import operator
-from collections.abc import Iterator, ValuesView
+from collections.abc import Iterator, Sequence, ValuesView
 from functools import lru_cache
-from numbers import Real
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
 
 from plugrl_async._base.spaces import Leaf, Misfit, Tree
 from plugrl_async.errors import ConfigError, InvalidAction, WrongCount
+from plugrl_async.vector.options import Skip, check_choice, check_not_negative, check_skip
 
-Skip = float | Literal["auto"]
+Seed = int | Sequence[int | None] | None
 
 
 def check_skipping(skip: Skip, max_lag: int | None, dummy: str) -> None:
-    number = isinstance(skip, (int, float, np.number))
-    if not (0 <= float(skip) <= 1 if number else isinstance(skip, str) and skip == "auto"):
-        hint = f" Did you mean {float(skip) / 100:g}?" if number and 1 < float(skip) <= 100 else ""
-        raise ConfigError(f"skip is a share from 0 to 1, or 'auto', not {skip!r}.{hint}")
-    if max_lag is not None and max_lag < 0:
-        raise ConfigError(f"max_lag must be 0 or more, or None for no limit, not {max_lag}.")
+    check_skip(skip)
+    check_not_negative(max_lag=max_lag)
     check_choice("dummy", dummy, "last", "zeros")
-
-
-def check_choice(name: str, value: Any, *choices: Any) -> None:
-    if value not in choices:
-        raise ConfigError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-
-
-def check_positive(**values: float | None) -> None:
-    for name, value in values.items():
-        if value is not None and not value > 0:
-            raise ConfigError(f"{name} must be above 0, not {value}.")
-
-
-def check_counts(**values: Any) -> None:
-    for name, value in values.items():
-        if value is not None and not (isinstance(value, Real) and not value % 1):
-            raise ConfigError(f"{name} must be a whole number, not {value!r}.")
-    check_positive(**values)
 
 
 def action_columns(tree: Tree, actions: Any, lead: tuple[int, ...]) -> list[np.ndarray]:

@@ -5,16 +5,18 @@ from typing import Any
 import numpy as np
 
 from plugrl_async.errors import EnvError
-from plugrl_async.vector.shared import batching
-from plugrl_async.vector.shared.infos import read_batch, read_one
+from plugrl_async.transitions import infos as batching
+from plugrl_async.transitions.steps import Results
+from plugrl_async.vector.shared.info_layouts import read_batch, read_one
 from plugrl_async.vector.table import Extras, Table
 
 
 class Delivery:
     """Arrays have an entry for every env, which is zero for those outside `mask`.
 
-    The flags and rewards are private copies. The rest reads the shared rows, and so holds only
-    until the env's next job is posted.
+    The flags and rewards are private copies. `flags` holds the five masks from `terminated` to
+    `mask` as the rows of one array. The rest reads the shared rows, and so holds only until the
+    env's next job is posted.
     """
 
     _steps: np.ndarray | None = None
@@ -38,7 +40,9 @@ class Delivery:
             if extras:
                 table.drop_taken_extras()
         except BaseException:
-            table.drop_taken_extras()  # or after a Ctrl-C they would join the envs' next results
+            # Ctrl-C may have come after the rows were taken. Their extras must go too, or they
+            # would be delivered with these envs' next results.
+            table.drop_taken_extras()
             raise
         self.extras: Extras = {i: e for i, e in extras.items() if self.mask[i]} if extras else {}
 
@@ -51,6 +55,24 @@ class Delivery:
         if self._steps is None:
             self._steps = self.rows.steps * self.mask
         return self._steps
+
+    def results(self) -> Results:
+        """Without observations and infos. There is a row for every env, so some are all zero."""
+        return Results(
+            self.table.everyone,
+            self.rewards,
+            self.steps(),
+            self.terminated,
+            self.truncated,
+            self.reset_only,
+            self.restarted,
+        )
+
+    def results_of(self, ids: np.ndarray) -> Results:
+        """The same for some envs."""
+        terminated, truncated, reset_only, restarted, _ = self.flags.take(ids, 1)
+        rewards, steps = self.rewards.take(ids), self.steps().take(ids)
+        return Results(ids, rewards, steps, terminated, truncated, reset_only, restarted)
 
     def begun(self) -> np.ndarray:
         """Whose shown observation is the first of an episode."""
@@ -72,7 +94,7 @@ class Delivery:
         if used := self.rows.schema[record]:
             layout = list(table.schemas)[used - 1]
             return read_one(layout, iter(table.schemas[layout][1]), record)
-        first = table.unit_of(env_id)
+        first = table.env_key_of(env_id)
         if not final and (block := self.extras.get(first, {}).get("block_info")):
             return batching.split(block[1], env_id - first)
         return self.extras.get(env_id, {}).get("final_info" if final else "info", {})

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -15,7 +16,7 @@ from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError, ResetNeed
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space, create_empty_array
 
-from plugrl_async._base.spaces import Misfit
+from plugrl_async._base.spaces import Batched, Misfit
 from plugrl_async.errors import (
     CallTimeout,
     ConfigError,
@@ -25,50 +26,76 @@ from plugrl_async.errors import (
     PlugRLAsyncError,
     WrongCount,
 )
+from plugrl_async.transitions.infos import Infos
+from plugrl_async.transitions.steps import Results, Steps
 from plugrl_async.vector import checks
 from plugrl_async.vector.auto_skip import AutoSkip
-from plugrl_async.vector.catching import also, also_its_cause
 from plugrl_async.vector.delivery import Delivery
+from plugrl_async.vector.drop_in.exceptions import also, also_its_cause
 from plugrl_async.vector.episodes import EpisodeLog, EpisodeRecord
+from plugrl_async.vector.options import Skip
 from plugrl_async.vector.shared.rows import count, skip_count
 from plugrl_async.vector.source import Source, Unreadable
 from plugrl_async.vector.waiting import Quorum
 
-StepResult = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
+EnvIds = Sequence[int] | np.ndarray
+StepResult = tuple[Batched, np.ndarray, np.ndarray, np.ndarray, Infos]
 
-# The states in which envs cannot be stepped, each as the end of the error that says so.
-_NEW = "before reset(). Call reset() first."
-CALLING = "while a call is pending. Call call_wait()."
-_STEPPING = "while a step is pending. Call step_wait() or reset()."
-_RESETTING = "while a reset is pending. Call reset_wait()."
-_INTERRUPTED = "after a call that was interrupted, whose rows are lost. Call reset()."
-_REFUSED = "after a reset that was refused. Call reset()."
-_PENDING = {_STEPPING: "step", _RESETTING: "reset", CALLING: "call"}  # by Gymnasium's names
+
+class State(Enum):
+    """What the vector env is in the middle of. A value ends the message of a `NotReady`."""
+
+    READY = ""  # only now can envs be stepped
+    NEW = "before reset(). Call reset() first."
+    CALLING = "while a call is pending. Call call_wait()."
+    STEPPING = "while a step is pending. Call step_wait() or reset()."
+    RESETTING = "while a reset is pending. Call reset_wait()."
+    INTERRUPTED = "after a call that was interrupted, whose rows are lost. Call reset()."
+    REFUSED = "after a reset that was refused. Call reset()."
+
+
+# Every step passes through these three, and a member of an enum is slow to look up.
+_READY, _STEPPING, _INTERRUPTED = State.READY, State.STEPPING, State.INTERRUPTED
+_PENDING = {State.STEPPING: "step", State.RESETTING: "reset", State.CALLING: "call"}
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Real rows only. Row `k` belongs to env `env_ids[k]`."""
+    """What `recv` returns: real rows only. Row `k` belongs to env `env_ids[k]`.
+
+    Attributes:
+        infos: Batched as in Gymnasium, with the masks `reset_only` and `restarted`.
+        steps: The env steps behind each row: 0 for a reset or a restart, and more for a chunk.
+    """
 
     env_ids: np.ndarray
-    observations: Any
+    observations: Batched
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
-    infos: dict[str, Any]
-    steps: np.ndarray  # env steps behind each row: 0 for a reset or marker, more for a chunk
+    infos: Infos
+    steps: np.ndarray
+
+    def results(self) -> Results:
+        """Not public. Its rewards and flags, for the ledger or the episode counter."""
+        flags = self.terminated, self.truncated, self.infos["reset_only"], self.infos["restarted"]
+        return Results(self.env_ids, self.rewards, self.steps, *flags)
 
     def __len__(self) -> int:
         return len(self.env_ids)
 
 
 class SkippingVectorEnv(VectorEnv):
-    """Not thread-safe: use one instance from one thread at a time."""
+    """What the local and the remote vector env have in common. Use it from one thread at a time.
+
+    Any call that waits raises `EnvError`, `WorkerDied` or `EnvHung` if an env fails and restarts
+    are off. A call that comes at the wrong time raises `NotReady`, and has changed nothing.
+    """
 
     def __init__(
         self,
         source: Source,
-        skip: checks.Skip,
+        skip: Skip,
         max_lag: int | None,
         dummy: Literal["last", "zeros"],
         copy: bool,
@@ -88,17 +115,17 @@ class SkippingVectorEnv(VectorEnv):
         self._buffers: list[np.ndarray] | None = None
         self._outputs: dict[str, np.ndarray] = {}
         self.uses_buffers = False  # of the caller's
-        self._state: str | None = _NEW  # None while envs can be stepped
+        self._state = State.NEW
         self._was_reset = False
         self._resetting = source.table.all
         self._log = EpisodeLog(self.num_envs) if record_episodes else None
 
     @property
-    def skip(self) -> checks.Skip:
+    def skip(self) -> Skip:
         return self._skip
 
     @skip.setter
-    def skip(self, skip: checks.Skip) -> None:
+    def skip(self, skip: Skip) -> None:
         checks.check_skipping(skip, None, "last")
         self._skip, self._leave = skip, skip_count(skip, self.num_envs)
         self._step_quorum = None if skip == "auto" else Quorum(None, self._leave, 1)
@@ -130,20 +157,33 @@ class SkippingVectorEnv(VectorEnv):
     def reset(
         self,
         *,
-        seed: int | Sequence[int | None] | None = None,
+        seed: checks.Seed = None,
         options: dict[str, Any] | None = None,
         timeout: float | None = None,
-    ) -> tuple[Any, dict[str, Any]]:
-        """Reset all envs, or those in `options["reset_mask"]`. Pending results are dropped."""
+    ) -> tuple[Batched, Infos]:
+        """Reset the envs. Steps in flight are waited for, and their results are dropped.
+
+        Args:
+            seed: One for each env, or an int, with which env `i` gets `seed + i`.
+            options: For every env's `reset`. Its key "reset_mask" chooses which envs to reset.
+            timeout: The most seconds to wait.
+
+        Returns:
+            The observations and the infos, with a row for every env.
+
+        Raises:
+            CallTimeout: The time ran out. `reset_wait` goes on waiting.
+        """
         self.reset_async(seed, options, timeout)
         return self.reset_wait(timeout)
 
     def reset_async(
         self,
-        seed: int | Sequence[int | None] | None = None,
+        seed: checks.Seed = None,
         options: dict[str, Any] | None = None,
         timeout: float | None = None,
     ) -> None:
+        """The first half of `reset`, with the same arguments."""
         source = self.source
         if not isinstance(source.failure, Unreadable):
             source.check_open("reset")
@@ -165,36 +205,49 @@ class SkippingVectorEnv(VectorEnv):
         source.reset(mask, seeds, options)
         if self._log is not None:
             self._log.next_seeds |= {i: seeds[i] for i in np.flatnonzero(mask).tolist()}
-        self._resetting, self._state = mask, _RESETTING
+        self._resetting, self._state = mask, State.RESETTING
 
-    def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset_wait(self, timeout: float | None = None) -> tuple[Batched, Infos]:
+        """The second half of `reset`, with the same result."""
         source = self.source.check_open("reset_wait")
-        if self._state is not _RESETTING:
+        if self._state is not State.RESETTING:
             raise nothing_pending("reset")
         # Even with every host away, a call has a valid row.
         source.settle(self._resetting, timeout, at_least=int(source.table.pending.all()))
         self._state = _INTERRUPTED
         delivery = source.take(self._resetting)
         if refusal := delivery.refusal():
-            self._state = _REFUSED
+            self._state = State.REFUSED
             raise refusal
         valid, infos = ~source.table.pending, delivery.infos()
         self._add_flags(infos, delivery, None, valid, delivery.reset_only, delivery.restarted)
         observations = self._observations(valid)
-        self._was_reset, self._state = True, None
+        self._was_reset, self._state = True, _READY
         return observations, infos
 
-    def step(self, actions: Any, timeout: float | None = None) -> StepResult:
-        """Send each idle env its row of `actions`, and return once at most `skip` still run."""
+    def step(self, actions: Batched, timeout: float | None = None) -> StepResult:
+        """Give each idle env its action, and return once at most the share `skip` still runs.
+
+        Args:
+            actions: A row for every env. The rows of envs that are still running are ignored.
+            timeout: The most seconds to wait.
+
+        Returns:
+            Observations, rewards, terminated, truncated and infos, with a row for every env. Where
+            `infos["valid"]` is false, the row is a dummy, and the real one comes in a later call.
+
+        Raises:
+            InvalidAction: The actions do not fit the space. No env was stepped.
+            CallTimeout: The time ran out. `step_wait` goes on waiting.
+        """
         self.step_async(actions)
         return self.step_wait(timeout)
 
-    def step_async(self, actions: Any) -> None:
+    def step_async(self, actions: Batched) -> None:
+        """The first half of `step`: start the idle envs."""
         source = self._steppable("step")
         try:
-            if not source.submit_as_is(None, actions):
-                columns = checks.action_columns(source.actions, actions, (self.num_envs,))
-                source.submit(None, columns, 0, self._leave)
+            source.submit(None, actions, 0, self._leave, True)
             self._state = _STEPPING
         except BaseException as error:
             if not isinstance(error, PlugRLAsyncError) and source.table.pending.all():
@@ -202,7 +255,7 @@ class SkippingVectorEnv(VectorEnv):
             raise
 
     def step_wait(self, timeout: float | None = None) -> StepResult:
-        """After a `CallTimeout` the step is still pending: call this again."""
+        """The second half of `step`. After a `CallTimeout`, call this again."""
         source = self.source
         if self._state is not _STEPPING or source.failure is not None:
             source.check_open("step_wait")
@@ -227,46 +280,60 @@ class SkippingVectorEnv(VectorEnv):
                 buffer[...] = results[name]
             rewards, terminated, truncated = (results | self._outputs).values()
         observations = self._observations(delivery.mask)
-        self._state = None
+        self._state = _READY
         return observations, rewards, terminated, truncated, infos
 
-    def send(self, actions: Any, env_ids: Any = None, *, chunk: bool = False) -> None:
-        """Start the idle envs `env_ids` (default: all) on `actions`, a row for each.
+    def send(self, actions: Batched, env_ids: EnvIds | None = None, *, chunk: bool = False) -> None:
+        """Start idle envs on actions, and return at once. `recv` has their results.
 
-        With `chunk`, actions are [steps, rows, ...]. Each env runs them in order inside its
-        worker, stops at its episode's end, and gives one row with the summed reward.
+        Args:
+            actions: A row for each of `env_ids`.
+            env_ids: Default: all envs.
+            chunk: The actions are [steps, rows, ...]. Each env runs its own in order, stops at its
+                episode's end, and gives one row with the summed reward.
+
+        Raises:
+            InvalidAction: The actions or ids do not fit. No env was stepped.
+            NotReady: One of the envs has a result pending. No env was stepped.
         """
         source = self._steppable("send")
-        if env_ids is not None and not chunk and source.submit_as_is(env_ids, actions):
-            return
-        ids, horizon = checks.env_id_array(env_ids, self.num_envs), 0
+        ids, horizon = source.table.everyone if env_ids is None else env_ids, 0
         if chunk:
             with suppress(Misfit, TypeError):
                 horizon = len(source.actions.leaves[0].pick(actions, "actions"))
             if not horizon:
                 raise InvalidAction("A chunk is [steps, rows, ...], with at least one step.")
-        lead = (horizon, len(ids)) if chunk else (len(ids),)
-        source.submit(ids, checks.action_columns(source.actions, actions, lead), horizon)
+        source.submit(ids, actions, horizon, None, True)
 
     def recv(
         self,
         min_ready: int | None = None,
         timeout: float | None = None,
         *,
-        env_ids: Any = None,
+        env_ids: EnvIds | None = None,
         by_id: bool = False,
     ) -> Batch:
-        """Return every finished row, once there are `min_ready` or the timeout has passed.
+        """Wait for results, and return every row that has finished.
 
-        The default is all pending envs but the share `skip`. `env_ids` looks at those envs only.
-        Rows are in the order they finished, or with `by_id` in the order of their envs.
+        Args:
+            min_ready: How many rows to wait for. Default: all pending ones but the share `skip`.
+            timeout: The most seconds to wait. The batch is then smaller, or empty.
+            env_ids: Look only at these envs.
+            by_id: Sort the rows by env. Otherwise they are in the order they finished.
+
+        Raises:
+            NotReady: Too few envs are pending, so that it would wait for ever.
         """
         quorum = self._recv_quorum(min_ready, timeout, env_ids)
         self.source.ready(quorum, timeout)
         return self._batch(quorum, by_id)
 
     async def recv_async(
-        self, min_ready: int | None = None, timeout: float | None = None, *, env_ids: Any = None
+        self,
+        min_ready: int | None = None,
+        timeout: float | None = None,
+        *,
+        env_ids: EnvIds | None = None,
     ) -> Batch:
         """`recv` for an asyncio loop. Cancelling it loses nothing."""
         quorum = self._recv_quorum(min_ready, timeout, env_ids)
@@ -276,7 +343,9 @@ class SkippingVectorEnv(VectorEnv):
             raise also_its_cause(error) from error.__cause__
         return self._batch(quorum, False)
 
-    def _recv_quorum(self, min_ready: int | None, timeout: float | None, env_ids: Any) -> Quorum:
+    def _recv_quorum(
+        self, min_ready: int | None, timeout: float | None, env_ids: EnvIds | None
+    ) -> Quorum:
         source, among = self._steppable("recv"), None
         if env_ids is not None:
             among = source.mask_of(checks.env_id_array(env_ids, self.num_envs))
@@ -297,21 +366,36 @@ class SkippingVectorEnv(VectorEnv):
         ids = delivery.mask.nonzero()[0] if by_id else table.tracker.in_order(delivery.mask)
         as_is = by_id and delivery.whole
         flags = delivery.flags if as_is else delivery.flags.take(ids, 1)
+        terminated, truncated, reset_only, restarted, valid = flags
         some = None if as_is else ids
-        self._add_flags(infos := delivery.infos(some), delivery, some, flags[4], flags[2], flags[3])
+        infos = delivery.infos(some)
+        self._add_flags(infos, delivery, some, valid, reset_only, restarted)
         obs = table.tree.nest_batch(table.gather(rows.shown.take(ids)))
         rewards, steps = rows.reward.take(ids), rows.steps.take(ids)
-        batch = Batch(ids, obs, rewards, flags[0], flags[1], infos, steps)
-        self._state = None
+        batch = Batch(ids, obs, rewards, terminated, truncated, infos, steps)
+        self._state = _READY
         return batch
 
     def use_buffers(
-        self, observations: Any, rewards: Any = None, terminated: Any = None, truncated: Any = None
+        self,
+        observations: Batched,
+        rewards: Batched = None,
+        terminated: Batched = None,
+        truncated: Batched = None,
     ) -> None:
         """Have `reset`, `step` and a `Stream` write into your NumPy arrays or torch CPU tensors.
 
-        They return NumPy views of them, which the next `reset` or `step` overwrites. Call this
-        again at any time to aim at other buffers, such as the next slice of a rollout.
+        `reset` and `step` then return NumPy views of them, which the next call overwrites. Call
+        this again at any time to aim at other buffers, such as the next slice of a rollout.
+
+        Args:
+            observations: Nested like the space, in its dtypes, with a row for every env.
+            rewards: Floats, one for each env.
+            terminated: A flag for each env.
+            truncated: The same.
+
+        Raises:
+            ConfigError: A buffer has the wrong shape or dtype, or cannot be written.
         """
         tree = self.source.check_open("use_buffers").table.tree
         try:
@@ -332,13 +416,12 @@ class SkippingVectorEnv(VectorEnv):
         }
         self._buffers, self.uses_buffers = buffers, True
 
-    def fill_buffers(self, valid: np.ndarray, ids: np.ndarray, outcome: list[np.ndarray]) -> None:
-        """Not public. For a `Stream`, whose transitions of `ids` had these rewards and ends."""
+    def fill_buffers(self, valid: np.ndarray, steps: Steps) -> None:
+        """Not public. For a `Stream`, which has just completed these steps."""
         self._observations(valid)
-        for name, values in zip(("rewards", "terminated", "truncated"), outcome):
-            if (buffer := self._outputs.get(name)) is not None:
-                buffer[...] = 0
-                buffer[ids] = values
+        for name, buffer in self._outputs.items():
+            buffer[...] = 0
+            buffer[steps.env_ids] = getattr(steps, name)
 
     def _observations(self, valid: np.ndarray) -> Any:
         table = self.source.table
@@ -362,17 +445,23 @@ class SkippingVectorEnv(VectorEnv):
         return table.tree.nest_batch(columns)
 
     def _add_flags(
-        self, infos: dict[str, Any], delivery: Delivery, ids: np.ndarray | None, *flags: np.ndarray
+        self,
+        infos: Infos,
+        delivery: Delivery,
+        ids: np.ndarray | None,
+        valid: np.ndarray,
+        reset_only: np.ndarray,
+        restarted: np.ndarray,
     ) -> None:
         """The engine's own infos, with a row for every env or for each of `ids`."""
         table = delivery.table
         everywhere = (table.all if ids is None else table.all[: len(ids)]).copy
         ours = {
-            "valid": flags[0],
+            "valid": valid,
             "_valid": everywhere(),
-            "reset_only": flags[1],
+            "reset_only": reset_only,
             "_reset_only": everywhere(),
-            "restarted": flags[2],
+            "restarted": restarted,
             "_restarted": everywhere(),
         }
         if table.offline is not None:
@@ -389,26 +478,47 @@ class SkippingVectorEnv(VectorEnv):
         infos |= ours
 
     def finished_episodes(self) -> list[EpisodeRecord]:
-        """The episodes that have ended since the last call. Needs `record_episodes=True`."""
+        """Return the episodes that have ended since the last call, up to the newest 100,000.
+
+        Raises:
+            NotReady: The vector env was made without `record_episodes=True`.
+        """
         if self._log is None:
             raise NotReady("Episodes are not being recorded. Pass record_episodes=True.")
         return self._log.drain()
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of every env, or read an attribute. Waits for steps in flight first."""
+        """Call a method of every env, or read an attribute. Steps in flight are waited for first.
+
+        Args:
+            name: Of the method or attribute, on the env or any of its wrappers.
+            args: For the method, like `kwargs`.
+
+        Returns:
+            Each env's answer.
+        """
         self._check_call(name)
         return tuple(self.source.call("call", name, args, kwargs, range(self.num_envs)))
 
     def _check_call(self, name: str) -> None:
         if name in ("reset", "step", "close"):
             raise ConfigError(f"Use the vector env's own {name}(), which keeps the rows in order.")
-        if self._state is CALLING:
+        if self._state is State.CALLING:
             self._steppable("call")
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Return each env's value of the attribute `name`."""
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
+        """Set the attribute `name` on the env or wrapper that has it.
+
+        Args:
+            values: A list or tuple with one for each env. Anything else goes to all envs.
+
+        Raises:
+            WrongCount: The list has another length than `num_envs`.
+        """
         if not isinstance(values, (list, tuple)):
             values = [values] * self.num_envs
         if len(values) != self.num_envs:
@@ -417,10 +527,18 @@ class SkippingVectorEnv(VectorEnv):
         self.source.call("set", name, values, {}, range(self.num_envs))
 
     def render(self) -> tuple[Any, ...]:
+        """Return what each env's `render` returns."""
         return self.call("render")
 
     def close(self, **kwargs: Any) -> list[EpisodeRecord]:  # type: ignore[override]
-        """End everything. With `record_episodes`, returns the episodes that were still open."""
+        """Close the envs and end their workers. Steps that have not begun are dropped.
+
+        Args:
+            kwargs: `timeout` bounds the whole in seconds, and `terminate=True` waits for nothing.
+
+        Returns:
+            With `record_episodes`, the episodes that were still open.
+        """
         if self.closed:
             return []
         try:
@@ -444,9 +562,9 @@ class SkippingVectorEnv(VectorEnv):
 
     def _steppable(self, what: str) -> Source:
         source = self.source
-        if self._state is not None or source.failure is not None:
+        if self._state is not _READY or source.failure is not None:
             source.check_open(what)
-            error = NotReady(f"{what}() came {self._state}")
+            error = NotReady(f"{what}() came {self._state.value}")
             if self._state in _PENDING:
                 raise also(error, AlreadyPendingCallError, {"name": _PENDING[self._state]})
             raise also(error, ResetNeeded)
@@ -463,7 +581,7 @@ class SkippingVectorEnv(VectorEnv):
                 f"reset_mask must be {self.num_envs} bools with at least one true, not {mask!r}."
             )
             raise error if mask.dtype == bool else also(error, TypeError)
-        if not mask.all() and (self._state in (_INTERRUPTED, _REFUSED) or not self._was_reset):
+        if not mask.all() and (self._state in (_INTERRUPTED, State.REFUSED) or not self._was_reset):
             raise NotReady("The first reset(), and one after an interrupt, must cover every env.")
         if self._state is _STEPPING:
             self._steppable("reset")

@@ -6,27 +6,37 @@ Everything that drives envs or records them uses this and nothing beneath it.
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any, Self
 
 import numpy as np
 from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
 
-from plugrl_async._base.bell import Bell
-from plugrl_async._base.interrupts import uninterrupted
+from plugrl_async._base.signals import uninterrupted
 from plugrl_async._base.spaces import Tree
+from plugrl_async._base.wakeup import WakeUp
 from plugrl_async.errors import CallTimeout, EnvError, InvalidAction, NotReady, WrongCount
-from plugrl_async.vector.catching import also
+from plugrl_async.vector import checks
 from plugrl_async.vector.delivery import Delivery
+from plugrl_async.vector.drop_in.exceptions import also
 from plugrl_async.vector.waiting import Quorum, Waiting
 
-Columns = Sequence[np.ndarray]  # one for each leaf of the action space
+ActionColumns = Sequence[np.ndarray]  # one for each leaf of the action space
 _MAX_REWARD = np.array(3e38)  # what float32 holds
+
+
+class FaultKind(StrEnum):
+    EXCEPTION = "exception"
+    DEATH = "death"
+    HANG = "hang"
+    RECYCLE = "recycle"  # no fault of an env's, but it is replaced all the same
+    OFFLINE = "offline"
 
 
 @dataclass(frozen=True)
 class Fault:
-    kind: str  # exception, death, hang, recycle or offline
+    kind: FaultKind
     env_ids: tuple[int, ...]
     message: str
 
@@ -57,7 +67,7 @@ def usable_rewards(rewards: Any) -> Any:
 class Tap:
     """Sees every action that is accepted and every result that is delivered."""
 
-    def accepted(self, ids: np.ndarray, columns: Columns, horizon: int) -> None:
+    def accepted(self, ids: np.ndarray, columns: ActionColumns, horizon: int) -> None:
         """Called before the actions are posted. Each column has a row for each of `ids`."""
 
     def delivered(self, delivery: Delivery) -> None:
@@ -76,27 +86,49 @@ class Source(Waiting):
     refuses_wild_rewards = False
     may_go_offline = False  # whether even a call that skips nothing can have dummies
 
-    def __init__(self, bell: Bell) -> None:
-        super().__init__(bell)
+    def __init__(self, wake_up: WakeUp) -> None:
+        super().__init__(wake_up)
         self.on_fault: Callable[[Fault], None] = lambda fault: None
         self.taps: list[Tap] = []
         self.closed = False
-        self.ticket = 0  # numbers each posting, so that its repeat after a Ctrl-C is ignored
+        # Ctrl-C can land after a command was sent and before we noted that, so we may send it
+        # again. Workers and hosts skip a command whose ticket they have already seen.
+        self.ticket = 0
         self.moves = 0  # grows with every submit, take and reset, and each call that moves an env
         self.moving_call: str | None = None  # the name of the latest such call
 
     def submit(
-        self, ids: np.ndarray | None, columns: Columns, horizon: int = 0, leave: int | None = None
+        self,
+        ids: Any,
+        actions: Any,
+        horizon: int = 0,
+        leave: int | None = None,
+        from_user: bool = False,
     ) -> None:
-        """Start idle envs on actions, or raise and start none.
+        """Start idle envs on actions, or raise and start none. Nothing else starts a step.
 
-        Columns are [ids, ...], or [horizon, ids, ...] for chunks. With `ids` None they have a row
-        for every env, and those of pending envs are ignored. `leave` is that of the quorum that
-        will follow, if it is known: a remote host batches its rows by it.
+        Args:
+            ids: The envs. With None, `actions` has a row for every env, and the rows of envs that
+                have a result pending are ignored.
+            actions: A column for each leaf of the action space, of shape [ids, ...].
+            horizon: For chunks, their length. Columns are then [horizon, ids, ...].
+            leave: That of the quorum which will follow, if it is known. A remote host batches its
+                rows by it.
+            from_user: Nobody has checked `ids` and `actions`, which are nested like their space.
         """
-        if not horizon and self.submit_as_is(ids, columns[0] if len(columns) == 1 else None):
+        self.ticket += 1
+        as_one_array = actions
+        if not from_user:
+            as_one_array = actions[0] if len(actions) == 1 else None
+        if not horizon and self._submit_by_kernel(ids, as_one_array):
+            self.moves += 1
             return
-        table = self.table
+        table, columns = self.table, actions
+        if from_user:
+            ids = None if ids is None else checks.env_id_array(ids, table.size)
+            rows = table.size if ids is None else len(ids)
+            lead = (horizon, rows) if horizon else (rows,)
+            columns = checks.action_columns(self.actions, actions, lead)
         if ids is not None:
             mask = self.idle_mask(ids)
         elif 1 not in table.pending.tobytes():
@@ -110,7 +142,7 @@ class Source(Waiting):
                 f"Envs {np.flatnonzero(ended).tolist()} have ended, and autoreset is disabled. "
                 "Call reset(options={'reset_mask': mask}) first."
             )
-        if horizon and table.heads is not None:
+        if horizon and table.block_starts is not None:
             raise InvalidAction("A batched env cannot stop a chunk at one row's episode end.")
         if len(ids):
             self._check_actions(columns, horizon)
@@ -118,8 +150,8 @@ class Source(Waiting):
                 tap.accepted(ids, columns, horizon)
             self._post(self._post_steps, mask, ids, columns, horizon, leave)
 
-    def submit_as_is(self, ids: Any, actions: Any) -> bool:
-        """A shortcut for `submit`, with arguments that nobody has checked.
+    def _submit_by_kernel(self, ids: Any, actions: Any) -> bool:
+        """Do all of `submit` in one compiled call, if the arguments need no conversion.
 
         It may always answer False, and has then done nothing.
         """
@@ -128,6 +160,7 @@ class Source(Waiting):
     def reset(self, mask: np.ndarray, seeds: Sequence[int | None], options: Any) -> None:
         """Reset envs that are settled, and drop their results. `seeds` is by env id."""
         self.take(mask)
+        self.ticket += 1
         self._post(self._post_resets, mask, seeds, options)
 
     def take(self, among: np.ndarray | None = None, counts_lag: bool = False) -> Delivery:
@@ -140,8 +173,9 @@ class Source(Waiting):
         if delivery.whole:
             table.lag = None
         elif counts_lag or table.lag is not None:
-            skipped = counts_lag & (table.pending if among is None else table.pending & among)
-            table.lag = (skipped + (0 if table.lag is None else table.lag)) * ~delivery.mask
+            waiting = table.pending if among is None else table.pending & among
+            lag_before = 0 if table.lag is None else table.lag
+            table.lag = (lag_before + (waiting & counts_lag)) * ~delivery.mask
         for tap in self.taps:
             tap.delivered(delivery)
         if self._waiters:
@@ -155,8 +189,8 @@ class Source(Waiting):
             raise CallTimeout(f"Envs {late} were still running after {timeout} s. They go on.")
 
     def mask_of(self, ids: np.ndarray) -> np.ndarray:
-        mask, heads = self.table.mask_of(ids), self.table.heads
-        if heads is not None and (mask != mask[heads]).any():
+        mask, block_starts = self.table.mask_of(ids), self.table.block_starts
+        if block_starts is not None and (mask != mask[block_starts]).any():
             raise WrongCount("The rows of a batched env go together. Name whole blocks.")
         return mask
 
@@ -187,7 +221,6 @@ class Source(Waiting):
         return any(tap.congested() for tap in self.taps)
 
     def _post(self, post: Callable[..., None], mask: np.ndarray, *arguments: Any) -> None:
-        self.ticket += 1
         self.moves += 1
 
         def start() -> None:
@@ -210,12 +243,17 @@ class Source(Waiting):
     def check_options(self, options: Any) -> None:
         """Raise for reset options that this kind of source cannot carry."""
 
-    def _check_actions(self, columns: Columns, horizon: int) -> None:
+    def _check_actions(self, columns: ActionColumns, horizon: int) -> None:
         """Raise for actions that this kind of source cannot carry."""
 
     @abstractmethod
     def _post_steps(
-        self, mask: np.ndarray, ids: np.ndarray, columns: Columns, horizon: int, leave: int | None
+        self,
+        mask: np.ndarray,
+        ids: np.ndarray,
+        columns: ActionColumns,
+        horizon: int,
+        leave: int | None,
     ) -> None:
         """Like `_post_resets`, it may run twice with one ticket, and raises before it sends."""
 

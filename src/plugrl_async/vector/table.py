@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 
 from plugrl_async._base.memory import Field
 from plugrl_async._base.spaces import Tree
-from plugrl_async.vector.shared.infos import Layout, fields_of
+from plugrl_async.vector.shared.info_layouts import Layout, fields_of
 from plugrl_async.vector.shared.rows import Rows
 from plugrl_async.vector.tracker import Tracker
 
@@ -25,12 +25,12 @@ _MAX_SCHEMA_BYTES = 1 << 16  # of one record in all schemas together
 
 class Table:
     def __init__(
-        self, tree: Tree, rows: Rows, mode: AutoresetMode, heads: np.ndarray | None
+        self, tree: Tree, rows: Rows, mode: AutoresetMode, block_starts: np.ndarray | None
     ) -> None:
         self.tree, self.rows, self.size = tree, rows, rows.size
         self.same_step = mode is AutoresetMode.SAME_STEP
-        self.heads = heads  # with blocks: the first env id of each env's block
-        plain = Tracker(rows, heads)
+        self.block_starts = block_starts  # with blocks: the first env id of each env's block
+        plain = Tracker(rows, block_starts)
         self.kernel, self.everyone = plain.kernel(), plain.everyone
         self.tracker: Tracker = self.kernel or plain
         self.pending, self.finished = plain.pending, plain.finished  # which change in place
@@ -46,8 +46,8 @@ class Table:
         self.blank_records = np.full(self.size, 2 * self.size)
         rows.shown[:], rows.slack[0] = 2 * self.everyone, -1
 
-    def unit_of(self, env_id: int) -> int:
-        return env_id if self.heads is None else int(self.heads[env_id])
+    def env_key_of(self, env_id: int) -> int:
+        return env_id if self.block_starts is None else int(self.block_starts[env_id])
 
     def running(self) -> np.ndarray:
         return self.pending ^ self.finished

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from plugrl_async._base.interrupts import uninterrupted
+from plugrl_async._base.signals import uninterrupted
 from plugrl_async._base.system import kernel_named
 from plugrl_async.vector.shared.rows import Rows
 
 
 class Tracker:
-    def __init__(self, rows: Rows, heads: np.ndarray | None) -> None:
-        self.rows, self.heads = rows, heads
+    def __init__(self, rows: Rows, block_starts: np.ndarray | None) -> None:
+        self.rows, self.block_starts = rows, block_starts
         self.everyone, self._ones = np.arange(rows.size), np.ones_like(rows.shown)
         self.pending, self.finished, self._none = np.zeros((3, rows.size), bool)
         self._env_of_flag = np.indices(rows.flags.shape)[1]
@@ -29,13 +29,15 @@ class Tracker:
     def kernel(self) -> Any:
         """It works on our arrays. None if there is none."""
         compiled = kernel_named("vector._tracker_kernel")
-        given = self.rows, next(iter(self.rows.obs), None), self.heads is not None
+        given = self.rows, next(iter(self.rows.obs), None), self.block_starts is not None
         return compiled and compiled.Kernel(self, *given, np.empty, np.dtype(object))
 
     def look(self) -> None:
-        """See which envs are done. Their mail is then on its way, and must be read next."""
+        """See which envs are done. Their replies are then on their way, and must be read next."""
         rows = self.rows
-        self.finished[...] = rows.done if self.heads is None else rows.done[self.heads]
+        self.finished[...] = (
+            rows.done if self.block_starts is None else rows.done[self.block_starts]
+        )
         if rows.fence:
             rows.fence()
 
@@ -71,8 +73,12 @@ class Tracker:
 
     def in_order(self, mask: np.ndarray) -> np.ndarray:
         """The ids of these envs, in the order they finished."""
-        ids, heads = mask.nonzero()[0], self.heads
-        return ids[self.rows.finished_at[ids if heads is None else heads[ids]].argsort(0, "stable")]
+        ids, block_starts = mask.nonzero()[0], self.block_starts
+        return ids[
+            self.rows.finished_at[ids if block_starts is None else block_starts[ids]].argsort(
+                0, "stable"
+            )
+        ]
 
     def finals(self, ended: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """For an observation that is one array: the final one of each of `ids` that has `ended`."""

@@ -10,9 +10,9 @@ from time import monotonic
 
 import numpy as np
 
-from plugrl_async._base.bell import Bell
+from plugrl_async._base.wakeup import WakeUp
 from plugrl_async.errors import EnvError, NotReady
-from plugrl_async.vector.catching import also_its_cause
+from plugrl_async.vector.drop_in.exceptions import also_its_cause
 from plugrl_async.vector.shared.rows import count
 from plugrl_async.vector.table import Table
 
@@ -29,7 +29,7 @@ class Quorum:
     at_least: int = 0  # how many of them must have finished
     max_lag: int | None = None  # an env that has been skipped this often must have finished
     patience: float = inf  # seconds without any result, after which `leave` no longer holds
-    also: Callable[[], bool] | None = None  # a further condition, whose news rings the bell
+    also: Callable[[], bool] | None = None  # a further condition, whose news comes with a wake-up
     _news: tuple[int, float] = (-1, 0.0)  # how many envs had finished, and since when
 
     def missing(self, table: Table) -> int:
@@ -58,10 +58,10 @@ class Quorum:
 class Waiting(ABC):
     table: Table
 
-    def __init__(self, bell: Bell) -> None:
-        """`bell` rings when there is something to absorb."""
+    def __init__(self, wake_up: WakeUp) -> None:
+        """`wake_up` is signalled when there is something to absorb."""
         self.failure: BaseException | None = None
-        self._bell = bell
+        self._wake_up = wake_up
         self._waiters: list[asyncio.Future[None]] = []
         self._watchers = 0
         self._timer: asyncio.TimerHandle | None = None  # while an event loop watches
@@ -72,7 +72,7 @@ class Waiting(ABC):
 
     @abstractmethod
     def _expect(self, among: np.ndarray | None, short: int) -> bool:
-        """Ask for the bell after `short` more results. False if they may be there already."""
+        """Ask to be woken after `short` more results. False if they may be there already."""
 
     def _tick(self) -> float:
         """The longest sleep before the next `_absorb`."""
@@ -109,7 +109,7 @@ class Waiting(ABC):
         deadline, short = monotonic() + left, quorum.missing(self.table)
         while True:
             if short > 0 and self._expect(quorum.among, short):
-                self._bell.wait(max(0.0, min(self._tick(), left, quorum.patience)))
+                self._wake_up.wait(max(0.0, min(self._tick(), left, quorum.patience)))
             self._absorb_for_caller()
             if (short := quorum.missing(self.table)) <= 0 or (left := deadline - monotonic()) <= 0:
                 return short <= 0
@@ -141,7 +141,7 @@ class Waiting(ABC):
         if not self._watchers:
             self._loop = asyncio.get_running_loop()
             self._failed: asyncio.Future[None] = self._loop.create_future()
-            self._loop.add_reader(self._bell.listener.fileno(), self._on_bell)
+            self._loop.add_reader(self._wake_up.listener.fileno(), self._on_wake_up)
             self._timer = self._loop.call_later(TICK, self._on_timer)
         self._watchers += 1
         try:
@@ -156,10 +156,10 @@ class Waiting(ABC):
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
-            self._loop.remove_reader(self._bell.listener.fileno())
+            self._loop.remove_reader(self._wake_up.listener.fileno())
 
-    def _on_bell(self) -> None:
-        self._bell.wait(0.0)
+    def _on_wake_up(self) -> None:
+        self._wake_up.wait(0.0)
         self.look_again()
 
     def _on_timer(self) -> None:

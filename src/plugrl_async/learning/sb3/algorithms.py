@@ -22,7 +22,14 @@ _Base: Any = object  # the mixins below use the members of the algorithm that fo
 
 
 def with_skipping(algorithm: Algorithm) -> Algorithm:
-    """A subclass of `algorithm` that does not wait for the stragglers of its `AsyncVecEnv`."""
+    """Return a subclass of `algorithm` that does not wait for the stragglers of its `AsyncVecEnv`.
+
+    Args:
+        algorithm: PPO, A2C, MaskablePPO, DQN, SAC, TD3, or a class that collects as they do.
+
+    Raises:
+        ConfigError: The algorithm collects in a way of its own.
+    """
     if not isinstance(algorithm, type):
         raise ConfigError(f"with_skipping takes a class such as PPO, not {algorithm!r}.")
     return algorithm if issubclass(algorithm, _Skipping) else _subclass(algorithm)  # type: ignore[arg-type]

@@ -6,8 +6,8 @@ import numpy as np
 
 from plugrl_async.errors import ConfigError
 from plugrl_async.learning.sb3.layers import Layers
-from plugrl_async.learning.store import Store
-from plugrl_async.vector.shared.batching import object_column
+from plugrl_async.transitions.columns import Columns
+from plugrl_async.transitions.infos import object_column
 
 
 class Driver:
@@ -21,7 +21,7 @@ class Driver:
         self.base, self.stream, self.size = layers.base, layers.base.stream, layers.base.num_envs
         self._layers, self.normalizer = layers, normalizer
         self.everyone = np.arange(self.size)
-        self.latest = Store("observations", self.size)  # what each env is to act on
+        self.latest = Columns("observations", self.size)  # what each env is to act on
         self.latest.put(self.everyone, self.size, self._seen(observations))
         self.base.skip_is_used = True
 

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import VecEnvWrapper
 
 from plugrl_async.learning.sb3.driver import Driver
 from plugrl_async.learning.sb3.noise import NoiseByEnv
-from plugrl_async.learning.store import Store
+from plugrl_async.transitions.columns import Columns
 
 
 class Arrivals(VecEnvWrapper):
@@ -23,7 +23,7 @@ class Arrivals(VecEnvWrapper):
     def __init__(self, env: Any, driver: Driver) -> None:
         super().__init__(env)
         self._driver = driver
-        self._queue = Store("transitions", 2 * driver.size)  # a ring
+        self._queue = Columns("transitions", 2 * driver.size)  # a ring
         self._added = self._taken = 0
         self._noise: NoiseByEnv | None = None
         self._steps = np.zeros(driver.size, int)  # that each env has begun

@@ -14,8 +14,8 @@ from plugrl_async.errors import ConfigError
 from plugrl_async.learning.even_rollout import own_pace
 from plugrl_async.learning.sb3.driver import Driver
 from plugrl_async.learning.sb3.noise import NoiseByEnv
-from plugrl_async.learning.store import Store, take
 from plugrl_async.learning.stream import Ready
+from plugrl_async.transitions.columns import Columns, take
 
 
 class Collection:
@@ -30,7 +30,8 @@ class Collection:
         """False if a callback ended the training."""
         model, driver = self._model, self._driver
         driver.base.resume_skipping()
-        while driver.stream.in_flight.any():  # of a rollout that a callback ended
+        # If a callback ended the last rollout, some of its actions may still be running.
+        while driver.stream.in_flight.any():
             driver.act(None)
         if self._masked and not self._env.has_attr("action_masks"):
             raise ConfigError("The envs have no action_masks(). Wrap each in an ActionMasker.")
@@ -40,7 +41,7 @@ class Collection:
             model.policy.reset_noise(driver.size)
             self._noise.hold()
         callback.on_rollout_start()
-        table, filled, rows = Store("rollout", length, driver.size), np.zeros(driver.size, int), 0
+        table, filled, rows = Columns("rollout", length, driver.size), np.zeros(driver.size, int), 0
         in_lockstep = driver.base.in_lockstep
         with own_pace(driver.base.engine):
             while rows < length:
@@ -105,7 +106,9 @@ class Collection:
             if infos[i]["TimeLimit.truncated"]:
                 rewards[i] += self._bootstrap(infos[i]["terminal_observation"])
         if (previous := self._previous) is not None:
-            for i in (row["first"] & ~previous["dones"]).nonzero()[0]:  # a restart came between
+            # An episode began without the last one having ended, so its env was restarted in
+            # between.
+            for i in (row["first"] & ~previous["dones"]).nonzero()[0]:
                 buffer.rewards[number - 1, i] += self._bootstrap(take(previous["new"]["obs"], i))
         buffer.add(row["obs"], row["chosen"], rewards, row["first"], values, log_probs, **masks)
         model._last_obs, model._last_episode_starts, self._previous = new_obs, dones, row

@@ -14,12 +14,12 @@ from plugrl_async._base.spaces import Misfit
 from plugrl_async.errors import ConfigError, InvalidAction, NotReady
 from plugrl_async.learning.old_gym import make_converted
 from plugrl_async.learning.stream import Stream
-from plugrl_async.vector.catching import also
 from plugrl_async.vector.delivery import Delivery
+from plugrl_async.vector.drop_in.exceptions import also
+from plugrl_async.vector.drop_in.stand_ins import EnvPipe
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
 from plugrl_async.vector.env import SkippingVectorEnv
 from plugrl_async.vector.source import PerEnv, Tap
-from plugrl_async.vector.stand_ins import EnvPipe
 
 Rows = tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]
 """SB3's observations, rewards, dones and infos, for some envs."""
@@ -50,7 +50,19 @@ def _engine(envs: Any, start_method: str | None, options: dict[str, Any]) -> Ski
 
 
 class AsyncVecEnv(SubprocVecEnv):
-    """It inherits from `SubprocVecEnv` only for programs that test the type."""
+    """The engine as a Stable-Baselines3 `VecEnv`, with the methods of `SubprocVecEnv`.
+
+    It inherits from that class only for programs that test the type.
+
+    Args:
+        env_fns: Functions that each make an env. Or a vector env of this package, with no options.
+        start_method: As `context` of `AsyncVectorEnvWithSkipping`.
+        options: For `AsyncVectorEnvWithSkipping`. Only `with_skipping` makes use of `skip`.
+
+    Raises:
+        ConfigError: An argument cannot work.
+        EnvError: An env could not be built.
+    """
 
     def __init__(
         self,
@@ -58,7 +70,6 @@ class AsyncVecEnv(SubprocVecEnv):
         start_method: str | None = None,
         **options: Any,
     ) -> None:
-        """`options` are `AsyncVectorEnvWithSkipping`'s. Only `with_skipping` uses `skip`."""
         self.engine = envs = _engine(env_fns, start_method, options)
         self._is_local = isinstance(envs, AsyncVectorEnvWithSkipping)
         self.waiting = self.closed = False

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from loguru import logger
@@ -26,6 +26,9 @@ from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
 from plugrl_async.vector.parent.pool import Pool
 from plugrl_async.vector.source import Source, Tap
 
+if TYPE_CHECKING:
+    from plugrl_async.datasets.writer import Writer
+
 REPORT_EVERY = 0.5
 _WEIGH_EVERY = 10.0
 
@@ -39,6 +42,7 @@ class Collector:
         self.stats = Stats(runner.recorder.metric_window)
         self.stats.created -= process_age() if place.world == 1 and not place.alone else 0.0
         self.reason = "finished"
+        self.in_lockstep = False  # whether its server is
         self.evaluated: list[dict[str, Any]] | None = None
         self.finished: Callable[[], bool] = lambda: self.stats.reached(
             runner.num_steps,
@@ -52,7 +56,7 @@ class Collector:
         self._folder = place.folder / "rollout" / f"proc_{place.rank:03d}"
         self._stack = ExitStack()
         self._recording = False
-        self._writer: Any = None  # of the dataset
+        self._writer: Writer | None = None  # of the dataset
         self._failure: Exception | None = None
         self._server: dict[str, Any] | None = None  # the embedded one's figures
         self._memory, self._weighed_at = 0, -_WEIGH_EVERY
@@ -75,7 +79,7 @@ class Collector:
 
     def should_stop(self) -> bool:
         # A lockstep server's run ends with its first client, so all go on until all are done.
-        together = self.stats.lockstep and self.place.world > 1
+        together = self.in_lockstep and self.place.world > 1
         return self.stop.is_set() or (not together and self.finished())
 
     def make_envs(

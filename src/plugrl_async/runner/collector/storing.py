@@ -11,14 +11,14 @@ from importlib import metadata
 from gymnasium.envs.registration import EnvSpec
 
 from plugrl_async import __version__
+from plugrl_async.datasets.episodes import RowLayout
+from plugrl_async.datasets.folder import Origin, folder_to_write, format_for
+from plugrl_async.datasets.formats import open_writer
+from plugrl_async.datasets.recorder import DatasetTap
+from plugrl_async.datasets.writer import Writer
 from plugrl_async.envs.gym import Classic
-from plugrl_async.recording.dataset import DatasetTap
 from plugrl_async.recording.files import as_text, plain
 from plugrl_async.recording.stats import Stats
-from plugrl_async.recording.storage.episodes import RowLayout
-from plugrl_async.recording.storage.folder import Origin, folder_to_write, format_for
-from plugrl_async.recording.storage.formats import open_writer
-from plugrl_async.recording.storage.writer import Writer
 from plugrl_async.runner import factories
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.messages import Place, share_of

@@ -1,19 +1,22 @@
 """Progress on stderr: one live line on a terminal, plain lines now and then elsewhere."""
 
-import shutil
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from plugrl_async._base.logs import progress_pause
 from plugrl_async.recording.tables import describe_across, task_rows
 from plugrl_async.runner.launcher.disk import span
 from plugrl_async.runner.scores import align
+
+if TYPE_CHECKING:
+    from rich.live import Live
 
 _MOST_WAITING = 2000  # texts
 
@@ -22,47 +25,74 @@ class Display:
     """It prints on a thread of its own, so that a reader of stderr that stalls stops no run."""
 
     def __init__(self) -> None:
-        self._live = sys.stderr.isatty()
-        self._waiting: SimpleQueue[Any] = SimpleQueue()  # a signal handler may put, too
+        self._line = _live_line()
+        self._waiting: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()  # signal handlers put
         self._closed = False
-        self._status = ""
         self._began = time.monotonic()
         self._due = self._began + 1.0
-        threading.Thread(target=self._print, daemon=True).start()
+        threading.Thread(target=self._work, daemon=True).start()
 
     def write(self, text: str) -> None:
         """Print above the live line."""
         if self._closed:
             print(text, end="", file=sys.stderr)
-        elif self._waiting.qsize() < _MOST_WAITING:
-            self._waiting.put(f"\r\x1b[K{text}{self._status}" if self._live else text)
+        elif self._line is None:
+            self._later(partial(print, text, end="", file=sys.stderr, flush=True))
+        else:
+            self._later(partial(self._line.console.out, text, end="", highlight=False))
+
+    def status(self, line: str) -> None:
+        now = time.monotonic()
+        if self._line is not None:
+            from rich.text import Text
+
+            shown = Text(line, no_wrap=True, overflow="crop")
+            self._later(partial(self._line.update, shown, refresh=True))
+        elif line and now >= self._due:
+            self._due = now + progress_pause(now - self._began)
+            self.write(f"{time.strftime('%H:%M:%S')} {line}\n")
 
     def flush(self) -> None:
-        self._waiting.put(printed := threading.Event())
+        printed = threading.Event()
+        self._waiting.put(printed.set)
         printed.wait(2.0)
 
     def close(self) -> None:
+        if self._line is not None:
+            self._waiting.put(self._line.stop)
         self.flush()
         self._closed = True
         self._waiting.put(None)
 
-    def _print(self) -> None:
-        while (text := self._waiting.get()) is not None:
-            if isinstance(text, threading.Event):
-                text.set()
-                continue
-            with suppress(OSError, ValueError):
-                sys.stderr.write(text)
-                sys.stderr.flush()
+    def _later(self, work: Callable[[], Any]) -> None:
+        if self._waiting.qsize() < _MOST_WAITING:
+            self._waiting.put(work)
 
-    def status(self, line: str) -> None:
-        now = time.monotonic()
-        if self._live:
-            self._status = line[: shutil.get_terminal_size().columns - 1]
-            self.write("")
-        elif line and now >= self._due:
-            self._due = now + progress_pause(now - self._began)
-            self.write(f"{time.strftime('%H:%M:%S')} {line}\n")
+    def _work(self) -> None:
+        for work in iter(self._waiting.get, None):
+            with suppress(OSError, ValueError):
+                work()
+
+
+def _live_line() -> "Live | None":
+    """None unless stderr is a terminal that can rewrite a line."""
+    if not sys.stderr.isatty():
+        return None
+    from rich.console import Console
+    from rich.live import Live
+
+    if (console := Console(stderr=True)).is_dumb_terminal:
+        return None
+    line = Live(
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    line.start()
+    console.show_cursor()  # or it would stay hidden after a kill, and during Ctrl-Z
+    return line
 
 
 def _return(value: float | None) -> str:

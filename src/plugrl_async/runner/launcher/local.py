@@ -55,7 +55,8 @@ def launch_local(
         for reader in readers:
             while reader.is_alive():
                 reader.join(0.1)
-                # For a while, as one may be about to pause because it has just seen us paused.
+                # A collector pauses itself when it sees us paused, and may do so just after we were
+                # continued. So we keep continuing them for a while.
                 for helper in helpers if woken[-1] and time.monotonic() < woken[-1] + 2 else ():
                     helper.signal(signal.SIGCONT)
                 try:

@@ -77,7 +77,7 @@ class World:
     def _receive(self) -> tuple[int, Any] | None:
         status = self._mpi.Status()
         with self._lock:
-            # Twice: the first probe may only make progress.
+            # MPI may use a first probe only to take a message in, and report it at the second.
             if not (self._comm.Iprobe(status=status) or self._comm.Iprobe(status=status)):
                 return None
             data = bytearray(status.Get_count())

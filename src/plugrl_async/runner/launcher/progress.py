@@ -52,7 +52,7 @@ class Progress:
         self.error: str | None = None
         self.shared_server: dict[str, Any] | None = None  # its figures, if the launcher runs one
         self._start, self._has_begun = start, False
-        self._earlier = [snapshot_from(start.before)] if start.before else []
+        self._previous = [snapshot_from(start.before)] if start.before else []
         self._disk = DiskWatch(runner, start.dataset_bytes)
         self.no_room: str | None = None  # which of the dataset's limits is reached
         if runner.dataset is not None:
@@ -170,11 +170,11 @@ class Progress:
 
     def _snapshots(self) -> list[dict[str, Any]]:
         live = [self._reports[rank]["snapshot"] for rank in sorted(self._reports)]
-        return live + self._retired + self._earlier
+        return live + self._retired + self._previous
 
     def _by_env(self, key: str) -> list[Any]:
         live = [n for rank in sorted(self._reports) for n in self._reports[rank]["snapshot"][key]]
-        return [*map(sum, zip_longest(live, *(s[key] for s in self._earlier), fillvalue=0))]
+        return [*map(sum, zip_longest(live, *(s[key] for s in self._previous), fillvalue=0))]
 
     def view(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         with self._lock:

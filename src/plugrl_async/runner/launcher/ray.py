@@ -55,7 +55,8 @@ def launch_ray(runner: Runner, folder: Path, progress: Progress, stop: threading
                         progress.fail(rank, f"Its Ray actor was lost: {error}")
                     if stop.is_set():
                         continue
-                    ray.kill(actors[rank])  # it may only be out of reach
+                    # The lost actor may still be running on a node that is out of reach.
+                    ray.kill(actors[rank])
                     progress.lost(rank, f"Collector {rank} was lost. Starting it again.\n{error}")
                     places[rank] = replace(places[rank], life=places[rank].life + (rank in last))
                     jobs[rank] = _what_is_left(jobs[rank], last.pop(rank, None), world)
@@ -70,7 +71,9 @@ def launch_ray(runner: Runner, folder: Path, progress: Progress, stop: threading
                     polls[actors[rank].poll.remote(stop.is_set())] = rank
             if stop.is_set():
                 stopped_at = stopped_at or time.monotonic()
-                if time.monotonic() - stopped_at > 3:  # one that never found a place never answers
+                # An actor that is still waiting for a place on the cluster will never answer a
+                # stop.
+                if time.monotonic() - stopped_at > 3:
                     polls = {poll: rank for poll, rank in polls.items() if rank in last}
 
 

@@ -20,9 +20,9 @@ from plugrl_async.errors import ConfigError, PlugRLAsyncError, ServerError, Stor
 from plugrl_async.recording.files import plain, write_json
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.launcher.display import Display, summary_text
-from plugrl_async.runner.launcher.earlier import holds_a_run
 from plugrl_async.runner.launcher.local import launch_local
 from plugrl_async.runner.launcher.mpi import World, join_mpi
+from plugrl_async.runner.launcher.previous_attempts import holds_a_run
 from plugrl_async.runner.launcher.progress import Progress
 from plugrl_async.runner.launcher.start import plan_start, with_orders
 from plugrl_async.runner.scores import format_scores
@@ -83,7 +83,8 @@ def _launch(
         try:
             with ExitStack() as services:
                 launch_local(runner, folder, progress, stop, runner._services(services))
-        except ServerError as error:  # of an agent as it stopped; the summary is still due
+        except ServerError as error:
+            # An embedded agent has failed as it stopped. The run's summary must still be written.
             progress.error = progress.error or str(error)
 
 
@@ -131,7 +132,8 @@ def _remove_sink(sink: int) -> None:
 def _lock(stack: ExitStack, runner: Runner, folder: Path) -> None:
     """Two jobs in one folder would replace each other's counts."""
     try:
-        wait = 3 * runner._resumes()  # for the processes of one that was just killed
+        # The processes of an attempt that was just killed may hold the lock for a moment longer.
+        wait = 3 if runner._resumes() else 0
         stack.enter_context(FileLock(folder / "logs" / ".lock", timeout=wait))
     except Timeout:
         raise StorageError(

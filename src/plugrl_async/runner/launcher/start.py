@@ -10,12 +10,12 @@ from typing import Any
 from loguru import logger
 
 from plugrl_async import __version__
+from plugrl_async.datasets import folder as datasets
+from plugrl_async.datasets.seeds import claim_seeds
 from plugrl_async.errors import ConfigError
 from plugrl_async.recording.files import FORMAT_VERSION, plain
-from plugrl_async.recording.storage import folder as datasets
-from plugrl_async.recording.storage.seeds import claim_seeds
 from plugrl_async.runner.base import Runner
-from plugrl_async.runner.launcher.earlier import Earlier, differences
+from plugrl_async.runner.launcher.previous_attempts import PreviousAttempts, differences
 from plugrl_async.runner.messages import Attempt
 from plugrl_async.runner.same_env import check_dataset_runs
 
@@ -52,15 +52,15 @@ def plan_start(runner: Runner, family: str, folder: Path, world: int) -> Start:
     config = {"format_version": FORMAT_VERSION, "version": __version__, "family": family}
     config |= {"exp_name": folder.name, "options": plain(asdict(runner))}
     start = Start(config | {"run_id": secrets.token_hex(8), "attempt": 0}, seed=runner.runner.seed)
-    earlier = Earlier.read(folder) if runner._resumes() else None
-    if earlier is not None:
-        earlier.check_resumable(runner, family, folder)
+    previous = PreviousAttempts.read(folder) if runner._resumes() else None
+    if previous is not None:
+        previous.check_resumable(runner, family, folder)
     stored = _read_dataset(runner, family, world)
     start.dataset_bytes = 1e6 * sum(part["dataset_size"] for part in stored)
     known_id = stored and stored[0].get(datasets.ID_KEY)
     start.config["dataset_id"] = runner.dataset and (known_id or datasets.new_id())
-    if earlier is not None:
-        _resume(start, runner, world, earlier, stored)
+    if previous is not None:
+        _resume(start, runner, world, previous, stored)
     if start.is_done:
         return start
     if start.seed is not None and not runner._has_fixed_seeds():
@@ -79,7 +79,7 @@ def _read_dataset(runner: Runner, family: str, world: int) -> list[dict[str, Any
     """The metadata of what is there already, after checking that this run may add to it."""
     if (folder := runner.dataset) is None:
         return []
-    from plugrl_async.recording.storage.formats import prepare_to_append  # which needs the extra
+    from plugrl_async.datasets.formats import prepare_to_append  # which needs the extra
 
     with datasets.writable(folder):
         datasets.make_folder(folder)
@@ -103,12 +103,16 @@ def _read_dataset(runner: Runner, family: str, world: int) -> list[dict[str, Any
 
 
 def _resume(
-    start: Start, runner: Runner, world: int, earlier: Earlier, stored: list[dict[str, Any]]
+    start: Start,
+    runner: Runner,
+    world: int,
+    previous: PreviousAttempts,
+    stored: list[dict[str, Any]],
 ) -> None:
-    config, before = start.config, dict(earlier.summary)
-    config["run_id"] = earlier.config.get("run_id") or config["run_id"]
-    config["attempt"] = earlier.attempt + 1
-    changes = [*differences(earlier.config["options"], config["options"])]
+    config, before = start.config, dict(previous.summary)
+    config["run_id"] = previous.config.get("run_id") or config["run_id"]
+    config["attempt"] = previous.attempt + 1
+    changes = [*differences(previous.config["options"], config["options"])]
     if changes:
         logger.warning(f"Options have changed since the last attempt: {'; '.join(changes)}.")
     done = {key: before.get(key, 0) for key in ("env_steps", "episodes", "seconds")}
@@ -116,24 +120,24 @@ def _resume(
     # The dataset knows better than the summary, which counts episodes that were still open too.
     runs = [part.get(datasets.RUNS_KEY, {}).get(config["run_id"], {}) for part in stored]
     here = {key: sum(run.get(key, 0) for run in runs) for key in datasets.COUNTS}
-    is_same = _is_same_dataset(earlier.config, config, stored)
-    config["stored_elsewhere"] = base = _stored_elsewhere(earlier, is_same, here)
+    is_same = _is_same_dataset(previous.config, config, stored)
+    config["stored_elsewhere"] = base = _stored_elsewhere(previous, is_same, here)
     if runner.dataset is not None:
         saved = {key: base[key] + here[key] for key in datasets.COUNTS}
         done |= {"env_steps": saved["steps"], "episodes": saved["whole_episodes"]}
         before |= {"saved_episodes": saved["episodes"], "saved_steps": saved["steps"]}
-        if earlier.was_killed or before.get("error") or not runner.exact_episodes:
+        if previous.was_killed or before.get("error") or not runner.exact_episodes:
             unsaved = max(0, before.get("env_steps", 0) - done["env_steps"])
             before |= done
-    if earlier.was_killed:
+    if previous.was_killed:
         message += " The one before was killed, so its last steps may not have reached the server."
     if unsaved:
         message += f" At least {unsaved:,} steps were not stored, and no longer count."
-    start.event = {"kind": "resume", "message": message, "after_kill": earlier.was_killed}
+    start.event = {"kind": "resume", "message": message, "after_kill": previous.was_killed}
     start.event["unsaved_steps"], start.before = unsaved, before
     if start.seed is not None:
-        start.seed = max(start.seed, earlier.next_seed)
-    config["next_seed"] = earlier.next_seed
+        start.seed = max(start.seed, previous.next_seed)
+    config["next_seed"] = previous.next_seed
     _lower_limits(start, runner, world, done)
 
 
@@ -149,11 +153,13 @@ def _is_same_dataset(old: dict[str, Any], new: dict[str, Any], stored: list[Any]
     return has_the_run or Path(paths[0]).resolve() == Path(paths[1]).resolve()
 
 
-def _stored_elsewhere(earlier: Earlier, is_same: bool, here: dict[str, int]) -> dict[str, int]:
+def _stored_elsewhere(
+    previous: PreviousAttempts, is_same: bool, here: dict[str, int]
+) -> dict[str, int]:
     """What the run has done that this dataset, which counts `here` for it, does not."""
-    if is_same and "run_id" in earlier.config:
-        return earlier.config.get("stored_elsewhere") or dict.fromkeys(datasets.COUNTS, 0)
-    count = earlier.summary.get
+    if is_same and "run_id" in previous.config:
+        return previous.config.get("stored_elsewhere") or dict.fromkeys(datasets.COUNTS, 0)
+    count = previous.summary.get
     done = {
         "episodes": count("saved_episodes", 0),
         "whole_episodes": count("episodes", 0),

@@ -5,7 +5,7 @@ from typing import Any
 
 from plugrl_async.envs.wrappers import Proxy
 from plugrl_async.runner.workers.viewer import Viewer
-from plugrl_async.vector.episodes import succeeded
+from plugrl_async.transitions.episodes import Ending, EpisodeCounter, succeeded
 
 
 class Quota(Proxy):
@@ -16,12 +16,12 @@ class Quota(Proxy):
         self._seeds, self._viewer = list(seeds), viewer
         self._by_game = bool((getattr(env, "metadata", None) or {}).get("scores_games"))
         self._seed: int | None = None  # of the episode under way
-        self._return, self._steps = 0.0, 0
+        self._counter = EpisodeCounter(1)  # of a whole game, which may have several lives
 
     def reset(self, **_: Any) -> Any:
         if self._seed is not None or not self._seeds:  # the next life, or beyond the quota
             return self.env.reset()
-        self._seed, self._return, self._steps = self._seeds.pop(0), 0.0, 0
+        self._seed = self._seeds.pop(0)
         obs, info = self.env.reset(seed=self._seed)
         if self._viewer is not None:
             self._viewer.show(self.env, obs)
@@ -31,16 +31,18 @@ class Quota(Proxy):
         obs, reward, terminated, truncated, info = self.env.step(action)
         if self._seed is None:
             return obs, reward, terminated, truncated, info
-        self._return += float(reward)
-        self._steps += 1
+        self._counter.add(0, float(reward), 1)
         if self._viewer is not None:
             self._viewer.show(self.env, obs)
         if truncated or (terminated and (not self._by_game or "game_score" in info)):
-            score = getattr(self.env, "game_score", self._return) if self._by_game else self._return
+            total = self._counter.end(0, Ending.TERMINATED if terminated else Ending.TIME_LIMIT)
+            score = total.episode_return
+            if self._by_game:
+                score = getattr(self.env, "game_score", score)
             result = {
                 "seed": self._seed,
                 "return": float(info.get("game_score", score)),
-                "steps": self._steps,
+                "steps": total.length,
                 "success": succeeded(info),
             }
             info = {**info, "evaluated": result}

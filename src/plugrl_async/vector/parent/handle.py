@@ -11,20 +11,22 @@ from contextlib import suppress
 from typing import Any
 
 from plugrl_async._base.processes import Helper
-from plugrl_async.vector.shared.messages import MAIL, command
+from plugrl_async.vector.shared.messages import REPLY_SIZE, command
 
 _SENT_WHOLE = 2048  # a socket takes a message of this size all at once, or not at all
 _READ = 1 << 16
 
 
 class Handle:
-    def __init__(self, seat: int, *sockets: socket.socket) -> None:
-        self.seat = seat  # which of the engine's workers this is; a successor has the same
+    def __init__(self, worker_index: int, *sockets: socket.socket) -> None:
+        self.worker_index = (
+            worker_index  # which of the engine's workers this is; a successor has the same
+        )
         if sockets:
-            self.commands, self.mail = sockets
+            self.commands, self.replies = sockets
             self.commands.setblocking(False)
-            self.mail.setblocking(False)
-        self.span = slice(0)  # the env ids of its seat
+            self.replies.setblocking(False)
+        self.span = slice(0)  # the ids of its envs
         self.helper: Helper | None = None
         self.thread: threading.Thread | None = None
         self.ready = self.draining = False
@@ -73,34 +75,35 @@ class Handle:
             while data := self.commands.recv(_READ):
                 self.dump += data
         except OSError as error:
-            # A child of a dead worker may hold its socket open.
+            # The end of the socket does not prove that a worker lives, because a process that it
+            # started may hold that open after its death.
             return isinstance(error, BlockingIOError) and self.exit_code() is None
         return False
 
-    def read(self, on_mail: Callable[..., None]) -> None:
-        """After a Ctrl-C in here, the next call gives `on_mail` some messages a second time."""
+    def read(self, on_reply: Callable[..., None]) -> None:
+        """After a Ctrl-C in here, the next call gives `on_reply` some messages a second time."""
         chunks = self._unread
         with suppress(OSError):
             while True:
-                chunks.extend(map(self.mail.recv, [_READ]))
+                chunks.extend(map(self.replies.recv, [_READ]))
                 if len(chunks[-1]) < _READ:
                     break
-        if len(chunks[0]) >= MAIL.size and _end(chunks[0], 0) > sum(map(len, chunks)):
+        if len(chunks[0]) >= REPLY_SIZE.size and _end(chunks[0], 0) > sum(map(len, chunks)):
             return  # a large message is joined once, when all of it is here
         data, at = b"".join(chunks), 0
-        while len(data) - at >= MAIL.size and (end := _end(data, at)) <= len(data):
-            self._receive(pickle.loads(data[at + MAIL.size : end]), on_mail)
+        while len(data) - at >= REPLY_SIZE.size and (end := _end(data, at)) <= len(data):
+            self._receive(pickle.loads(data[at + REPLY_SIZE.size : end]), on_reply)
             at = end
         self._unread = [data[at:]]
 
-    def _receive(self, message: tuple[Any, ...], on_mail: Callable[..., None]) -> None:
+    def _receive(self, message: tuple[Any, ...], on_reply: Callable[..., None]) -> None:
         self.ready |= message[0] == "ready"
         if message[0] != "log":
-            on_mail(self, *message)
+            on_reply(self, *message)
             return
         try:
             message[1](*message[2:])
-        except Exception:  # of the program's own handler; raising it would hold all mail up
+        except Exception:  # the program's own handler has raised, which must not hold replies up
             traceback.print_exc()
 
     def exit_code(self, wait: float = 0.0) -> int | None:
@@ -110,15 +113,15 @@ class Handle:
         self.lives()
         return self.dump.decode(errors="replace").strip()
 
-    def end(self, wait: float, strays: Sequence[Any] = ()) -> None:
+    def end(self, wait: float, descendants: Sequence[Any] = ()) -> None:
         self.backlog.discard(self)
         if self.helper is not None:
-            self.helper.kill(strays, wait)
+            self.helper.kill(descendants, wait)
         self.commands.close()
-        self.mail.close()
+        self.replies.close()
         if self.thread is not None and self.thread is not threading.current_thread():
             self.thread.join(min(wait, 0.1))
 
 
 def _end(data: bytes, at: int) -> int:
-    return at + MAIL.size + MAIL.unpack_from(data, at)[0]
+    return at + REPLY_SIZE.size + REPLY_SIZE.unpack_from(data, at)[0]

@@ -28,7 +28,7 @@ class Hang(NamedTuple):
     handle: Handle
     what: str
     option: str  # the time limit that ran out
-    units: list[int]
+    env_keys: list[int]
 
     def error(self, ids: tuple[int, ...]) -> EnvHung:
         text = f"{self.what}. Raise {self.option} if that is normal.\n{self.handle.last_words()}"
@@ -68,7 +68,8 @@ class HangFinder:
         phases, since = self._rows.phase.copy(), self._rows.since.copy()
         allowed = self._allowed[phases]
         slow = (since > 0) & (now - since > np.minimum(allowed, _WARN_AFTER))
-        # Seen twice, so that a run that was suspended and resumed is not taken for hung.
+        # When a whole run is suspended and resumed, every step seems overdue for a moment. So a
+        # step counts as hung only if two looks in a row find it overdue.
         before, self._suspects = self._suspects, {i: since[i] for i in slow.nonzero()[0].tolist()}
         for i, began in self._suspects.items():
             doing, option = DOING[phases[i]]
@@ -90,9 +91,11 @@ class HangFinder:
             if away or not running[span].any() or rows.since[span].any():
                 handle.heard_at = now
             elif limit and now - max(handle.heard_at, rows.finished_at[span].max()) > limit:
-                what = f"Worker {handle.seat} has not started its jobs in {limit:g} s"
-                if running[units := self._workers.units_of(handle)].any():  # not its successor's
-                    yield Hang(handle, what, option, units)
+                what = f"Worker {handle.worker_index} has not started its jobs in {limit:g} s"
+                if running[
+                    env_keys := self._workers.env_keys_of(handle)
+                ].any():  # not its successor's
+                    yield Hang(handle, what, option, env_keys)
 
 
 def dump_stacks(handle: Handle) -> Task:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from plugrl_async._base.bell import ring
 from plugrl_async._base.memory import Arena
+from plugrl_async._base.wakeup import wake
 from plugrl_async.vector.parent.handle import Handle
 from plugrl_async.vector.shared.messages import COMMAND
 from plugrl_async.vector.shared.settings import Settings
@@ -30,9 +30,9 @@ class _Inbox(Inbox):
 
 
 class _Outbox(Outbox):
-    def __init__(self, ringer: socket.socket) -> None:
+    def __init__(self, waker: socket.socket) -> None:
         self.messages: deque[tuple[Any, ...]] = deque()
-        self.ring, self.flag = partial(ring, ringer), [0]
+        self.wake, self.flag = partial(wake, waker), [0]
 
     def send(self, *message: Any) -> None:
         self.messages.append(message)
@@ -41,10 +41,10 @@ class _Outbox(Outbox):
 
 class InlineHandle(Handle):
     def __init__(
-        self, ringer: socket.socket, arena: Arena, settings: Settings, factories: Mapping[int, Any]
+        self, waker: socket.socket, arena: Arena, settings: Settings, factories: Mapping[int, Any]
     ) -> None:
         super().__init__(0)
-        self._inbox, self._outbox = _Inbox(), _Outbox(ringer)
+        self._inbox, self._outbox = _Inbox(), _Outbox(waker)
         self._worker: Any = Worker(self._inbox, self._outbox, arena, settings, factories)
 
     def assign(self, span: slice) -> None:
@@ -53,7 +53,7 @@ class InlineHandle(Handle):
     def post(self, data: bytes) -> None:
         self._inbox.commands.append(data)
         self.backlog.add(self)
-        self._outbox.ring()
+        self._outbox.wake()
 
     def push(self) -> None:
         while self._inbox.open:
@@ -67,11 +67,11 @@ class InlineHandle(Handle):
         self.push()
         return self._inbox.open
 
-    def read(self, on_mail: Callable[..., None]) -> None:
+    def read(self, on_reply: Callable[..., None]) -> None:
         while messages := self._outbox.messages:
-            self._receive(messages[0], on_mail)
+            self._receive(messages[0], on_reply)
             messages.popleft()
 
-    def end(self, wait: float, strays: Any = ()) -> None:
+    def end(self, wait: float, descendants: Any = ()) -> None:
         self._inbox.hang_up()
         self._worker = self._outbox.flag = None  # they keep the shared rows mapped

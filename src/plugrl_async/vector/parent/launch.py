@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from plugrl_async._base.bell import Bell
 from plugrl_async._base.limits import check_fits
 from plugrl_async._base.memory import Arena
 from plugrl_async._base.pickling import CommonObjects
@@ -16,6 +15,7 @@ from plugrl_async._base.processes import Helper, socket_pair
 from plugrl_async._base.surroundings import Surroundings
 from plugrl_async._base.system import allow_descriptors, free_descriptors, tuned
 from plugrl_async._base.template import Template
+from plugrl_async._base.wakeup import WakeUp
 from plugrl_async.errors import ConfigError
 from plugrl_async.vector.parent.handle import Handle
 from plugrl_async.vector.parent.inline import InlineHandle
@@ -52,7 +52,7 @@ class Launcher:
     ) -> None:
         check_room(len(factories), num_workers, settings.own_process)
         # The factories of each worker, by their place in `env_fns`.
-        self.seats = [x.tolist() for x in np.array_split(range(len(factories)), num_workers)]
+        self.assignments = [x.tolist() for x in np.array_split(range(len(factories)), num_workers)]
         self._settings, self._context = settings, context
         self._surroundings = Surroundings.now()
         self._factories: list[Any] = list(factories)
@@ -60,7 +60,7 @@ class Launcher:
         self._inherited: Inheritance | None = None
         self.template: Template | None = None
         packer = Packer(factories, self.common) if settings.own_process else None
-        self.arena, self.bell = Arena.create(), Bell()
+        self.arena, self.wake_up = Arena.create(), WakeUp()
         try:
             if packer is not None:
                 self._prepare_processes(packer)
@@ -81,13 +81,15 @@ class Launcher:
             preload = f"{main.__name__}:preload"
             self.template = Template(preload, self._surroundings, self._inherited)
 
-    def start(self, seat: int) -> Handle:
-        factories = {unit: self._factories[unit] for unit in self.seats[seat]}
+    def start(self, worker_index: int) -> Handle:
+        factories = {
+            env_key: self._factories[env_key] for env_key in self.assignments[worker_index]
+        }
         if self._settings.inline:
-            return InlineHandle(self.bell.ringer, self.arena, self._settings, factories)
-        (commands, their_commands), (mail, their_mail) = socket_pair(), socket_pair()
-        handle = Handle(seat, commands, mail)
-        ends = [their_commands, their_mail, self.bell.ringer.dup()]
+            return InlineHandle(self.wake_up.waker, self.arena, self._settings, factories)
+        (commands, their_commands), (replies, their_replies) = socket_pair(), socket_pair()
+        handle = Handle(worker_index, commands, replies)
+        ends = [their_commands, their_replies, self.wake_up.waker.dup()]
         if not self._settings.own_process:
             own = *ends, Arena(os.dup(self.arena.fd)), self._settings, factories
             handle.thread = start_thread(_run_thread, *own)
@@ -104,7 +106,7 @@ class Launcher:
                 ends,
                 [path, self._inherited],
                 context=self._context,
-                litter=path,
+                temp_file=path,
                 surroundings=self._surroundings,
             )
         handle.tell(*self._briefing, factories)
@@ -113,11 +115,13 @@ class Launcher:
     def close(self) -> None:
         if self.template is not None:
             self.template.close()
-        self.bell.close()
+        self.wake_up.close()
         self.arena.close()
         self.arena.unlink()
 
 
-def _run_thread(commands: socket.socket, mail: Any, ringer: Any, arena: Arena, *rest: Any) -> None:
-    with commands, mail, ringer, closing(arena):
-        Worker(Inbox(commands), Outbox(mail, ringer), arena, *rest).run()
+def _run_thread(
+    commands: socket.socket, replies: Any, waker: Any, arena: Arena, *rest: Any
+) -> None:
+    with commands, replies, waker, closing(arena):
+        Worker(Inbox(commands), Outbox(replies, waker), arena, *rest).run()

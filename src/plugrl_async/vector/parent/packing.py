@@ -42,7 +42,8 @@ class Packer:
         A fork has the factory itself too. So for one that cannot be pickled, `pickled` says why.
         """
         self.common = common
-        # Whatever has its id or address in a key is kept, so that nothing else can get it.
+        # Some keys contain an object's id or address. We keep that object alive, or a new one could
+        # get the same id and be mistaken for it.
         self._spans: dict[Any, tuple[Span, np.ndarray]] = {}
         self._parts: dict[int, tuple[Part, set[int], Any]] = {}
         self._contiguous: dict[int, tuple[np.ndarray, Any]] = {}
@@ -79,7 +80,9 @@ class Packer:
             pickler = _PartPickler(self, factory)
             data = pickler.pickle(factory)
         changeable = [{*pickler.changeable()}, *(self._parts[key][1] for key in pickler.parts)]
-        if pickler.parts and _overlap(changeable):  # one object would arrive as two
+        # Parts are pickled separately. If two of them hold the same changeable object, it would
+        # arrive as two copies.
+        if pickler.parts and _overlap(changeable):
             whole = _Pickler(self, _LARGE_ARRAY_IN_PART)
             return Pickled(whole.pickle(factory), whole.arrays)
         return Pickled(data, pickler.arrays, [self._parts[key][0] for key in pickler.parts])

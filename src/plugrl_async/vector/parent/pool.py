@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 from loguru import logger
 
-from plugrl_async._base.interrupts import uninterrupted
 from plugrl_async._base.processes import Helper
+from plugrl_async._base.signals import uninterrupted
 from plugrl_async._base.spaces import Tree
 from plugrl_async._base.system import tuned
 from plugrl_async.errors import ConfigError, EnvError
-from plugrl_async.vector.catching import also_its_cause
+from plugrl_async.vector.drop_in.exceptions import also_its_cause
 from plugrl_async.vector.parent import startup
 from plugrl_async.vector.parent.calls import Call
 from plugrl_async.vector.parent.handle import Handle
@@ -27,12 +27,12 @@ from plugrl_async.vector.parent.launch import Launcher
 from plugrl_async.vector.parent.shutdown import close_workers
 from plugrl_async.vector.parent.supervisor import Supervisor
 from plugrl_async.vector.parent.workers import Workers
-from plugrl_async.vector.shared.infos import Layout
+from plugrl_async.vector.shared.info_layouts import Layout
 from plugrl_async.vector.shared.libraries import unusable_in_a_fork
 from plugrl_async.vector.shared.messages import COMMAND
 from plugrl_async.vector.shared.rows import Rows, count
 from plugrl_async.vector.shared.settings import Description, Settings
-from plugrl_async.vector.source import Columns, PerEnv, Source, Tap, Unreadable
+from plugrl_async.vector.source import ActionColumns, PerEnv, Source, Tap, Unreadable
 from plugrl_async.vector.table import Table
 from plugrl_async.vector.waiting import TICK, Quorum
 
@@ -49,7 +49,9 @@ class Pool(Source):
         self._inline, self._settings = settings.inline, settings
         self.mode, self._restarts = settings.mode, settings.restarts is not None
         self._regions: dict[Any, tuple[int, list[np.ndarray]]] = {}
-        self._as_is: tuple[int, memoryview] | None = None  # the region for `submit_as_is`
+        self._kernel_region: tuple[int, memoryview] | None = (
+            None  # the action rows that the kernel writes
+        )
         self._check_at, self._counts_calls = 0.0, False
         self._helpers: list[Helper | None] = []
         by_default = settings.own_process and context is None and tuned()
@@ -75,32 +77,38 @@ class Pool(Source):
         settings: Settings,
     ) -> None:
         self._launcher = Launcher(factories, num_workers, settings, context)
-        super().__init__(self._launcher.bell)
+        super().__init__(self._launcher.wake_up)
         self._workers = Workers(self._launcher)
         try:
-            found = startup.FirstBuild(self._workers, settings, context).run(self._bell, progress)
+            found = startup.FirstBuild(self._workers, settings, context).run(
+                self._wake_up, progress
+            )
             startup.check_agreement(found, settings)
             self._lay_out(found, settings)
         except BaseException:
             self.close(0.5)
             raise
-        self.num_workers = len(self._workers.seats)
+        self.num_workers = len(self._workers.assignments)
 
     def _lay_out(self, found: Sequence[Description], settings: Settings) -> None:
         first, arena = found[0], self._launcher.arena
         self.metadata, self.render_mode = first.metadata, first.render_mode
-        counts = [unit.block[0] if unit.block else 1 for unit in found]
+        counts = [env_key.block[0] if env_key.block else 1 for env_key in found]
         ranges = [range(end - n, end) for end, n in zip(accumulate(counts), counts)]
         self.observation_spaces = [u.spaces[0] for u, n in zip(found, counts) for _ in range(n)]
-        heads = np.repeat([ids.start for ids in ranges], counts) if first.block else None
+        block_starts = np.repeat([ids.start for ids in ranges], counts) if first.block else None
         tree, self.actions = Tree(first.spaces[0]), Tree(first.spaces[1])
         region = arena.reserve(Rows.fields(tree, sum(counts)))
-        self.table = Table(tree, Rows(tree, arena.map(region)), self.mode, heads)
-        self._workers.share_rows(ranges, first.spaces, region, heads is not None)
-        self._call = Call(self._workers, self.table.unit_of)
-        hooks = lambda fault: self.on_fault(fault), self._call.cut, self._on_mail
+        self.table = Table(tree, Rows(tree, arena.map(region)), self.mode, block_starts)
+        self._workers.share_rows(ranges, first.spaces, region, block_starts is not None)
+        self._call = Call(self._workers, self.table.env_key_of)
+        hooks = lambda fault: self.on_fault(fault), self._call.cut, self._on_reply
         self._supervisor = Supervisor(self._workers, self.table, settings, *hooks)
-        if settings.restarts is not None or settings.recycle_episodes or settings.recycle_memory_mb:
+        if (
+            settings.restarts is not None
+            or settings.options.recycle_episodes
+            or settings.options.recycle_memory_mb
+        ):
             self._prepare_to_revive()
 
     def _prepare_to_revive(self) -> None:
@@ -132,15 +140,14 @@ class Pool(Source):
     def refuse_wild_rewards(self, if_restarting: bool = False) -> None:
         self.refuses_wild_rewards |= self._restarts or not if_restarting
 
-    def submit_as_is(self, ids: Any, actions: Any) -> bool:
-        if self._as_is is None or self._waiters:
+    def _submit_by_kernel(self, ids: Any, actions: Any) -> bool:
+        if self._kernel_region is None or self._waiters:
             return False
         for tap in self.taps:
             if type(tap).accepted is not Tap.accepted:
                 return False
-        submitted = self.table.kernel.submit(ids, actions, self._as_is, self._workers.handles)
-        self.moves += submitted
-        return submitted
+        # Ctrl-C cannot land inside this call, so its commands are never sent twice.
+        return self.table.kernel.submit(ids, actions, self._kernel_region, self._workers.handles)
 
     def ready(self, quorum: Quorum, timeout: float | None = None) -> bool:
         if (
@@ -148,13 +155,18 @@ class Pool(Source):
             and (kernel := self.table.kernel)
             and not (self._workers.backlog or self._supervisor.tasks or self.refuses_wild_rewards)
         ):
-            if kernel.ready(quorum, self._bell.listener.fileno(), self._check_at):
+            if kernel.ready(quorum, self._wake_up.listener.fileno(), self._check_at):
                 return True
-            self._absorb_for_caller()  # before another sleep, as it may have rung for this
+            self._absorb_for_caller()  # the kernel may have been woken for a reply or a fault
         return super().ready(quorum, timeout)
 
     def _post_steps(
-        self, mask: np.ndarray, ids: np.ndarray, columns: Columns, horizon: int, leave: int | None
+        self,
+        mask: np.ndarray,
+        ids: np.ndarray,
+        columns: ActionColumns,
+        horizon: int,
+        leave: int | None,
     ) -> None:
         if self.actions.opaque:
             self._post_pickled(ids, columns, horizon)
@@ -164,7 +176,7 @@ class Pool(Source):
         key = (1 << (horizon - 1).bit_length() if horizon else 1, *[c.dtype for c in columns])
         region, targets = self._regions.get(key) or self._add_region(key)
         if not horizon and self._suits_the_kernel(columns):
-            self._as_is = region, targets[0][0].data
+            self._kernel_region = region, targets[0][0].data
         for target, column in zip(targets, columns):
             if horizon:
                 target[:horizon, ids] = column
@@ -180,13 +192,15 @@ class Pool(Source):
             if 1 in (mine := chosen[handle.span]):
                 handle.post(COMMAND.pack(len(mine), self.ticket, region, horizon) + mine)
 
-    def _suits_the_kernel(self, columns: Columns) -> bool:
+    def _suits_the_kernel(self, columns: ActionColumns) -> bool:
         """Whether any such actions for idle envs need no more than a copy and a command."""
         table, actions = self.table, self.actions
-        simple = table.kernel and table.autoresets and table.heads is None and not self._inline
+        simple = (
+            table.kernel and table.autoresets and table.block_starts is None and not self._inline
+        )
         return simple and actions.plain and actions.leaves[0].keeps(columns[0].dtype)
 
-    def _post_pickled(self, ids: np.ndarray, columns: Columns, horizon: int) -> None:
+    def _post_pickled(self, ids: np.ndarray, columns: ActionColumns, horizon: int) -> None:
         """For an action space with leaves that are not arrays."""
         chunks = [np.array(column if horizon else column[None]) for column in columns]
         jobs = {
@@ -212,9 +226,9 @@ class Pool(Source):
     def _post_resets(self, mask: np.ndarray, seeds: Sequence[int | None], options: Any) -> None:
         each = PerEnv.of(options, self.table.size)
         jobs = {
-            unit: self._workers.pickled((seeds[unit : ids.stop], each[unit]), "options")
-            for unit, ids in self._workers.env_ids.items()
-            if mask[unit]
+            env_key: self._workers.pickled((seeds[env_key : ids.stop], each[env_key]), "options")
+            for env_key, ids in self._workers.env_ids.items()
+            if mask[env_key]
         }
         self._supervisor.resetting(jobs, seeds, each)
         self._workers.post_jobs("reset", jobs, self.ticket)
@@ -239,8 +253,10 @@ class Pool(Source):
         """The process that hosts each env, unless that is ours. They outlast `close`."""
         if not self.closed:
             workers = self._workers
-            units = workers.env_ids.items()
-            self._helpers = [workers.owners[unit].helper for unit, ids in units for _ in ids]
+            env_keys = workers.env_ids.items()
+            self._helpers = [
+                workers.owners[env_key].helper for env_key, ids in env_keys for _ in ids
+            ]
         return self._helpers
 
     async def call_async(self, name: str, ids: Sequence[int]) -> list[Any]:
@@ -256,7 +272,7 @@ class Pool(Source):
             rows.awaited[...], awaited = among, count(table.finished & among)
         rows.needed[0], rows.slack[0] = awaited + short, count(table.pending) - finished - short
         if enough := rows.enough_done():
-            rows.slack[0] = -1  # or the next result would ring for nothing
+            rows.slack[0] = -1  # or the next result would wake us for nothing
         return not enough
 
     def _tick(self) -> float:
@@ -267,8 +283,8 @@ class Pool(Source):
         for handle in list(self._workers.backlog):
             handle.push()
         self.table.tracker.look()
-        if self.table.rows.mail[0]:
-            uninterrupted(self._read_mail)
+        if self.table.rows.replies[0]:
+            uninterrupted(self._read_replies)
         if self.refuses_wild_rewards:
             supervisor.check_rewards()
         if (now := monotonic()) >= self._check_at:
@@ -278,12 +294,12 @@ class Pool(Source):
             with self._fatal():
                 supervisor.advance()
 
-    def _read_mail(self) -> None:
-        self.table.rows.mail[0] = 0
+    def _read_replies(self) -> None:
+        self.table.rows.replies[0] = 0
         for handle in self._workers.handles:
-            handle.read(self._on_mail)
+            handle.read(self._on_reply)
 
-    def _on_mail(self, handle: Handle, *message: Any) -> None:
+    def _on_reply(self, handle: Handle, *message: Any) -> None:
         """Each case must be safe to repeat."""
         supervisor = self._supervisor
         match message:
@@ -298,22 +314,22 @@ class Pool(Source):
             case "moved", name:
                 self.moves, self.moving_call = self.moves + 1, name
             case ("renders",):
-                self._workers.rendering.add(handle.seat)
+                self._workers.rendering.add(handle.worker_index)
             case "one_world", _, simulator:
                 supervisor.tasks["one world"] = self._check_one_world(simulator, handle)
-            case "fault", unit, what, raised:
-                supervisor.tasks[unit] = supervisor.blame(unit, what, raised)
-            case "left", unit:
-                supervisor.tasks[unit] = supervisor.move(unit)
+            case "fault", env_key, what, raised:
+                supervisor.tasks[env_key] = supervisor.blame(env_key, what, raised)
+            case "left", env_key:
+                supervisor.tasks[env_key] = supervisor.move(env_key)
 
     def _file_part(self, env_id: int, key: Any, data: bytes) -> None:
         try:
             value = pickle.loads(data)
         except Exception:
-            unit = self.table.unit_of(env_id)
+            env_key = self.table.env_key_of(env_id)
             what = "returned a value that the parent cannot unpickle. Return plain data"
-            rejection = self._supervisor.reject(unit, what, traceback.format_exc(0), Unreadable)
-            self._supervisor.tasks[unit] = rejection
+            rejection = self._supervisor.reject(env_key, what, traceback.format_exc(0), Unreadable)
+            self._supervisor.tasks[env_key] = rejection
             return
         if key[0] == "object":
             self.table.rows.obs[key[1]][key[2]] = value
@@ -322,7 +338,8 @@ class Pool(Source):
 
     def _add_schema(self, layout: Layout) -> None:
         arena, schemas = self._launcher.arena, self.table.schemas
-        with suppress(ConfigError, OSError):  # without the room, such infos go on being pickled
+        # If there is no memory for more shared columns, these infos simply go on being pickled.
+        with suppress(ConfigError, OSError):
             if (fields := self.table.fields_for(layout)) is not None:
                 columns = arena.map(region := arena.reserve(fields))
                 self._workers.tell_all("schema", len(schemas) + 1, layout, region)
@@ -331,7 +348,7 @@ class Pool(Source):
     def close(self, timeout: float | None = None) -> None:
         self.helpers()
         # An env may be writing a video or a log. After a fault, it is more likely to be stuck.
-        limit = self._settings.timeouts["reset_timeout"] or math.inf
+        limit = self._settings.options.reset_timeout or math.inf
         self._close_seconds = limit if self.failure is None else 0.0
         super().close(timeout)
 
@@ -343,7 +360,7 @@ class Pool(Source):
             self._launcher.close()
             # Each mapping holds a descriptor until its last array goes.
             self._regions.clear()
-            self._as_is = None
+            self._kernel_region = None
             self.taps.clear()
             for name in ("table", "_supervisor", "_workers", "_call"):
                 self.__dict__.pop(name, None)

@@ -17,7 +17,7 @@ def close_workers(
 ) -> None:
     """Give each env's close() `env_seconds`. A `timeout` bounds the whole instead."""
     handles, began = workers.handles, monotonic()
-    strays = {handle: handle.helper.descendants() for handle in handles if handle.helper}
+    descendants = {handle: handle.helper.descendants() for handle in handles if handle.helper}
 
     def has_time(handle: Handle) -> bool:
         if timeout is not None or rows is None:
@@ -44,10 +44,14 @@ def close_workers(
             sleep(0.003)
     finally:
         for handle in handles:
-            handle.end(5.0, strays.get(handle, ()))
+            handle.end(5.0, descendants.get(handle, ()))
     if rows is not None and timeout != 0:
-        units = [unit for handle in alive if handle.ready for unit in workers.units_of(handle)]
-        if cut := workers.ids_of(sorted(unit for unit in units if rows.phase[unit] != CLOSED)):
+        env_keys = [
+            env_key for handle in alive if handle.ready for env_key in workers.env_keys_of(handle)
+        ]
+        if cut := workers.ids_of(
+            sorted(env_key for env_key in env_keys if rows.phase[env_key] != CLOSED)
+        ):
             logger.warning(
                 f"{name_envs(cut)} did not close in time, so what they had yet to write is lost. "
                 "reset_timeout is each env's time for that, and close(timeout=...) that of all."

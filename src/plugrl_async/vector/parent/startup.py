@@ -9,11 +9,11 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 from loguru import logger
 
-from plugrl_async._base.bell import Bell
 from plugrl_async._base.spaces import Tree
 from plugrl_async._base.system import private_memory
+from plugrl_async._base.wakeup import WakeUp
 from plugrl_async.errors import ConfigError, EnvError
-from plugrl_async.vector.catching import also, also_its_cause, env_error
+from plugrl_async.vector.drop_in.exceptions import also, also_its_cause, env_error
 from plugrl_async.vector.parent.handle import Handle
 from plugrl_async.vector.parent.health import Hang, death_of, dump_stacks, until
 from plugrl_async.vector.parent.launch import check_room
@@ -50,17 +50,19 @@ class FirstBuild:
     def __init__(self, workers: Workers, settings: Settings, context: str | None) -> None:
         self._workers, self._settings = workers, settings
         self._runs_main = context in ("spawn", "forkserver") or os.name != "posix"
-        self._total = sum(map(len, workers.seats))
+        self._total = sum(map(len, workers.assignments))
         self._found: dict[int, Description] = {}
-        self._doubtful: list[tuple[Handle, int]] = []  # a worker, and the unit at which it stopped
+        self._doubtful: list[tuple[Handle, int]] = []  # a worker, and the env at which it stopped
         self._has_split = False
 
-    def run(self, bell: Bell, progress: Callable[[int, int], None] | None) -> list[Description]:
+    def run(
+        self, wake_up: WakeUp, progress: Callable[[int, int], None] | None
+    ) -> list[Description]:
         workers = self._workers
-        for seat in range(len(workers.seats)):
-            workers.start(seat).tell("build")
+        for worker_index in range(len(workers.assignments)):
+            workers.start(worker_index).tell("build")
         while len(self._found) < self._total:
-            bell.wait(0.002 if workers.backlog else TICK)
+            wake_up.wait(0.002 if workers.backlog else TICK)
             for handle in workers.handles:
                 self._hear_from(handle)
             while self._doubtful:
@@ -68,25 +70,28 @@ class FirstBuild:
             if progress is not None:
                 progress(len(self._found), self._total)
         workers.renumber()
-        return [self._found[unit] for unit in range(self._total)]
+        return [self._found[env_key] for env_key in range(self._total)]
 
     def _hear_from(self, handle: Handle) -> None:
-        died, timeout = not handle.lives(), self._settings.timeouts["start_timeout"]
-        handle.read(self._on_mail)
-        unit = next((k for k in self._workers.seats[handle.seat] if k not in self._found), None)
+        died, timeout = not handle.lives(), self._settings.options.start_timeout
+        handle.read(self._on_reply)
+        env_key = next(
+            (k for k in self._workers.assignments[handle.worker_index] if k not in self._found),
+            None,
+        )
         if died:
-            name, during = f"Worker {handle.seat}", f"it was building env {unit}"
+            name, during = f"Worker {handle.worker_index}", f"it was building env {env_key}"
             cure = "Call that env's factory on its own to see why."
             if handle.exit_code(1.0) == 1 and self._runs_main:
                 cure = f"{_IF_UNGUARDED} {cure}"
-            raise death_of(handle, name, during, () if unit is None else (unit,), cure)
-        if unit is not None and timeout and time.monotonic() - handle.heard_at > timeout:
+            raise death_of(handle, name, during, () if env_key is None else (env_key,), cure)
+        if env_key is not None and timeout and time.monotonic() - handle.heard_at > timeout:
             for _ in dump_stacks(handle):
                 time.sleep(0.005)
-            what = f"Env {unit} took more than {timeout:g} s to build"
-            raise Hang(handle, what, "start_timeout", [unit]).error((unit,))
+            what = f"Env {env_key} took more than {timeout:g} s to build"
+            raise Hang(handle, what, "start_timeout", [env_key]).error((env_key,))
 
-    def _on_mail(self, handle: Handle, name: str, unit: int, value: Any) -> None:
+    def _on_reply(self, handle: Handle, name: str, env_key: int, value: Any) -> None:
         settings = self._settings
         if name == "broken_by_fork":
             raise BrokenByFork(value)
@@ -95,18 +100,19 @@ class FirstBuild:
             return
         if name == "unbuilt":
             cure = _IF_IT_WORKS_UNFORKED if settings.forked else _IF_IT_WORKS_HERE
-            what = f"Env {unit} raised while it was being built"
-            raise also_its_cause(env_error(what, (unit,), value, cure * settings.own_process))
+            what = f"Env {env_key} raised while it was being built"
+            raise also_its_cause(env_error(what, (env_key,), value, cure * settings.own_process))
         try:
-            self._found[unit] = description = pickle.loads(value)
+            self._found[env_key] = description = pickle.loads(value)
         except Exception as error:
             raise EnvError(
-                f"Env {unit} has spaces or metadata that cannot be unpickled: {error!r}", (unit,)
+                f"Env {env_key} has spaces or metadata that cannot be unpickled: {error!r}",
+                (env_key,),
             ) from None
         if description.spaces[0] is None:
-            description.spaces = self._found[unit - 1].spaces
+            description.spaces = self._found[env_key - 1].spaces
         if description.doubt:
-            self._doubtful.append((handle, unit))
+            self._doubtful.append((handle, env_key))
         handle.heard_at = time.monotonic()
 
     def _split(self, handle: Handle, doubtful: int) -> None:
@@ -115,20 +121,22 @@ class FirstBuild:
             self._has_split = True
             self._announce_split(handle, doubtful)
             workers.import_for_all(self._found[doubtful].imports)
-        units = workers.seats[handle.seat]
-        if doubtful == units[0]:
-            workers.seats[handle.seat], units = units[:1], units[1:]
-        else:  # it may have disturbed the envs before it, so all are built again
+        env_keys = workers.assignments[handle.worker_index]
+        if doubtful == env_keys[0]:
+            workers.assignments[handle.worker_index], env_keys = env_keys[:1], env_keys[1:]
+        else:
+            # The doubtful env may already have disturbed those that were built before it. So the
+            # worker is ended, and all its envs are built again.
             handle.tell("close", 0.0)
             for _ in until(lambda: not handle.lives(), CLOSE_GRACE):
                 time.sleep(0.005)
             workers.remove(handle)
-        for unit in units:
-            self._found.pop(unit, None)
-            workers.start_alone(unit).tell("build")
+        for env_key in env_keys:
+            self._found.pop(env_key, None)
+            workers.start_alone(env_key).tell("build")
 
-    def _announce_split(self, handle: Handle, unit: int) -> None:
-        why = f"Env {unit} may disturb other envs in its process: {self._found[unit].doubt}."
+    def _announce_split(self, handle: Handle, env_key: int) -> None:
+        why = f"Env {env_key} may disturb other envs in its process: {self._found[env_key].doubt}."
         assert handle.helper is not None
         check_room(
             self._total,
@@ -142,8 +150,8 @@ class FirstBuild:
 
 def check_one_world(simulator: str, workers: Workers, handle: Handle, settings: Settings) -> None:
     """Raise if an env that uses this simulator has a neighbour in its process."""
-    total = sum(map(len, workers.seats))
-    if (len(workers.seats[handle.seat]) if settings.own_process else total) > 1:
+    total = sum(map(len, workers.assignments))
+    if (len(workers.assignments[handle.worker_index]) if settings.own_process else total) > 1:
         raise ConfigError(
             f"These envs use {simulator}, which keeps one world for a whole process, so they would "
             "overwrite each other. Leave num_workers (--num-workers) and the backend out, and each "
@@ -154,22 +162,22 @@ def check_one_world(simulator: str, workers: Workers, handle: Handle, settings: 
 def check_agreement(found: Sequence[Description], settings: Settings) -> None:
     mode, first = settings.mode, found[0]
     checked = {id(first.spaces)}
-    for unit, other in enumerate(found):
+    for env_key, other in enumerate(found):
         if (other.block is None) != (first.block is None):
             raise ConfigError("env_fns mixes single and batched envs. Use one kind.")
         if other.block is not None and other.block[1] is not mode:
             raise ConfigError(
-                f"Batched env {unit} resets its episodes in {other.block[1]}, and the engine in "
+                f"Batched env {env_key} resets its episodes in {other.block[1]}, and the engine in "
                 f"{mode}. Pass autoreset_mode={other.block[1]}."
             )
         if id(other.spaces) not in checked:
             checked.add(id(other.spaces))
             if misfit := other.misfit(first.spaces, settings.same_spaces):
-                raise also(ConfigError(f"Env {unit} {misfit}"), RuntimeError)
+                raise also(ConfigError(f"Env {env_key} {misfit}"), RuntimeError)
     if first.block is not None:
         if mode is AutoresetMode.DISABLED:
             raise ConfigError("A batched env must reset its own episodes. Turn its autoreset on.")
-        if settings.recycle_episodes or settings.recycle_memory_mb:
+        if settings.options.recycle_episodes or settings.options.recycle_memory_mb:
             raise ConfigError("A batched env cannot be recycled: its episodes never end together.")
         if any(Tree(space).opaque for space in first.spaces):
             raise ConfigError("A batched env needs spaces made of arrays. Host its envs singly.")

@@ -13,22 +13,26 @@ from plugrl_async.vector.shared.messages import command
 
 
 class Workers:
-    """A unit is what one factory makes: an env, or a block. Its first env id stands for it."""
+    """What one factory makes owns one row, or several if it is a batched env.
+
+    It is known by its `env_key`, the number of its first row. Until the rows are laid out, that is
+    the number of its factory. A worker keeps its `worker_index` when it is restarted or recycled.
+    """
 
     def __init__(self, launcher: Launcher) -> None:
-        self.seats = launcher.seats
+        self.assignments = launcher.assignments
         self.handles: list[Handle] = []
-        self.current: dict[int, Handle] = {}  # by seat; a recycled worker's successor
+        self.current: dict[int, Handle] = {}  # by index. For a recycled worker, its successor
         self.backlog: set[Handle] = set()
-        self.owners: dict[int, Handle] = {}  # by unit
-        self.env_ids: dict[int, range] = {}  # by unit
-        self.rendering: set[int] = set()  # seats
+        self.owners: dict[int, Handle] = {}  # by env key
+        self.env_ids: dict[int, range] = {}  # by env key
+        self.rendering: set[int] = set()  # worker indices
         self._launcher = launcher
         self._rows: tuple[Any, ...] = ()
         self._standing: list[bytes] = []  # what a new worker must be told
 
-    def start(self, seat: int) -> Handle:
-        handle = self.current[seat] = self._launcher.start(seat)
+    def start(self, worker_index: int) -> Handle:
+        handle = self.current[worker_index] = self._launcher.start(worker_index)
         handle.backlog = self.backlog
         self.backlog.add(handle)
         self.handles = [*self.handles, handle]
@@ -36,10 +40,10 @@ class Workers:
             self._brief(handle)
         return handle
 
-    def start_alone(self, unit: int) -> Handle:
-        """During the first build: a further worker, for one unit that has left its seat."""
-        self.seats.append([unit])
-        return self.start(len(self.seats) - 1)
+    def start_alone(self, env_key: int) -> Handle:
+        """During the first build: a further worker, for one env that must be alone."""
+        self.assignments.append([env_key])
+        return self.start(len(self.assignments) - 1)
 
     def import_for_all(self, modules: list[str]) -> None:
         """Have the workers that start from now on share these, where they are forks."""
@@ -48,11 +52,13 @@ class Workers:
 
     def renumber(self) -> None:
         """After the first build: number the workers in the order of their envs."""
-        self.handles = sorted(self.handles, key=lambda handle: self.seats[handle.seat])
-        self.seats[:] = [self.seats[handle.seat] for handle in self.handles]
+        self.handles = sorted(
+            self.handles, key=lambda handle: self.assignments[handle.worker_index]
+        )
+        self.assignments[:] = [self.assignments[handle.worker_index] for handle in self.handles]
         self.current = dict(enumerate(self.handles))
-        for seat, handle in self.current.items():
-            handle.seat = seat
+        for worker_index, handle in self.current.items():
+            handle.worker_index = worker_index
 
     def pickled(self, value: Any, what: str) -> bytes:
         """For one env alone, so that it has its own copy, and a failure to load is its own."""
@@ -66,14 +72,14 @@ class Workers:
         self.env_ids = {ids.start: ids for ids in ranges}
         for handle in self.handles:
             self._brief(handle)
-            self.owners |= {ranges[k].start: handle for k in self.seats[handle.seat]}
+            self.owners |= {ranges[k].start: handle for k in self.assignments[handle.worker_index]}
 
     def _brief(self, handle: Handle) -> None:
-        seat, ranges = self.seats[handle.seat], list(self.env_ids.values())
-        handle.assign(slice(ranges[seat[0]].start, ranges[seat[-1]].stop))
-        units = {k: ranges[k] for k in seat}
-        place = handle.seat, len(self.seats)
-        handle.tell("rows", *self._rows, units, handle.seat in self.rendering, place)
+        worker_index, ranges = self.assignments[handle.worker_index], list(self.env_ids.values())
+        handle.assign(slice(ranges[worker_index[0]].start, ranges[worker_index[-1]].stop))
+        env_keys = {k: ranges[k] for k in worker_index}
+        place = handle.worker_index, len(self.assignments)
+        handle.tell("rows", *self._rows, env_keys, handle.worker_index in self.rendering, place)
         for message in self._standing:
             handle.post(message)
 
@@ -88,18 +94,18 @@ class Workers:
             handle.post(data)
 
     def post_jobs(self, method: str, arguments: dict[int, Any], ticket: int = 0) -> None:
-        """Run a method of each unit's slot."""
+        """Run a method of each env's slot."""
         by_owner: dict[Handle, dict[int, Any]] = {}
-        for unit, argument in arguments.items():
-            by_owner.setdefault(self.owners[unit], {})[unit] = argument
+        for env_key, argument in arguments.items():
+            by_owner.setdefault(self.owners[env_key], {})[env_key] = argument
         for handle, mine in by_owner.items():
             handle.post(command("jobs", method, mine, ticket=ticket))
 
-    def units_of(self, handle: Handle) -> list[int]:
-        return [unit for unit, owner in self.owners.items() if owner is handle]
+    def env_keys_of(self, handle: Handle) -> list[int]:
+        return [env_key for env_key, owner in self.owners.items() if owner is handle]
 
-    def ids_of(self, units: Sequence[int]) -> tuple[int, ...]:
-        return tuple(i for unit in units for i in self.env_ids[unit])
+    def ids_of(self, env_keys: Sequence[int]) -> tuple[int, ...]:
+        return tuple(i for env_key in env_keys for i in self.env_ids[env_key])
 
 
 def name_envs(ids: Sequence[int]) -> str:

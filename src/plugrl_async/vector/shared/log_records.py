@@ -13,7 +13,7 @@ from typing import Any
 
 from plugrl_async.vector.shared.messages import dumps
 
-Send = Callable[..., bool]  # mails a function and its arguments to the parent, if it can
+Send = Callable[..., bool]  # sends a function and its arguments to the parent, if it can
 _PLAIN = (str, int, float, type(None))
 _LOGURU_FIELDS = ("time", "name", "module", "function", "line", "file", "process", "thread")
 
@@ -86,7 +86,8 @@ class _Forwarder(logging.Handler):
             fields = vars(record) | {"msg": record.getMessage(), "args": None, "exc_info": None}
             if record.exc_info:
                 fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
-            # A library that adds a handler as it is imported has one on both sides.
+            # Some libraries add a handler as they are imported. Both processes then have that
+            # handler, and must not both print the record.
             served = [*map(_destination, logging.getLogger(self._logger).handlers)]
             if not self._send(_emit, self._logger, _packed(fields), served):
                 print(self.format(record), file=sys.stderr)

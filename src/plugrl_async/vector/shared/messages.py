@@ -1,7 +1,7 @@
 """What travels on the two private sockets between the parent and each of its own workers.
 
 Commands go down the first socket. Up it come only stack dumps.
-The second carries the worker's mail: whatever has no place in the shared rows.
+The second carries the worker's replies: whatever has no place in the shared rows.
 """
 
 import pickle
@@ -17,7 +17,7 @@ COMMAND = struct.Struct("=QQII")
 A command with the ticket of the one before is a repeat, and is ignored. Without a region the
 payload is a pickle. With one it is a step: a byte for each env of the worker, or nothing for all.
 """
-MAIL = struct.Struct("=Q")  # the size of the pickle that follows
+REPLY_SIZE = struct.Struct("=Q")  # the size of the pickle that follows
 DUMP_SIGNAL = getattr(signal, "SIGUSR2", None)
 
 
@@ -36,7 +36,7 @@ def share_with_parent(common: pickling.CommonObjects) -> None:
 
 
 def dumps(value: Any) -> bytes:
-    """For an env's own objects, inside mail, so that the parent can tell whose fail to load."""
+    """For an env's own objects, inside a reply. If they fail to load, the parent knows the env."""
     try:
         return pickle.dumps(value, 5)
     except Exception:  # a lambda, or a class that came from the parent's __main__

@@ -13,7 +13,7 @@ typedef struct {
     Py_ssize_t size;
     double *reward, *seconds, *finished_at, *since;
     int32_t *steps;
-    int64_t *shown, *needed, *slack, *some_awaited, *mail, *closing;
+    int64_t *shown, *needed, *slack, *some_awaited, *replies, *closing;
     uint8_t *awaited, *schema, *flags, *done;
     Py_buffer held[MAX_HELD]; /* which keep all that memory mapped */
     int holding;
@@ -40,7 +40,7 @@ static void hold_rows(Rows *rows, PyObject *owner) {
 #define HOLD(name, count) rows->name = hold(rows, owner, #name, (count) * sizeof *rows->name)
     HOLD(reward, n), HOLD(seconds, n), HOLD(finished_at, n), HOLD(since, n), HOLD(steps, n);
     HOLD(shown, n), HOLD(awaited, n), HOLD(schema, 2 * n), HOLD(flags, FLAGS * n);
-    HOLD(needed, 1), HOLD(slack, 1), HOLD(some_awaited, 1), HOLD(mail, 1), HOLD(closing, 1);
+    HOLD(needed, 1), HOLD(slack, 1), HOLD(some_awaited, 1), HOLD(replies, 1), HOLD(closing, 1);
     rows->done = rows->flags + DONE * n;
 }
 

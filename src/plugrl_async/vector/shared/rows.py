@@ -86,11 +86,11 @@ class Rows:
         self.flags = take()
         self.terminated, self.truncated, self.reset_only, self.restarted, self.done = self.flags
         # The parent sleeps until `needed` of the awaited envs are done, which cannot be while a
-        # worker has more than `slack` jobs left. Both are hints: a missed bell costs one tick.
+        # worker has more than `slack` jobs left. Both are hints: a missed wake-up costs a tick.
         self.needed: Any = take().data
         self.slack: Any = take().data
         self.some_awaited: Any = take().data  # if not, all are
-        self.mail: Any = take().data  # set once a worker has sent a message
+        self.replies: Any = take().data  # set once a worker has sent a message
         self.closing: Any = take().data  # tells the workers to drop their queues
         self.size = len(self.reward)
         # Opaque leaves travel pickled, so their column is private to each process.

@@ -6,26 +6,48 @@ from typing import Any
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector import AutoresetMode
 
+from plugrl_async.vector.options import EngineOptions
+
 
 @dataclass(frozen=True)
 class Settings:
+    options: EngineOptions  # the user's
     mode: AutoresetMode
-    skips: bool
-    share: float  # of envs that every call skips; 0 for "auto"
-    handover: bool | None
-    own_process: bool
-    by_default: bool  # the user has left the number of worker processes to us
     build_seed: int | None  # of the global generators, as each env is first built
-    inline: bool  # the only worker runs in the parent's thread
     cores: int  # that the engine may use
     max_concurrency: int | None  # of envs that run at once
     same_spaces: bool  # False lets the bounds of the observation spaces differ
-    timeouts: dict[str, float | None]  # by the name of the argument
-    restarts: int | None  # None: a fault raises
-    recycle_episodes: int | None
-    recycle_memory_mb: float | None
     forked: bool = False  # from the parent, with all that it has set up
     broken_by_fork: dict[str, str] = field(default_factory=dict)  # libraries, by their packages
+
+    @property
+    def own_process(self) -> bool:
+        """Whether workers are processes."""
+        return self.options.backend == "process"
+
+    @property
+    def inline(self) -> bool:
+        """Whether the only worker runs in the parent's thread."""
+        return self.options.backend == "inline"
+
+    @property
+    def by_default(self) -> bool:
+        """Whether the user has left the number of worker processes to us."""
+        return self.own_process and self.options.num_workers is None
+
+    @property
+    def skips(self) -> bool:
+        return self.options.skip != 0
+
+    @property
+    def share(self) -> float:
+        """The share of envs that every call skips. With "auto" that is none."""
+        return 0.0 if isinstance(self.options.skip, str) else self.options.skip
+
+    @property
+    def restarts(self) -> int | None:
+        """How often in a row an env may fail. None: a fault raises."""
+        return self.options.max_restarts if self.options.on_error == "restart" else None
 
 
 @dataclass

@@ -98,7 +98,8 @@ class Setup:
         adopt_registry(self._specs, self._imports_again)
         warnings.resetwarnings()
         filters: Any = warnings.filters
-        # The program's filters may be younger than its imports, whose warnings it has seen.
+        # The program may have set its warning filters after its imports, and has seen their
+        # warnings already. A worker that repeats those imports must not fail on them.
         filters.append(("ignore", None, _Category.where(lambda _: self._imports_again()), None, 0))
         filters.extend((x[0], x[1], _Category.named(x[2]), *x[3:]) for x in self._filters)
 

@@ -48,10 +48,10 @@ static int has_turn(PyObject *thread) {
     return turn == Py_True;
 }
 
-/* run(thread, jobs, only_one, ring, report_fault) */
+/* run(thread, jobs, only_one, wake, report_fault) */
 static PyObject *run(Kernel *self, PyObject *const *args, Py_ssize_t count) {
     if (!takes(5, count)) return NULL;
-    PyObject *thread = args[0], *jobs = args[1], *ring = args[3], *report_fault = args[4];
+    PyObject *thread = args[0], *jobs = args[1], *wake = args[3], *report_fault = args[4];
     Rows *rows = &self->rows;
     double now = monotonic(), began = now;
     while (PyObject_Size(jobs) > 0) {
@@ -70,9 +70,9 @@ static PyObject *run(Kernel *self, PyObject *const *args, Py_ssize_t count) {
             __atomic_store_n(&rows->done[i], 1, __ATOMIC_RELEASE);
             if (PyObject_Size(jobs) <= *rows->slack && (fence(), enough_done(rows))) {
                 *rows->slack = -1;
-                PyObject *rung = PyObject_CallNoArgs(ring);
-                if (!rung) return NULL;
-                Py_DECREF(rung);
+                PyObject *woken = PyObject_CallNoArgs(wake);
+                if (!woken) return NULL;
+                Py_DECREF(woken);
             }
         }
         if (args[2] == Py_True || *rows->closing || !has_turn(thread)) break;

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from plugrl_async._base.spaces import Leaf
-from plugrl_async.vector.shared import batching
+from plugrl_async.transitions import infos as batching
 from plugrl_async.vector.workers.inspection import is_sb3_style
 from plugrl_async.vector.workers.slot import Slot
 
@@ -48,7 +48,8 @@ class BlockSlot(Slot):
         rows.schema[rows.size :][self._span] = 0
         for i in range(self.first, self.first + self.count):
             self.context.outbox.send("marker", i)
-        # A row whose episode had ended lost nothing. It is reset-only twice in a row.
+        # A row whose episode had just ended loses nothing by the restart, so it gets no marker. It
+        # is `reset_only` now, and again when the new block is reset.
         return self._record(0.0, False, ~ended, ended, ~ended)
 
     def _reset(self, seeds: Sequence[int | None], options: Any) -> None:

@@ -30,7 +30,7 @@ class Builder:
     def __init__(self, settings: Settings, outbox: Outbox, gl: GLContexts) -> None:
         self._settings, self._outbox, self._gl = settings, outbox, gl
         self.generators = GlobalGenerators(settings.by_default) if settings.own_process else None
-        self.envs: dict[int, Any] = {}  # by unit, until they have slots
+        self.envs: dict[int, Any] = {}  # by env key, until they have slots
         self._rule = SharingRule()
         self._earlier_simulators = one_world_simulators()  # which the program itself has loaded
 
@@ -38,19 +38,22 @@ class Builder:
         """Tell the parent of each env. It gives those after a doubtful one to other workers."""
         if len(factories) > 1:
             self._at_start = set(sys.modules), _surroundings()
-        spaces, units_by_core = None, dict[int, int]()
-        for unit, factory in factories.items():
+        spaces, keys_by_core = None, dict[int, int]()
+        for env_key, factory in factories.items():
             try:
                 self._check_fork(None, factory)
-                env = self._make(unit, factory)
-                found, first = describe(env), units_by_core.setdefault(id(layers_of(env)[-1]), unit)
+                env = self._make(env_key, factory)
+                found, first = (
+                    describe(env),
+                    keys_by_core.setdefault(id(layers_of(env)[-1]), env_key),
+                )
                 self._check_fork(env, factory)
                 if self._settings.by_default and len(factories) > 1:
                     found.doubt = self._doubt(env, factory)
                     found.imports = self._harmless_imports() if found.doubt else []
                 elif simulator := self.one_world(env, factory):
-                    self._outbox.urgent("one_world", unit, simulator)
-                if first != unit and self._settings.own_process and not found.doubt:
+                    self._outbox.urgent("one_world", env_key, simulator)
+                if first != env_key and self._settings.own_process and not found.doubt:
                     raise ValueError(
                         f"It is the same object as env {first}, with which it shares a worker. "
                         "Have each factory make a new env, or leave num_workers out."
@@ -59,24 +62,28 @@ class Builder:
                     found.spaces = (None, None)  # large Boxes are costly to send
                 else:
                     spaces = found.spaces
-                self._outbox.urgent("built", unit, dumps(found))
+                self._outbox.urgent("built", env_key, dumps(found))
             except BaseException as error:
-                if broken := self._settings.broken_by_fork:  # only a failure shows a use of CUDA
+                # We cannot see in an env's code whether it will use CUDA. So if a build fails in a
+                # fork of a program that has started such a library, we try fresh interpreters.
+                if broken := self._settings.broken_by_fork:
                     self._give_up_fork(" or ".join(sorted({*broken.values()})))
-                self._outbox.urgent("unbuilt", unit, Raised.of(error, self._settings.own_process))
+                self._outbox.urgent(
+                    "unbuilt", env_key, Raised.of(error, self._settings.own_process)
+                )
                 raise
             if found.doubt:
                 return
 
-    def _make(self, unit: int, factory: Callable[[], Any]) -> Any:
+    def _make(self, env_key: int, factory: Callable[[], Any]) -> Any:
         generators, seed = self.generators, self._settings.build_seed
         if generators is not None and (seed is not None or not self.envs):
-            generators.before_build(*(() if seed is None else (seed, unit, 0)))
+            generators.before_build(*(() if seed is None else (seed, env_key, 0)))
         with self._watching_calls():
-            self.envs[unit] = self._gl.run(unit, factory)
+            self.envs[env_key] = self._gl.run(env_key, factory)
         if generators is not None and len(self.envs) == 1:
             generators.after_build()
-        return self.envs[unit]
+        return self.envs[env_key]
 
     def _doubt(self, env: Any, factory: Any) -> str | None:
         if isinstance(factory, Factory) and (why := factory.why_not_copied):

@@ -19,7 +19,7 @@ from plugrl_async._base.forks import end_fork
 from plugrl_async._base.memory import Arena, Region
 from plugrl_async._base.spaces import Tree
 from plugrl_async._base.system import byte_locked, tuned
-from plugrl_async.vector.shared.infos import Layout
+from plugrl_async.vector.shared.info_layouts import Layout
 from plugrl_async.vector.shared.raised import Raised
 from plugrl_async.vector.shared.rows import CLOSED, CLOSING, DOING, Rows
 from plugrl_async.vector.shared.settings import Settings
@@ -46,7 +46,7 @@ class Worker:
         settings: Settings,
         factories: Mapping[int, Callable[[], Any]],
     ) -> None:
-        """`factories` has one per unit: an env or a block."""
+        """`factories` has one for each env or batched env, by its key."""
         self._inbox, self._outbox = inbox, outbox
         self._arena, self._settings, self._factories = arena, settings, factories
         self._slots: dict[int, Any] = {}  # an EnvSlot or BlockSlot, by its first env id
@@ -55,7 +55,7 @@ class Worker:
         self._builder = Builder(settings, outbox, self._gl)
         self._built = self._builder.envs
         self._turn: int | None = None  # with max_concurrency: which of that many this worker takes
-        self._units: dict[int, int] = {}  # by first env id
+        self._env_keys: dict[int, int] = {}  # by first env id
         self._unstepped: set[int] = set()  # an env may make its GL context in its first step
         self._told_of_simulator = False
         self._is_alone = False  # whether `_step_alone` applies
@@ -96,7 +96,10 @@ class Worker:
             if not isinstance(error, ConnectionError):
                 traceback.print_exc()
             elif self._settings.own_process:
-                sleep(_LIFELINE_SECONDS)  # which also ends what the envs started; an exit would not
+                # The parent has gone, so the lifeline is about to kill this process group. We wait
+                # for that, because a plain exit would leave the processes that the envs have
+                # started.
+                sleep(_LIFELINE_SECONDS)
             self._on_close(0.0)
 
     def _step_alone(self) -> None:
@@ -123,7 +126,7 @@ class Worker:
         pickled_spaces: bytes,
         region: Region,
         blocks: bool,
-        units: dict[int, range],
+        env_keys: dict[int, range],
         renders: bool,
         place: tuple[int, int],
     ) -> None:
@@ -131,18 +134,18 @@ class Worker:
 
         `place` is this worker's number, and the number of workers.
         """
-        spaces, (seat, seats) = pickle.loads(pickled_spaces), place
+        spaces, (worker_index, assignments) = pickle.loads(pickled_spaces), place
         settings, outbox, tree = self._settings, self._outbox, Tree(spaces[0])
-        self._inbox.has_core = settings.own_process and tuned() and seats <= settings.cores
-        if settings.max_concurrency and seats > settings.max_concurrency:
-            self._turn = seat % settings.max_concurrency
+        self._inbox.has_core = settings.own_process and tuned() and assignments <= settings.cores
+        if settings.max_concurrency and assignments > settings.max_concurrency:
+            self._turn = worker_index % settings.max_concurrency
         self._action_tree, self._blocks = Tree(spaces[1]), blocks
         self._rows = rows = Rows(tree, self._arena.map(region))
-        self._span = slice(units[min(units)].start, units[max(units)].stop)
-        outbox.flag = rows.mail
-        wanted = settings.skips if settings.handover is None else settings.handover
-        handover = wanted and len(units) > 1 and not renders
-        loop = JobLoop(rows, tree, outbox.ring, self._report_fault)
+        self._span = slice(env_keys[min(env_keys)].start, env_keys[max(env_keys)].stop)
+        outbox.flag = rows.replies
+        wanted = settings.skips if settings.options.handover is None else settings.options.handover
+        handover = wanted and len(env_keys) > 1 and not renders
+        loop = JobLoop(rows, tree, outbox.wake, self._report_fault)
         self._jobs = JobRunner(self, loop, rows, self._span, handover)
         infos = InfoWriter(rows, outbox)
         self._context = Context(
@@ -157,25 +160,25 @@ class Worker:
             self._gl,
             self._builder.generators,
         )
-        for unit, ids in units.items():
+        for env_key, ids in env_keys.items():
             kind = BlockSlot if blocks else EnvSlot
-            slot = kind(self._context, ids.start, len(ids), self._factories[unit])
-            self._slots[ids.start], self._units[ids.start] = slot, unit
+            slot = kind(self._context, ids.start, len(ids), self._factories[env_key])
+            self._slots[ids.start], self._env_keys[ids.start] = slot, env_key
             self._unstepped.add(ids.start)
             self._context.untried.add(ids.start)
-            if unit in self._built:
-                slot.install(self._built.pop(unit))
+            if env_key in self._built:
+                slot.install(self._built.pop(env_key))
         self._steps = [slot.step for slot in self._slots.values()]
         self._joint = JointSteps(self._context, self._jobs.queue, self._slots)
         plain = self._action_tree.plain and not blocks and self._turn is None
-        self._is_alone = bool(plain) and len(units) == 1 and settings.own_process
+        self._is_alone = bool(plain) and len(env_keys) == 1 and settings.own_process
         outbox.urgent("ready")
 
     def inspect(self, *envs: Any) -> None:
         """Note what these envs need, or without any, all of ours."""
         envs, gl = envs or tuple(slot.env for slot in self._slots.values()), self._gl
         gl.has_render_mode |= any(getattr(env, "render_mode", None) is not None for env in envs)
-        by_choice = self._jobs.handover and self._settings.handover is None
+        by_choice = self._jobs.handover and self._settings.options.handover is None
         if by_choice and (gl.has_render_mode or gl.seen or gl.current()):
             self._jobs.handover = False
             self._outbox.send("renders")
@@ -184,7 +187,7 @@ class Worker:
         for env in () if self._told_of_simulator else envs[:1]:
             if env is not None and (simulator := self._builder.one_world(env)):
                 self._told_of_simulator = True
-                self._outbox.urgent("one_world", min(self._units.values()), simulator)
+                self._outbox.urgent("one_world", min(self._env_keys.values()), simulator)
 
     def _on_step(self, columns: list[np.ndarray], horizon: int, chosen: bytearray) -> None:
         start, slots, context, joint = self._span.start, self._slots, self._context, None
@@ -236,7 +239,7 @@ class Worker:
     def _enqueue(self, jobs: Iterable[Job], may_draw: bool) -> None:
         runner, untried = self._jobs, self._context.untried
         if may_draw and len(self._slots) > 1:
-            jobs = [(i, partial(self._gl.run, self._units[i], job), x) for i, job, x in jobs]
+            jobs = [(i, partial(self._gl.run, self._env_keys[i], job), x) for i, job, x in jobs]
         if self._turn is not None:
             jobs = [(i, partial(self._in_its_turn, job), x) for i, job, x in jobs]
         if untried and runner.handover:
@@ -284,12 +287,12 @@ class Worker:
         busy = self._jobs.close(self._close_by)[0] if self._slots else ()
         with self._closing:
             while self._built:
-                unit, env = self._built.popitem()
-                self._gl.run(unit, close_env, env)
+                env_key, env = self._built.popitem()
+                self._gl.run(env_key, close_env, env)
             for slot in self._slots.values():
                 if slot.hosted and slot.first not in busy:
                     slot.enter(CLOSING)
-                    self._gl.run(self._units[slot.first], slot.close)
+                    self._gl.run(self._env_keys[slot.first], slot.close)
                     slot.enter(CLOSED)
         if self._settings.forked:
             end_fork()
@@ -297,5 +300,6 @@ class Worker:
             for stream in (sys.stdout, sys.stderr):
                 with suppress(Exception):
                     stream.flush()
-            os._exit(0)  # without waiting for a thread that a straggler still holds
+            # A straggler may still hold a thread, for which a normal exit would wait.
+            os._exit(0)
         self._inbox.hang_up()

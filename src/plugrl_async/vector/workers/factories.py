@@ -37,19 +37,19 @@ class Factories:
         logs.apply(outbox.log)
 
     def of(self, copies: dict[int, Pickled | str]) -> dict[int, "Factory"]:
-        """`copies` has each unit's pickled factory, or why there is none."""
+        """`copies` has each env's pickled factory, or why there is none."""
         if self._has_large_data:
             allow_descriptors(len(copies))  # each env's mapping holds one
-        return {unit: Factory(self, unit, copy) for unit, copy in copies.items()}
+        return {env_key: Factory(self, env_key, copy) for env_key, copy in copies.items()}
 
-    def load(self, unit: int, copy: Pickled | str) -> Callable[[], Any]:
+    def load(self, env_key: int, copy: Pickled | str) -> Callable[[], Any]:
         """The first env of a process gets the program's own factory, as it does in Gymnasium.
 
         It may keep and change what that holds. So later envs get copies, which were made before.
         """
         is_first, self._has_made_one = not self._has_made_one, True
         if self.inherited is not None and (is_first or isinstance(copy, str)):
-            return self.inherited.factories[unit]
+            return self.inherited.factories[env_key]
         assert isinstance(copy, Pickled)
         modules = len(sys.modules)
         try:
@@ -68,16 +68,16 @@ class Factories:
 
 
 class Factory:
-    """Makes one unit's env, each time from a new copy of the user's factory."""
+    """Makes one env, each time from a new copy of the user's factory."""
 
-    def __init__(self, factories: Factories, unit: int, copy: Pickled | str) -> None:
-        self._factories, self._unit, self._copy = factories, unit, copy
+    def __init__(self, factories: Factories, env_key: int, copy: Pickled | str) -> None:
+        self._factories, self._env_key, self._copy = factories, env_key, copy
         self.why_not_copied = copy if isinstance(copy, str) else None
         # The user's factory: the one that was called last, or before that the inherited one.
-        self.latest: Any = factories.inherited and factories.inherited.factories[unit]
+        self.latest: Any = factories.inherited and factories.inherited.factories[env_key]
 
     def __call__(self) -> Any:
-        self.latest = self._factories.load(self._unit, self._copy)
+        self.latest = self._factories.load(self._env_key, self._copy)
         env = self.latest()
         self._factories.after_build()
         return env

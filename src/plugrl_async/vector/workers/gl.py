@@ -78,7 +78,7 @@ class GLContexts:
     def __init__(self) -> None:
         self.seen = False  # some env has had a context
         self.has_render_mode = False  # some env does
-        self._saved: dict[int, tuple[int | None, Restore]] = {}  # by unit
+        self._saved: dict[int, tuple[int | None, Restore]] = {}  # by env key
         self._thread = threading.get_ident()
         self._iterate = ctypes.PyDLL(None).dl_iterate_phdr if sys.platform == "linux" else None
         self._loads = 0
@@ -107,11 +107,11 @@ class GLContexts:
                 return context.value, partial(save, library, context)
         return None
 
-    def run(self, unit: int, work: Callable[..., Any], *arguments: Any) -> Any:
-        """Call a method of this unit's env, or its factory."""
+    def run(self, env_key: int, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a method of this env, or its factory."""
         if threading.get_ident() != self._thread:  # a context stays with one thread
             return work(*arguments)
-        before, own = self.current(), self._saved.pop(unit, None)
+        before, own = self.current(), self._saved.pop(env_key, None)
         if own is not None and (before is None or before[0] != own[0]):
             own[1]()
         try:
@@ -119,7 +119,7 @@ class GLContexts:
         finally:
             after = self.current()
             if after is not None and (own is not None or before is None or after[0] != before[0]):
-                self._saved[unit], self.seen = (after[0], after[1]()), True
+                self._saved[env_key], self.seen = (after[0], after[1]()), True
 
 
 def _loaded_libraries() -> list[tuple[Any, Any, Callable[..., Restore]]]:

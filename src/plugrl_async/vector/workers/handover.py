@@ -147,7 +147,8 @@ class JobRunner:
                     self._learn(now)
                 if not self._turn.working:
                     self._busy.clear()
-                # A call sets no `done`, so the env's next job may be queued already.
+                # The parent does not wait for a `done` flag after a call. So this env's next job
+                # may be in the queue already, and must not run at the same time.
                 elif (began := self._rows.since[i]) and self._rows.phase[i] != CALLING:
                     if began + left > now:
                         left += began - now

@@ -1,4 +1,4 @@
-"""Run jobs one after another, hand each result to the parent, and ring when it has enough.
+"""Run jobs one after another, hand each result to the parent, and wake it when it has enough.
 
 `_job_kernel.c` has the same loop, where it could be compiled.
 """
@@ -30,10 +30,10 @@ class JobLoop:
         self,
         rows: Rows,
         tree: Tree,
-        ring: Callable[[], None],
+        wake: Callable[[], None],
         report_fault: Callable[[int, BaseException], None],
     ) -> None:
-        self._rows, self._ring, self._report_fault = rows, ring, report_fault
+        self._rows, self._wake, self._report_fault = rows, wake, report_fault
         self._cells: Any = [a.data for a in (rows.since, rows.seconds, rows.finished_at, rows.done)]
         self.kernel: Any = None
         if not tree.opaque and (compiled := kernel_named("vector.workers._job_kernel")):
@@ -43,7 +43,7 @@ class JobLoop:
     def run(self, thread: Thread, jobs: deque[Job], only_one: bool) -> float:
         """Until the thread loses its turn, or the engine closes. Returns the last job's seconds."""
         if self.kernel:
-            return self.kernel.run(thread, jobs, only_one, self._ring, self._report_fault)
+            return self.kernel.run(thread, jobs, only_one, self._wake, self._report_fault)
         since, seconds, finished_at, done = self._cells
         fence, slack, closing = self._rows.fence, self._rows.slack, self._rows.closing
         now = began = monotonic()
@@ -66,7 +66,7 @@ class JobLoop:
                     fence()
                 done[i] = True  # last: from here on the rows are the parent's
                 if len(jobs) <= slack[0]:
-                    self._ring_if_enough()
+                    self._wake_if_enough()
             if only_one or closing[0] or not (jobs and thread.has_turn):
                 break
         return now - began
@@ -74,16 +74,17 @@ class JobLoop:
     def finish(self, ids: np.ndarray, seconds: float) -> None:
         """For a job that has stepped several envs: what `run` does for one."""
         rows = self._rows
-        # Apart, so that they keep their turns. Else the same envs would always be skipped.
+        # Envs are queued in the order of their finishing times. Those of one job get distinct
+        # times, or the same ones would always come last and be skipped.
         rows.finished_at[ids] = monotonic() + np.arange(-len(ids), 0) * _INSTANT
         rows.seconds[ids] = seconds
         if rows.fence:
             rows.fence()
         rows.done[ids] = True
         if rows.slack[0] >= 0:
-            self._ring_if_enough()
+            self._wake_if_enough()
 
-    def _ring_if_enough(self) -> None:
+    def _wake_if_enough(self) -> None:
         if self._rows.enough_done():
-            self._rows.slack[0] = -1  # one bell is enough
-            self._ring()
+            self._rows.slack[0] = -1  # one wake-up is enough
+            self._wake()

@@ -27,7 +27,7 @@ _is_preloaded = False
 
 
 def main(
-    commands: socket.socket, mail: Any, ringer: Any, arena_path: str | None, inherited: Any
+    commands: socket.socket, replies: Any, waker: Any, arena_path: str | None, inherited: Any
 ) -> None:
     """`inherited` is an `Inheritance` in a fork of the program, and else None."""
     if not _is_preloaded:
@@ -56,7 +56,7 @@ def main(
         os.set_inheritable(arena.fd, False)
     else:
         arena = Arena.open(arena_path)
-    inbox, outbox = Inbox(commands), Outbox(mail, ringer)
+    inbox, outbox = Inbox(commands), Outbox(replies, waker)
     settings, setup, logs, data, copies = pickle.loads(inbox.read()[-1])
     if inherited is None:
         setup.apply()
@@ -86,7 +86,8 @@ def _limit_threads() -> None:
     if "numpy" in sys.modules and {"OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"} <= {*unset}:
         from threadpoolctl import threadpool_limits
 
-        threadpool_limits(1)  # fork or spawn loaded the libraries before we could speak
+        # With fork or spawn, these libraries were loaded before we could set their variables.
+        threadpool_limits(1)
     if "cv2" in sys.modules and "OPENCV_FOR_THREADS_NUM" in unset:
         sys.modules["cv2"].setNumThreads(1)
 

@@ -1,6 +1,6 @@
-"""A worker's line to the parent: a bell that wakes it, and mail for what has no shared row.
+"""How a worker reaches the parent: it wakes it, and sends replies for what has no shared row.
 
-Invariant: the mail of a result is sent before its env is marked done.
+Invariant: the replies of a result are sent before its env is marked done.
 """
 
 import os
@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from plugrl_async._base.bell import ring
+from plugrl_async._base.wakeup import wake
 from plugrl_async.vector.shared import messages
-from plugrl_async.vector.shared.infos import Layout, fields_of, layout_of
+from plugrl_async.vector.shared.info_layouts import Layout, fields_of, layout_of
 from plugrl_async.vector.shared.rows import Rows
 
 Schema = tuple[int, list[Any], Layout]  # its number, columns and layout
@@ -25,31 +25,32 @@ _MAX_LAYOUTS = 256  # an info whose shape always changes must not fill the memor
 
 
 class Outbox:
-    def __init__(self, mail: socket.socket, ringer: socket.socket) -> None:
-        mail.setblocking(False)
-        ringer.setblocking(False)
-        self._mail, self.ring = mail, partial(ring, ringer)
+    def __init__(self, replies: socket.socket, waker: socket.socket) -> None:
+        replies.setblocking(False)
+        waker.setblocking(False)
+        self._replies, self.wake = replies, partial(wake, waker)
         self._lock = threading.RLock()
         self._sending, self._pid = False, os.getpid()
-        self.flag: Any = [0]  # `Rows.mail`, once there are rows
+        self.flag: Any = [0]  # `Rows.replies`, once there are rows
 
     def send(self, *message: Any) -> None:
-        """Mail that can wait until the parent wakes."""
+        """A reply that can wait until the parent wakes."""
         payload = pickle.dumps(message, 5)
-        data = memoryview(messages.MAIL.pack(len(payload)) + payload)
-        with self._lock, suppress(OSError):  # the reader of commands finds out that it has gone
+        data = memoryview(messages.REPLY_SIZE.pack(len(payload)) + payload)
+        # If the parent has gone, the thread that reads its commands notices, and ends the worker.
+        with self._lock, suppress(OSError):
             self._sending = True
             while True:
                 with suppress(BlockingIOError):
-                    data = data[self._mail.send(data) :]
+                    data = data[self._replies.send(data) :]
                 self.flag[0] = 1
                 if not data:
                     self._sending = False
                     return
-                self.ring()
-                self._mail.setblocking(True)
-                data = data[self._mail.send(data[:1]) :]  # which waits for room
-                self._mail.setblocking(False)
+                self.wake()
+                self._replies.setblocking(True)
+                data = data[self._replies.send(data[:1]) :]  # which waits for room
+                self._replies.setblocking(False)
 
     def log(self, *message: Any) -> bool:
         """False in a process that an env forked, or in a finalizer that interrupts a `send`."""
@@ -62,7 +63,7 @@ class Outbox:
 
     def urgent(self, *message: Any) -> None:
         self.send(*message)
-        self.ring()
+        self.wake()
 
     def part(self, env_id: int, key: Any, value: Any) -> None:
         """A part of an env's result; see `Extras`."""

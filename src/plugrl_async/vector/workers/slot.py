@@ -76,7 +76,7 @@ class Slot:
 
     def install(self, env: Any) -> None:
         self.env, self.hosted, self._stale = env, True, False
-        if self.context.settings.handover:
+        if self.context.settings.options.handover:
             self.context.untried.discard(self.first)
         self.context.inspect(env)
 
@@ -91,7 +91,9 @@ class Slot:
         close_env(env)
         if env is not None and self.context.gl.seen and self._stale:
             del env
-            gc.collect()  # later, its renderer would free textures in a neighbour's context
+            # The old env's renderer frees its textures when it is collected. That must happen now,
+            # or it would happen while a neighbour's OpenGL context is current.
+            gc.collect()
 
     def call(self, request: tuple[int, bytes]) -> bool:
         self._build()
@@ -145,7 +147,8 @@ class Slot:
         if seed is not None:
             self.context.rows.note_seed(self.first, seed)
             if self.context.generators is not None:
-                # A new worker starts as the first did, and must not repeat its draws.
+                # A new worker's global generators start in the same state as the first worker's
+                # did. Without a new seed, the env would repeat its earlier random numbers.
                 self.context.generators.seed(seed, anyway=restarts)
         return seed
 

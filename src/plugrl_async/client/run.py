@@ -1,0 +1,86 @@
+"""What a streaming run keeps from one connection to the next."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from loguru import logger
+
+from plugrl_async.client.episode_reports import EpisodeReports
+from plugrl_async.client.info_encoding import ShownInfos
+from plugrl_async.client.options import ClientOptions
+from plugrl_async.client.receipts import Receipts
+from plugrl_async.protocol.observation import WireFormat
+from plugrl_async.recording.stats import Stats
+from plugrl_async.vector.delivery import Delivery
+from plugrl_async.vector.env import SkippingVectorEnv
+
+LEARNER_SECONDS = 20.0
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """What a run's caller decides, beside the `ClientOptions` that users set.
+
+    Attributes:
+        text: What the rows say on the wire: one text for all envs, or one for each.
+        replan_steps: How much of each chunk is run. Default: all.
+        wanted: A mask of the envs that still need actions, which the caller may change.
+        restarts_in_lockstep: The user accepts that a lockstep server is sent restart markers.
+        learner_seconds: How long a stopping run waits to hear that its last steps are learned.
+    """
+
+    text: str | Sequence[str] = ""
+    replan_steps: int | None = None
+    wanted: np.ndarray | None = None
+    restarts_in_lockstep: bool = True
+    learner_seconds: float | None = LEARNER_SECONDS
+
+
+class Run:
+    """Invariant: an env is in one of three states.
+
+    Idle, it holds an observation and needs an infer. Running and `owed`, it has an action of the
+    present connection, and owes its feedback. Running and not owed, it has an action of an earlier
+    connection: its result is recorded, but never fed back.
+    """
+
+    def __init__(
+        self,
+        envs: SkippingVectorEnv,
+        reset_infos: Mapping[str, Any],
+        options: ClientOptions,
+        settings: RunSettings,
+        stats: Stats,
+    ) -> None:
+        self.envs, self.options, self.settings, self.stats = envs, options, settings, stats
+        self.wire = WireFormat(envs.source.table.tree, settings.text)
+        self.receipts = Receipts(stats)
+        self.infos = ShownInfos(envs.num_envs, reset_infos)
+        self.reports = EpisodeReports(envs.num_envs, envs.metadata)
+        self.owed = np.zeros(envs.num_envs, bool)
+        self._warnings: set[str] = set()
+
+    def take(self, among: np.ndarray, counts_lag: bool = False) -> tuple[Delivery, np.ndarray]:
+        """Deliver what has finished. Also returns the mask of the envs that owe feedback for it."""
+        delivery = self.envs.source.take(among, counts_lag)
+        self.infos.note(delivery)
+        self.reports.note(delivery)
+        fed = delivery.mask & self.owed
+        self.owed ^= fed
+        if fed.tobytes() != delivery.mask.tobytes():
+            self.receipts.lost(np.flatnonzero(delivery.mask ^ fed), "their connection was lost")
+        for i in delivery.extras:
+            if delivery.restarted[i] and delivery.earlier_steps(i):
+                self.receipts.lost(np.array([i]), "their env failed during the chunk")
+        return delivery, fed
+
+    def connection_ended(self, why: str) -> None:
+        self.owed[:] = False
+        self.receipts.connection_ended(why)
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            logger.warning(text)

@@ -1,0 +1,57 @@
+"""`open_dataset`. Importing this also lets `minari.load_dataset` open the shards format."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from plugrl_async._base.loading import require
+from plugrl_async.datasets.folder import datasets_in, format_of, read_metadata
+from plugrl_async.errors import ConfigError
+
+if TYPE_CHECKING:
+    from minari import MinariDataset
+
+
+def open_dataset(path: str | os.PathLike[str]) -> "MinariDataset":
+    """Open a dataset of either format for reading, with the episodes that are saved so far.
+
+    Args:
+        path: The folder that `--dataset` named.
+
+    Raises:
+        ConfigError: There is no dataset, or the `dataset` extra is missing.
+        StorageError: The dataset is damaged. Reading a damaged episode raises this too.
+    """
+    require("dataset", "minari", "pyarrow")
+    from plugrl_async.datasets.by_task import Dataset
+    from plugrl_async.datasets.minari_reader import MinariReader
+    from plugrl_async.datasets.reader import reading
+
+    folder = Path(path).expanduser().absolute()
+    try:
+        if folder.name == "data" and (folder / "metadata.json").exists():
+            folder = folder.parent
+        folders = datasets_in(folder)
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+    if not folders:
+        raise ConfigError(f"There is no dataset in {path}. Name the folder that --dataset named.")
+    kind = format_of(read_metadata(folders[0]))
+    data = folders[0] / "data"
+    with reading(str(data / "metadata.json")):
+        if kind == "minari":
+            return Dataset(MinariReader(folders))
+        return Dataset(data if kind is None else _shard_reader()(data))
+
+
+def _shard_reader() -> Any:
+    from plugrl_async.datasets.shard_reader import ShardReader
+
+    return ShardReader
+
+
+with suppress(ImportError):
+    from minari.dataset._storages import _registry
+
+    _registry["shards"] = _shard_reader

@@ -1,0 +1,1 @@
+"""Atari games, under the protocols of papers and libraries."""

@@ -1,0 +1,1 @@
+"""The tuned path for Gymnasium's MuJoCo tasks. Their family is in `envs/gym.py`."""

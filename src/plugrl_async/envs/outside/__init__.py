@@ -1,0 +1,1 @@
+"""Simulators that are other programs, and connect over TCP."""

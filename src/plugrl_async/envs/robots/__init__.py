@@ -1,0 +1,1 @@
+"""The families of robot benchmarks: D4RL, robomimic and LIBERO."""

@@ -1,0 +1,1 @@
+"""Envs without a simulator, for trying a server."""

@@ -1,0 +1,68 @@
+"""What a server keeps of one connection's envs, whoever chooses their actions."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from plugrl_async.protocol.messages import Feedback, Infer
+from plugrl_async.transitions.columns import Columns, Flat
+from plugrl_async.transitions.ledger import Ledger
+from plugrl_async.transitions.steps import Results
+
+
+def results_of(feedback: Feedback, slots: np.ndarray, unsaid_steps: int = 0) -> Results:
+    """The rewards and flags of a feedback's real rows, by slot.
+
+    `unsaid_steps` stands for the steps behind a row, if the client does not tell them.
+    """
+    rows = feedback.mask.nonzero()[0]
+    steps = np.full(len(rows), unsaid_steps) if feedback.steps is None else feedback.steps[rows]
+    return Results(
+        slots.take(rows),
+        feedback.rewards.take(rows),
+        steps,
+        feedback.terminated.take(rows),
+        feedback.truncated.take(rows),
+        np.zeros(len(rows), bool),  # on the wire, a reset is no result
+        feedback.restarted.take(rows),
+    )
+
+
+class ClientEnvs(ABC):
+    """Envs are known by their slots, which `protocol/turns.py` gives out densely from 0."""
+
+    busy_seconds = 0.0  # that the client has waited for the user's code since its last action
+
+    def __init__(self) -> None:
+        self._ledger = Ledger()
+        self._fed_back = Columns("observations")  # the last ones, which an infer may reuse
+
+    @abstractmethod
+    async def act(self, infer: Infer, slots: np.ndarray) -> list[np.ndarray]:
+        """Actions of [horizon, rows, ...] for each leaf, masked rows included."""
+
+    @abstractmethod
+    async def fed_back(self, feedback: Feedback, slots: np.ndarray, number: int) -> None:
+        """`number` counts the connection's feedbacks from 0."""
+
+    def first_unlearned(self) -> int | None:
+        """The number of the oldest feedback that waits for the learner, if one does."""
+        return None
+
+    @abstractmethod
+    async def wait_for_learner(self) -> None:
+        """The client has sent its last feedback. Returns once the user's code has had it."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    def _with_reused(self, infer: Infer, slots: np.ndarray, sent: Flat) -> Flat:
+        """All the rows of an infer: those that were `sent`, and among them those to reuse."""
+        if 1 not in infer.reuse.tobytes():
+            return sent
+        flat = self._fed_back.take(slots) or {}
+        for key, array in sent.items():
+            column = flat.get(key, np.zeros((len(slots), *array.shape[1:]), array.dtype))
+            flat[key] = column.astype(np.promote_types(column.dtype, array.dtype), copy=False)
+            flat[key][~infer.reuse] = array
+        return flat

@@ -1,0 +1,152 @@
+"""One connection's envs under a policy and a hook, or under the random policy.
+
+Unlike a user's `Agent`, a policy gets each message alone, and in the wire's own form. So every
+connection has a `PolicyAgent` of its own, and no batches are joined.
+"""
+
+import asyncio
+import time
+from collections.abc import Hashable
+from contextlib import suppress
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+
+from plugrl_async.policies.agent import AgentRequest, AgentSteps, Mismatch
+from plugrl_async.policies.functions import PolicyAgent, Transitions
+from plugrl_async.protocol.messages import Feedback, Infer
+from plugrl_async.protocol.turns import Turns
+from plugrl_async.server.actions import Actions
+from plugrl_async.server.client_envs import ClientEnvs, results_of
+from plugrl_async.server.service import Service
+from plugrl_async.server.user_code import Stopping
+from plugrl_async.transitions.columns import Flat, take
+from plugrl_async.transitions.steps import NO_ENVS
+
+
+class PolicyEnvs(ClientEnvs):
+    """It keeps the keys of the connection's first observation. Only the policy sees later ones.
+
+    Args:
+        stated_actions: The client's own words for its action space, if it has sent any.
+    """
+
+    def __init__(
+        self,
+        service: Service,
+        connection: int,
+        turns: Turns,
+        actions: Actions,
+        stated_actions: list[str],
+    ) -> None:
+        super().__init__()
+        self._service, self._connection, self._turns = service, connection, turns
+        self._actions, self._stated_actions = actions, stated_actions
+        self._for_hook: list[Transitions] = []  # the hook itself must run on the user's thread
+        self._agent = PolicyAgent(
+            service.policy, self._for_hook.append, connection, actions.horizon, actions.space
+        )
+        self._keeps_observations = service.policy is not None or service.hook is not None
+
+    async def act(self, infer: Infer, slots: np.ndarray) -> list[np.ndarray]:
+        service, mask = self._service, infer.mask
+        real, flat = mask.tobytes().count(1), {}
+        if self._keeps_observations:
+            flat = self._with_reused(infer, slots, self._flatten(infer.obs))
+        # The ledger gets its copy first, because the policy may change the arrays that it is given.
+        if service.hook is not None and real:
+            self._ledger.show(slots[mask], take(flat, mask))
+        if service.policy is None or (self._actions.space is not None and not real):
+            chunks = self._actions.draw(len(mask))
+        else:
+            obs = _nest(flat) if 1 in infer.reuse.tobytes() else deepcopy(infer.obs)
+            kind = self._kind(), *obs["images"], *obs["states"]
+            chunks = await service.call("policy", kind, self._run_policy, infer, obs)
+        service.stats.batched(real)
+        if service.options.inference_seconds(len(mask)):
+            await asyncio.to_thread(service.options.simulate_inference, len(mask))
+        if service.hook is not None and real:
+            by_row = tuple(chunk.swapaxes(0, 1)[mask] for chunk in chunks)
+            self._ledger.act(slots[mask], by_row, {"env_ids": infer.env_indices[mask]})
+        return chunks
+
+    def _run_policy(self, infer: Infer, obs: dict[str, Any]) -> list[np.ndarray]:
+        rows = len(infer.mask)
+        unknown_first, connections = np.zeros(rows, bool), np.full(rows, self._connection)
+        request = AgentRequest(obs, infer.mask, infer.env_indices, unknown_first, {}, connections)
+        with self._service.stats.times["act"]:
+            return self._actions.read(self._agent.act(request), rows)
+
+    async def fed_back(self, feedback: Feedback, slots: np.ndarray, number: int) -> None:
+        self.busy_seconds = 0.0
+        if not self._keeps_observations or 1 not in feedback.mask.tobytes():
+            return
+        results = results_of(feedback, slots)
+        results.observations = take(self._flatten(feedback.obs), feedback.mask)
+        self._fed_back.put(results.env_ids, len(results.env_ids), results.observations)
+        if self._service.hook is None:
+            return
+        steps = self._ledger.settle(results)
+        if len(steps.restarted_env_ids):
+            self._agent.envs_gone(self._ledger.last_extras(steps.restarted_env_ids)["env_ids"])
+        if steps:
+            transitions = AgentSteps(
+                env_ids=steps.extras["env_ids"],
+                observations=_nest(steps.observations),
+                actions=self._actions.nest([leaf.swapaxes(0, 1) for leaf in steps.actions]),
+                rewards=steps.rewards,
+                next_observations=_nest(steps.next_observations),
+                terminated=steps.terminated,
+                truncated=steps.truncated,
+                infos={},
+                extras={},
+                steps=steps.steps,
+                restarted_env_ids=NO_ENVS,
+                versions=np.zeros(len(steps), int),
+                connection=self._connection,
+            )
+            self._agent.learn(transitions)
+        await self._call_hook()
+
+    async def wait_for_learner(self) -> None:
+        self._agent.connection_gone(self._connection)
+        await self._call_hook()
+
+    async def close(self) -> None:
+        if self._service.ending.failure is None:
+            with suppress(Stopping, Mismatch):
+                await self.wait_for_learner()
+
+    async def _call_hook(self) -> None:
+        if self._for_hook:
+            began, due = time.perf_counter(), self._for_hook.copy()
+            self._for_hook.clear()
+            await self._service.call("hook", self._kind(), self._run_hook, due)
+            self.busy_seconds = time.perf_counter() - began
+
+    def _run_hook(self, due: list[Transitions]) -> None:
+        assert self._service.hook is not None
+        with self._service.stats.times["hook"]:
+            for transitions in due:
+                self._service.hook(transitions)
+
+    def _kind(self) -> Hashable:
+        """Equal for clients that have the same observations and actions."""
+        return *self._turns.form.items(), *self._stated_actions
+
+    def _flatten(self, obs: dict[str, Any]) -> Flat:
+        if not len(obs["text"]):
+            return {}
+        return {
+            (group, name): obs[group] if group == "text" else obs[group][name]
+            for group, name in self._turns.form
+        }
+
+
+def _nest(flat: Flat) -> dict[str, Any]:
+    obs: dict[str, Any] = {"images": {}, "states": {}}
+    for (group, name), array in flat.items():
+        if group != "text":
+            obs[group][name] = array
+    return obs | {"text": flat["text", ""]}

@@ -1,0 +1,171 @@
+"""Keep values by row: arrays or tensors, alone or nested in dicts and tuples."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from plugrl_async._base.spaces import Misfit
+from plugrl_async.transitions.infos import object_column
+
+Flat = dict[Any, np.ndarray]
+"""Arrays with the same number of rows, under any keys."""
+
+
+class Columns:
+    """Rows go in and out as copies. A row that was never put is zero.
+
+    The first value that is put fixes the nesting and the shapes.
+
+    Args:
+        name: What errors call the values.
+        lead: The leading shape, such as the number of envs. Without it, the columns grow to hold
+            any row that is named, and a dict may bring new keys or lack some.
+    """
+
+    def __init__(self, name: str, *lead: int) -> None:
+        self._name, self._lead, self._grows = name, lead or (0,), not lead
+        self.columns: Any = None  # nested like the values, with the leading shape `lead`
+        self._flat: Any = None  # its parts, if they are all arrays: the usual case, which is tuned
+
+    def put(self, index: Any, rows: int, value: Any) -> None:
+        """Write `rows` rows, at the places of the leading shape that `index` selects."""
+        if self._grows:
+            self._make_room(index)
+        if not self._put_flat(index, rows, value):
+            self._replace(self._put(self.columns, index, rows, value, self._name))
+
+    def take(self, index: Any) -> Any:
+        """`index` is an array of places on the first axis, or a tuple with one for each axis.
+
+        Before anything was put, the result is None.
+        """
+        if self._grows:
+            self._make_room(index)
+        if self._flat is None or type(index) is tuple:
+            return take(self.columns, index)
+        parts = [column.take(index, 0) for column in self._flat]
+        return tuple(parts) if type(self.columns) is tuple else dict(zip(self.columns, parts))
+
+    def _replace(self, columns: Any) -> None:
+        self.columns, self._flat = columns, None
+        if isinstance(columns, (dict, tuple)):
+            parts = [*_parts(columns).values()]
+            self._flat = parts if all(type(part) is np.ndarray for part in parts) else None
+
+    def _make_room(self, index: np.ndarray) -> None:
+        needed, size = max(index.tolist(), default=-1) + 1, self._lead[0]
+        if needed <= size:
+            return
+        self._lead = (max(needed, size * 3 // 2),)
+        if self.columns is not None:
+            old, self.columns = self.columns, None
+            self._replace(self._put(None, slice(size), size, old, self._name))
+
+    def _put_flat(self, index: Any, rows: int, value: Any) -> bool:
+        """False unless `value` is just like the flat columns, so that `_put` must look closer."""
+        columns, is_tuple = self.columns, type(value) is tuple
+        if self._flat is None or type(value) is not type(columns):
+            return False
+        same_parts = len(value) == len(columns) if is_tuple else [*value] == [*columns]
+        if not same_parts:
+            return False
+        for column, new in zip(self._flat, value if is_tuple else value.values()):
+            if type(new) is not np.ndarray or new.dtype is not column.dtype:
+                return False
+            if new.shape != (rows, *column.shape[len(self._lead) :]):
+                return False
+            column[index] = new
+        return True
+
+    def _put(self, column: Any, index: Any, rows: int, value: Any, name: str) -> Any:
+        if type(value) is not np.ndarray:
+            if isinstance(value, (Mapping, tuple)):
+                return self._put_parts(column, index, rows, value, name)
+            value = value.detach() if hasattr(value, "detach") else _array(value)
+        if value.shape[:1] != (rows,):
+            raise Misfit(f"{name} has shape {tuple(value.shape)}, but must have {rows} rows first")
+        plain, shape = type(value) is np.ndarray, (*self._lead, *value.shape[1:])
+        if column is None:
+            column = np.zeros(shape, value.dtype) if plain else value.new_zeros(shape)
+        elif isinstance(column, np.ndarray) != plain or getattr(column, "shape", None) != shape:
+            raise Misfit(f"{name} has another type or row shape than it had at first")
+        elif column.dtype != value.dtype:
+            if not plain:
+                raise Misfit(f"{name} is {value.dtype}, but was {column.dtype} at first")
+            column = column.astype(np.result_type(column, value), copy=False)
+        column[index] = value
+        return column
+
+    def _put_parts(self, column: Any, index: Any, rows: int, value: Any, name: str) -> Any:
+        parts = _parts(value)
+        old = dict.fromkeys(parts) if column is None else _parts(column)
+        if old.keys() != parts.keys() and not self._grows:
+            raise Misfit(f"{name} has the parts {list(parts)}, but had {list(old)} at first")
+        new = dict(old)
+        for key, part in parts.items():
+            new[key] = self._put(old.get(key), index, rows, part, f"{name}[{key!r}]")
+        return tuple(new.values()) if isinstance(value, tuple) else new
+
+
+def take(value: Any, index: Any) -> Any:
+    """Rows of every array in `value`. An array or mask as the index gives copies."""
+    if isinstance(value, dict):
+        return {key: take(part, index) for key, part in value.items()}
+    if isinstance(value, tuple):
+        return tuple(take(part, index) for part in value)
+    return None if value is None else value[index]
+
+
+def map_columns(change: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `change` to every array or tensor in `value`."""
+    if isinstance(value, dict):
+        return {key: map_columns(change, part) for key, part in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map_columns(change, part) for part in value)
+    return None if value is None else change(value)
+
+
+def concatenate(values: list[Any]) -> Any:
+    """The rows of values that are nested alike, one value after another."""
+    first = values[0]
+    if isinstance(first, dict):
+        return {key: concatenate([value[key] for value in values]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(concatenate([*parts]) for parts in zip(*values, strict=True))
+    if first is None or isinstance(first, np.ndarray):
+        return None if first is None else np.concatenate(values)
+    import torch  # a column that is no array is a tensor
+
+    return torch.cat(values)
+
+
+def leaves_in(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """What lies in nested dicts and tuples, each with its path."""
+    if isinstance(value, (Mapping, tuple)):
+        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from leaves_in(part, (*path, key))
+    else:
+        yield path, value
+
+
+def nested_like(value: Any, path: tuple[Any, ...], leaves: Mapping[Any, Any]) -> Any:
+    """Undo `leaves_in`, with other leaves."""
+    if isinstance(value, Mapping):
+        return {key: nested_like(part, (*path, key), leaves) for key, part in value.items()}
+    if isinstance(value, tuple):
+        return tuple(nested_like(part, (*path, k), leaves) for k, part in enumerate(value))
+    return leaves[path]
+
+
+def _parts(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, tuple):
+        return dict(enumerate(value))
+    return value if isinstance(value, Mapping) else {}
+
+
+def _array(value: Any) -> np.ndarray:
+    try:
+        return np.asarray(value)
+    except ValueError:  # rows of different lengths
+        return object_column(len(value), range(len(value)), value)

@@ -1,0 +1,98 @@
+"""Add results up into episodes: their return, their length, and how they ended."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plugrl_async._base.spaces import to_numpy
+from plugrl_async.transitions.steps import Results
+
+
+class Ending(StrEnum):
+    """Why an episode is over. Datasets store these values."""
+
+    TERMINATED = "terminated"
+    TIME_LIMIT = "time_limit"  # the env has truncated it
+    FAULT = "fault"  # its env was restarted
+    RESET = "reset"  # the user has reset its env
+    STOPPED = "stopped"  # the run has ended
+    CONTINUED = "continued"  # it is too long for one record, and goes on in the next
+
+
+WHOLE = (Ending.TERMINATED, Ending.TIME_LIMIT)
+"""The endings of an episode that ran its course."""
+
+
+class EpisodeTotal(NamedTuple):
+    env_id: int
+    ending: Ending
+    episode_return: float
+    length: int
+
+
+class EpisodeCounter:
+    """The totals of each env's open episode."""
+
+    def __init__(self, size: int) -> None:
+        self.returns, self.lengths = np.zeros(size), np.zeros(size, np.int64)
+
+    @cached_property
+    def _everyone(self) -> bytes:
+        return np.arange(len(self.returns)).tobytes()
+
+    def count(self, results: Results) -> list[EpisodeTotal]:
+        """Add these results, and return the episodes that they end.
+
+        A row with no reward, steps or flags changes nothing, so dummies may be among them.
+        """
+        env_ids = results.env_ids
+        are_all = len(env_ids) == len(self.returns) and env_ids.tobytes() == self._everyone
+        index = ... if are_all else env_ids  # `...` is much cheaper
+        self.add(index, results.rewards, results.steps)
+        boundaries = results.terminated | results.truncated | results.reset_only
+        if 1 not in boundaries.tobytes():
+            return []
+        totals = []
+        for row in boundaries.nonzero()[0].tolist():
+            total = self.end(env_ids.item(row), _ending_of(results, row))
+            # A reset that follows an episode's end, or another reset, cuts nothing short.
+            if total.ending is not Ending.RESET or total.length:
+                totals.append(total)
+        return totals
+
+    def add(self, index: Any, rewards: Any, steps: Any) -> None:
+        """Add steps that end no episode, to the envs that `index` selects."""
+        self.returns[index] += rewards
+        self.lengths[index] += steps
+
+    def end(self, env_id: int, ending: Ending) -> EpisodeTotal:
+        """Close an env's episode, and begin its next at zero."""
+        total = EpisodeTotal(env_id, ending, self.returns.item(env_id), self.lengths.item(env_id))
+        self.returns[env_id] = self.lengths[env_id] = 0
+        return total
+
+
+def _ending_of(results: Results, row: int) -> Ending:
+    if results.restarted[row]:
+        return Ending.FAULT
+    if results.reset_only[row]:
+        return Ending.RESET
+    return Ending.TERMINATED if results.terminated[row] else Ending.TIME_LIMIT
+
+
+def succeeded(last_info: Mapping[str, Any]) -> bool | None:
+    """Whether an episode was a success, under either usual name.
+
+    None if it does not say, or says something else than one truth value, such as a flag for each
+    goal or the text "False".
+    """
+    for key in filter(last_info.__contains__, ("is_success", "success")):
+        with suppress(TypeError, ValueError, RuntimeError):
+            said = to_numpy(last_info[key])
+            if said.size == 1 and said.dtype.kind in "biuf" and said.item() in (0, 1):
+                return bool(said.item())
+    return None

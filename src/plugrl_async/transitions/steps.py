@@ -1,0 +1,92 @@
+"""What goes into the ledger, `Results`, and what comes out of it, `Steps`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from plugrl_async.transitions import infos as batching
+from plugrl_async.transitions.columns import concatenate
+from plugrl_async.transitions.infos import Infos
+
+NO_ENVS = np.zeros(0, np.intp)
+
+
+def are_steps(reset_only: np.ndarray, restarted: np.ndarray) -> np.ndarray:
+    """Which results are real steps, given their flags."""
+    return ~(reset_only | restarted)
+
+
+@dataclass(slots=True)
+class Results:
+    """What came back from some envs, with a row for each. Not every row is a step.
+
+    Attributes:
+        steps: The env steps behind each row: 0 for a reset or a restart, and more for a chunk.
+        reset_only: The row is a reset, and the env has ignored any action that it had.
+        restarted: A fault has ended the env's episode, and its action is lost. The row is also
+            `truncated`.
+        observations: What each step led to. At an episode's end, that is its last observation.
+    """
+
+    env_ids: np.ndarray
+    rewards: np.ndarray
+    steps: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    reset_only: np.ndarray
+    restarted: np.ndarray
+    observations: Any = None
+    infos: Infos = field(default_factory=dict)
+
+    @classmethod
+    def none(cls, observations: Any) -> "Results":
+        """With no rows. `observations` has the right nesting, and no rows either."""
+        flags = np.zeros(0, bool)
+        return cls(NO_ENVS, np.zeros(0), NO_ENVS, flags, flags, flags, flags, observations)
+
+
+@dataclass(slots=True)
+class Steps:
+    """Real transitions, at most one of each env. Row `k` belongs to env `env_ids[k]`.
+
+    Attributes:
+        env_ids: The envs that have completed a step. They are not always those that acted last.
+        observations: What each action was chosen on.
+        actions: The actions that led to these results.
+        rewards: What each step returned, like `terminated`, `truncated` and `infos`.
+        next_observations: What each step led to. At an episode's end, its last observation.
+        extras: What was given together with these actions.
+        steps: The env steps behind each row. It is 1, unless the action was a chunk.
+        restarted_env_ids: A fault has ended these envs' episodes after their last transition.
+    """
+
+    env_ids: np.ndarray
+    observations: Any
+    actions: Any
+    rewards: np.ndarray
+    next_observations: Any
+    terminated: np.ndarray
+    truncated: np.ndarray
+    infos: Infos
+    extras: dict[str, Any]
+    steps: np.ndarray
+    restarted_env_ids: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.env_ids)
+
+
+def join_steps(parts: Sequence[Steps]) -> Steps:
+    """Several records of different envs as one."""
+    if len(parts) == 1:
+        return parts[0]
+    ends = np.cumsum([len(part) for part in parts])
+    places = [(np.arange(end - len(part), end), part.infos) for part, end in zip(parts, ends)]
+    by_row = [name for name in Steps.__slots__ if name not in ("infos", "restarted_env_ids")]
+    return Steps(
+        **{name: concatenate([getattr(part, name) for part in parts]) for name in by_row},
+        infos=batching.join(int(ends[-1]), places),
+        restarted_env_ids=np.unique(np.concatenate([x.restarted_env_ids for x in parts])),
+    )

@@ -1,0 +1,49 @@
+"""The benchmarks still run. What they measure is never a test's business."""
+
+from contextlib import closing
+from importlib import import_module
+
+import pytest
+
+from perf import workloads
+from perf.harness import entry
+from perf.skipping import ROUNDS
+from plugrl_async.envs.atari import starts
+
+CARTPOLES = {"env": "CartPole-v1", "num_envs": 4}
+WORKLOADS = (*ROUNDS, "atari", "informative", "HalfCheetah-v5", "free", "steady", "no-waits")
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_workload_steps(name):
+    env = workloads.make(name)
+    env.reset(seed=0)
+    assert env.step(env.action_space.sample())[0].shape == env.observation_space.shape
+    env.close()
+
+
+def test_atari_has_tried_its_starts_before_any_round():
+    workloads.play_a_game.cache_clear()
+    starts._try.cache_clear()
+    with workloads.make("atari") as env:
+        assert starts._try.cache_info().misses == 1
+        env.reset(seed=0)
+        while not starts._try.cache_info().hits:
+            if env.step(env.action_space.sample())[2]:
+                env.reset()
+            assert starts._try.cache_info().misses == 1
+
+
+@pytest.mark.parametrize(
+    "name", ["ours", "ours_halves", "streamed_steps", "barrier", "limit", "wire:streamed"]
+)
+def test_a_contestant_makes_steps(name):
+    contestant = entry(name, **CARTPOLES)()
+    with contestant.process, closing(contestant):
+        assert contestant.measure(0.3)["rate"] > 0
+
+
+def test_the_learning_runs_env_steps():
+    with import_module("perf.learning").Straggling("CartPole-v1", 2) as env:
+        env.reset(seed=0)
+        assert env.step(0)[1] == 1
