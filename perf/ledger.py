@@ -33,6 +33,7 @@ class StampedEnv(gym.Env):
 
     observation_space = gym.spaces.Box(0, 2**62, (WIDTH,), np.int64)
     action_space = gym.spaces.Discrete(4)
+    metadata = {"shares_process": True}  # so that a fault also hits an env's neighbours
 
     def __init__(self, spot=None, pause=0.0):
         self.life, self.pause = int.from_bytes(os.urandom(5)), pause

@@ -82,7 +82,8 @@ def soak(folder, faults, gap, seed, kill_every=67):
                 job.communicate()
                 job = start_job()
             elif fault == "worker kill":
-                rng.choice([w for process in top.children() for w in process.children()]).kill()
+                below = [x for collector in top.children() for x in collector.children(True)]
+                rng.choice(below).kill()  # a worker, or the template that forks them
             elif fault == "server kill":
                 server.kill()
                 server.wait()
