@@ -126,7 +126,7 @@ def test_every_call_returns_the_same(both, nested, mode):
         assert data_equivalence(*results, exact=True)
 
 
-@pytest.mark.parametrize("heads", [None, np.repeat([0, 3, 4], [3, 1, 5])])
+@pytest.mark.parametrize("block_starts", [None, np.repeat([0, 3, 4], [3, 1, 5])])
 def test_the_trackers_agree_on_any_state(block_starts):
     tree, rng = Tree(GRID), np.random.default_rng(0)
     rows = [Rows(tree, [np.zeros(*field) for field in Rows.fields(tree, 9)]) for _ in range(2)]

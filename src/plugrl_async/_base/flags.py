@@ -13,7 +13,7 @@ def flag_of(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def check_above(floor: int, options: Any, prefix: str, *names: str) -> None:
+def check_above(floor: int, options: object, prefix: str, *names: str) -> None:
     for name in names:
         value = getattr(options, name)
         if value is not None and not value > floor:
@@ -21,7 +21,7 @@ def check_above(floor: int, options: Any, prefix: str, *names: str) -> None:
             raise ConfigError(f"{flag_of(prefix + name)} must be {bound}, not {value}.")
 
 
-def literal(text: str) -> Any:
+def literal(text: str) -> object:
     """A JSON or Python literal's value, or else the text."""
     with suppress(ValueError, RecursionError):
         return json.loads(text)

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from functools import reduce
 from importlib import import_module
 from pathlib import Path
@@ -44,7 +45,7 @@ def search_here() -> None:
         sys.path.append(os.getcwd())
 
 
-def load_callable(name: str) -> Any:
+def load_callable(name: str) -> Callable[..., Any]:
     """`module:callable`, or `path/file.py:callable`."""
     where, _, attribute = name.rpartition(":")
     if not where or not attribute:

@@ -9,10 +9,13 @@ import ssl
 from collections.abc import Awaitable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from plugrl_async._base.forks import keep_from_forks
 from plugrl_async.errors import ConfigError
+
+if TYPE_CHECKING:
+    from websockets.asyncio.connection import Connection
 
 API_KEY_VARIABLE = "PLUGRL_API_KEY"
 _SMALL = 1 << 16  # bytes
@@ -71,7 +74,9 @@ def url_for(host: str, port: int | None) -> str:
     return parts.geturl()
 
 
-def connect_options(url: str, ca_file: Path | str | None, ping_timeout: float | None) -> Any:
+def connect_options(
+    url: str, ca_file: Path | str | None, ping_timeout: float | None
+) -> dict[str, Any]:
     """Arguments for `websockets.connect` that undo its deflate, size cap and system proxy."""
     options: dict[str, Any] = {"compression": None, "max_size": None, "proxy": None}
     options |= {"ping_interval": min(20.0, ping_timeout or 20.0), "ping_timeout": ping_timeout}
@@ -123,7 +128,7 @@ def prepare_connection(sock: Any) -> None:
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-def send_now(connection: Any, frames: Sequence[bytes]) -> bool:
+def send_now(connection: "Connection", frames: Sequence[bytes]) -> bool:
     """Send small messages in one write, which wakes the peer once. False if `send` must do it."""
     protocol, transport = connection.protocol, connection.transport
     blocked = transport.is_closing() or transport.get_write_buffer_size()
@@ -135,7 +140,7 @@ def send_now(connection: Any, frames: Sequence[bytes]) -> bool:
     return True
 
 
-async def close_or_abort(connection: Any, closing: Awaitable[None]) -> None:
+async def close_or_abort(connection: "Connection", closing: Awaitable[None]) -> None:
     """A frozen peer reads nothing, so even a close may never be written."""
     import asyncio
 

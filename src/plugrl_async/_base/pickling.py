@@ -58,7 +58,7 @@ class Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def dumps(value: Any, common: CommonObjects | None = None) -> bytes:
+def dumps(value: object, common: CommonObjects | None = None) -> bytes:
     with io.BytesIO() as file:
         pickler = Pickler(file, 5)
         pickler.common = common

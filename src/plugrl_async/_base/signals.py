@@ -4,8 +4,8 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from plugrl_async._base.processes import STOP_SIGNALS
@@ -14,7 +14,7 @@ _ECHO = 0.05  # seconds in which `timeout` sends the same signal to the process 
 
 
 @contextmanager
-def handling(numbers: Any, handler: Callable[[int, Any], None]) -> Iterator[None]:
+def handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
     before = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
@@ -23,7 +23,9 @@ def handling(numbers: Any, handler: Callable[[int, Any], None]) -> Iterator[None
             signal.signal(number, earlier)
 
 
-def stopping_on_signals(say: Callable[[str], None], *events: threading.Event) -> Any:
+def stopping_on_signals(
+    say: Callable[[str], None], *events: threading.Event
+) -> AbstractContextManager[None]:
     """The first signal sets the events. Then a Ctrl-C exits at once."""
     told = False
 
@@ -43,7 +45,7 @@ def stopping_on_signals(say: Callable[[str], None], *events: threading.Event) ->
     return handling([n for n in STOP_SIGNALS if not (n == hang_up and under_nohup)], handle)
 
 
-def stopping_a_server(signalled: list[int]) -> Any:
+def stopping_a_server(signalled: list[int]) -> AbstractContextManager[None]:
     """For a call in the user's program, whose own handlers of the rarer signals stay.
 
     The first signal is put into `signalled`. Then a Ctrl-C raises `KeyboardInterrupt`.

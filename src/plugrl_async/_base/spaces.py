@@ -35,7 +35,7 @@ class Leaf:
     def name(self, root: str) -> str:
         return root + "".join(f"[{key!r}]" for key in self.path)
 
-    def pick(self, value: Any, root: str) -> Any:
+    def pick(self, value: Batched, root: str) -> Batched:
         try:
             for key in self.path:
                 value = value[key]
@@ -47,20 +47,20 @@ class Leaf:
         """Whether `convert` leaves values of this dtype as they are."""
         return dtype == self.dtype or dtype.kind == self.dtype.kind == "f"
 
-    def as_array(self, value: Any, root: str) -> np.ndarray:
+    def as_array(self, value: Batched, root: str) -> np.ndarray:
         try:
             return to_numpy(value)
         except (ValueError, TypeError, RuntimeError) as error:
             raise Misfit(f"{self.name(root)} is not an array: {error}") from None
 
-    def observed(self, value: Any, root: str, lead: tuple[int, ...] = ()) -> np.ndarray:
+    def observed(self, value: Batched, root: str, lead: tuple[int, ...] = ()) -> np.ndarray:
         """As `convert`, but for a space of floats it also rounds integers, as Gymnasium does."""
         array = self.as_array(value, root)
         if self.dtype.kind == "f" and array.dtype.kind in "iu":
             array = array.astype(self.dtype)
         return self.convert(array, root, lead)
 
-    def convert(self, value: Any, root: str, lead: tuple[int, ...] = ()) -> np.ndarray:
+    def convert(self, value: Batched, root: str, lead: tuple[int, ...] = ()) -> np.ndarray:
         """Return `value` as an array of shape `lead + shape`. Never broadcasts.
 
         Floats keep their width: storing them rounds them, as Gymnasium does. Any other change
@@ -98,10 +98,10 @@ class Tree:
         if self.bare and not self.opaque:
             self.plain = self.leaves[0].dtype, self.leaves[0].shape
 
-    def nest(self, values: Sequence[Any]) -> Any:
+    def nest(self, values: Sequence[Any]) -> Batched:
         return values[0] if self.bare else _nest(self.space, iter(values))
 
-    def nest_batch(self, columns: Sequence[np.ndarray]) -> Any:
+    def nest_batch(self, columns: Sequence[np.ndarray]) -> Batched:
         """Like `nest`, with opaque columns as tuples, which is how Gymnasium batches them."""
         if self.opaque:
             return self.nest([tuple(c) if c.dtype == OBJECT else c for c in columns])
@@ -109,7 +109,7 @@ class Tree:
 
     def columns(
         self,
-        batch: Any,
+        batch: Batched,
         root: str,
         lead: tuple[int, ...],
         convert: Callable[..., Any] = Leaf.convert,
@@ -126,7 +126,7 @@ class Tree:
         ]
 
 
-def to_numpy(value: Any) -> np.ndarray:
+def to_numpy(value: Batched) -> np.ndarray:
     """Also for arrays that are on another device, need gradients, or have a dtype NumPy lacks."""
     try:
         array = np.asarray(value)

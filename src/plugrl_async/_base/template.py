@@ -32,7 +32,7 @@ _IMPORT_SECONDS = 120  # that an answer may take if it follows imports
 
 
 class Template:
-    def __init__(self, preload: str, surroundings: Surroundings, inherited: Any = None) -> None:
+    def __init__(self, preload: str, surroundings: Surroundings, inherited: object = None) -> None:
         """`preload` is a `module:function` that prepares what every helper needs.
 
         With `inherited`, the template is a fork of this process. That object is the argument of

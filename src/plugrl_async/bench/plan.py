@@ -53,7 +53,8 @@ class Search:
         peers = self._env_fns[:_MAX_PROCESSES]
         logger.info(f"Building {len(peers)} envs in Gymnasium's AsyncVectorEnv")
         found = trials.gymnasium_round(peers, partial(self._round, seconds=self._seconds))
-        self._results["cut_short"] += ["Gymnasium Async"] * found.cut_short
+        if found.cut_short:
+            self._results["cut_short"].append("Gymnasium Async")
         flags = f"--num-workers {envs.num_workers} --skip {spelled(envs.skip)} --pipeline {depth}"
         return self._results | {
             "gymnasium_async": {"num_envs": len(peers), "steps_per_second": found.rate},

@@ -46,7 +46,9 @@ def check_env(factory: Factory, *, steps: int = 200, seed: int = 0, **options: A
     return check_pair([factory, factory], steps, seed, options)
 
 
-def check_pair(pair: Sequence[Factory], steps: int, seed: int, options: Any) -> EnvReport:
+def check_pair(
+    pair: Sequence[Factory], steps: int, seed: int, options: dict[str, Any]
+) -> EnvReport:
     check_counts(steps=steps)
     run = partial(_trace, steps=steps, seed=seed, options=_TIMEOUTS | options)
     alone = run(pair, 2)

@@ -144,7 +144,8 @@ def _spell(value: Any, hint: Any) -> list[str] | None:
     if origin in (Union, UnionType):
         return next((x for part in parts if (x := _spell(value, part)) is not None), None)
     if origin in (tuple, list):
-        items = value if isinstance(value, list) else [value] * (value is not None)
+        single = [] if value is None else [value]
+        items = value if isinstance(value, list) else single
         hints = parts if origin is tuple and ... not in parts else parts[:1] * len(items)
         spelled = [_spell(item, part) for item, part in zip(items, hints)]
         fits = len(items) == len(hints) and None not in spelled

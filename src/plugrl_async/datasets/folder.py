@@ -224,7 +224,8 @@ class Metadata:
         if origin.run_id is not None:
             blank: Any = dict.fromkeys(COUNTS, 0) | {"setups": []}
             run = values.setdefault(RUNS_KEY, {}).setdefault(origin.run_id, blank)
-            run["setups"] += [origin.setup] * (origin.setup not in run["setups"])
+            if origin.setup not in run["setups"]:
+                run["setups"].append(origin.setup)
         return cls(folder, values)
 
     def reload(self) -> dict[str, Any]:

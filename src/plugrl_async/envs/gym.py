@@ -5,17 +5,20 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from plugrl_async._base.flags import read_keywords
 from plugrl_async._base.loading import load_callable, require, search_here
 from plugrl_async.envs.family import Family, Spot, render_headless, tame_mujoco_warnings, unknown
 from plugrl_async.errors import ConfigError
 
+if TYPE_CHECKING:
+    from gymnasium.envs.registration import EnvSpec
+
 _GYMNASIUMS = "gymnasium.envs.mujoco."
 
 
-def find_spec(name: str) -> Any:
+def find_spec(name: str) -> "EnvSpec":
     """Look an id up as `gym.make` would, without making the env."""
     import gymnasium
 
@@ -72,7 +75,7 @@ class Classic(Family):
     def _keywords(self) -> dict[str, Any]:
         return read_keywords(self.kwargs, "--env.kwargs")
 
-    def plain_spec(self) -> Any:
+    def plain_spec(self) -> "EnvSpec | None":
         """With which Gymnasium alone makes this env, if it can. Not for other families."""
         if self.render or self.wrappers or getattr(self, "factory", None):
             return None

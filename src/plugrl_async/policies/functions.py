@@ -124,7 +124,7 @@ def _swap_horizon_and_rows(actions: Batched) -> Batched:
     return map_columns(lambda leaf: leaf.swapaxes(0, 1), actions)
 
 
-def load_code(name: str, keywords: dict[str, Any]) -> Any:
+def load_code(name: str, keywords: dict[str, Any]) -> Callable[[PolicyRequest], Batched]:
     """With `keywords`, a function gets them after the request, and a class or factory makes it."""
     found = load_callable(name)
     if isinstance(found, type) and issubclass(found, Agent):
@@ -132,19 +132,23 @@ def load_code(name: str, keywords: dict[str, Any]) -> Any:
     if not keywords:
         return found
     signature = inspect.signature(found)
-    for arguments, use in (
-        ((), lambda: found(**keywords)),
-        ((None,), lambda: partial(found, **keywords)),
-    ):
-        try:
-            signature.bind(*arguments, **keywords)
-        except TypeError:
-            continue
-        return use()
+    if _takes(signature, **keywords):
+        policy: Callable[[PolicyRequest], Batched] = found(**keywords)
+        return policy
+    if _takes(signature, None, **keywords):  # None stands for the request
+        return partial(found, **keywords)
     raise ConfigError(f"{name}{signature} cannot take the --policy-kwargs {keywords}.")
 
 
-def load_agent(name: str, keywords: dict[str, Any]) -> Any:
+def _takes(signature: inspect.Signature, /, *args: object, **kwargs: object) -> bool:
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def load_agent(name: str, keywords: dict[str, Any]) -> Agent:
     make = load_callable(name)
     try:
         inspect.signature(make).bind(**keywords)

@@ -111,7 +111,9 @@ class ActionReader:
 
 def _form_of(frame: bytes, action: np.ndarray, has_settled: bool) -> _Form:
     tail = len(_BEFORE_SECONDS) + _SECONDS.size
-    stop = len(frame) - tail - (len(_BEFORE_SETTLED) + _SETTLED.size) * has_settled
+    if has_settled:
+        tail += len(_BEFORE_SETTLED) + _SETTLED.size
+    stop = len(frame) - tail
     return _Form(frame[: stop - action.nbytes], len(frame), stop, action.shape, action.dtype)
 
 

@@ -160,7 +160,7 @@ def _counting_hooks() -> tuple[Any, Any]:
     return lambda fields: _on_map(count(fields)), count
 
 
-def brief(value: Any) -> str:
+def brief(value: object) -> str:
     """A short description of a peer's value that is safe to log, however large or deep it is."""
     if isinstance(value, np.ndarray):
         return f"{value.dtype} {list(value.shape)}"

@@ -67,7 +67,7 @@ def _bound(values: np.ndarray) -> Any:
     return values.tolist() if values.size <= 256 else values
 
 
-def rebuild(data: Any, max_elements: int = _MAX_ELEMENTS) -> Any:
+def rebuild(data: Any, max_elements: int = _MAX_ELEMENTS) -> Space[Any]:
     try:
         with np.errstate(invalid="raise"):  # a NaN bound of an int Box
             return _rebuild(data, [max_elements], 0)

@@ -16,7 +16,7 @@ LINE_FILE_BYTES = 5 << 20
 _MANY_FOLDERS = 64  # for which one sync of the whole file system is quicker than three each
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """Anything as strict JSON data: NaN becomes null, and what JSON lacks becomes text."""
     if isinstance(value, dict):
         return {str(key): plain(item) for key, item in value.items()}
@@ -90,12 +90,12 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def write_json(path: Path, value: Any, durable: bool = False) -> None:
+def write_json(path: Path, value: object, durable: bool = False) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     replace_text(path, json.dumps(plain(value), indent=1) + "\n", durable)
 
 
-def append_json(path: Path, value: Any) -> None:
+def append_json(path: Path, value: object) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:
         if file.tell():
@@ -104,7 +104,7 @@ def append_json(path: Path, value: Any) -> None:
         file.write(b"\n" * torn + json.dumps(plain(value)).encode() + b"\n")
 
 
-def append_capped(path: Path, value: Any) -> None:
+def append_capped(path: Path, value: object) -> None:
     """A full file becomes the `older_lines`, in place of those before."""
     if path.exists() and path.stat().st_size > LINE_FILE_BYTES:
         path.replace(older_lines(path))

@@ -141,7 +141,7 @@ class Stats(Tap):
             )
         self._numbers[i] += 1
 
-    def exchanged(self, sending: float, waiting: float, told: Any, ping: float) -> None:
+    def exchanged(self, sending: float, waiting: float, told: object, ping: float) -> None:
         """Split one round trip between the network and the server, which `told` its share."""
         server = min(waiting, told) if isinstance(told, float) and told >= 0 else waiting - ping
         self.server_wait += max(0.0, server)

@@ -56,7 +56,7 @@ def snapshot_from(summary: Mapping[str, Any]) -> dict[str, Any]:
         return {
             "scored": scored,
             "score_sum": total,
-            "recent_scores": [recent] * (recent is not None),
+            "recent_scores": [] if recent is None else [recent],
         }
 
     snapshot = Stats().snapshot() | scores(summary) | {"earlier": True, "startup": 0.0}

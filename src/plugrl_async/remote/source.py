@@ -31,7 +31,15 @@ from plugrl_async.remote import wire
 from plugrl_async.remote.links import Links
 from plugrl_async.remote.results import ResultReader
 from plugrl_async.vector.shared.rows import Rows
-from plugrl_async.vector.source import ActionColumns, Fault, FaultKind, PerEnv, Source, fresh_seed
+from plugrl_async.vector.source import (
+    ActionColumns,
+    Fault,
+    FaultKind,
+    PerEnv,
+    ResetOptions,
+    Source,
+    fresh_seed,
+)
 from plugrl_async.vector.table import Table
 from plugrl_async.vector.waiting import TICK, Quorum
 
@@ -157,7 +165,7 @@ class RemoteSource(Source):
     def owes_reset(self, ids: np.ndarray) -> np.ndarray:
         return self._cut[ids]
 
-    def check_options(self, options: Any) -> None:
+    def check_options(self, options: ResetOptions) -> None:
         def refuse(value: Any) -> None:
             raise ConfigError(
                 f"The options hold a {type(value).__name__}, which cannot be sent to remote envs. "

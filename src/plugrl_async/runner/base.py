@@ -97,7 +97,7 @@ class Runner(EnvOptions):
             if is_ours and getattr(self, option.name) != option.default:
                 raise ConfigError(f"--{option.name.replace('_', '-')} needs --dataset DIR.")
 
-    def run(self) -> Any:
+    def run(self) -> object:
         """The job of one process. What it returns appears in the summary, under "results"."""
         raise NotImplementedError
 

@@ -1,12 +1,16 @@
 """Keep values by row: arrays or tensors, alone or nested in dicts and tuples."""
 
 from collections.abc import Callable, Iterator, Mapping
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
 
-from plugrl_async._base.spaces import Misfit
+from plugrl_async._base.spaces import Batched, Misfit
 from plugrl_async.transitions.infos import object_column
+
+Index = np.ndarray | EllipsisType | slice | int | tuple[np.ndarray, ...]
+"""Selects rows, as in NumPy."""
 
 Flat = dict[Any, np.ndarray]
 """Arrays with the same number of rows, under any keys."""
@@ -28,14 +32,14 @@ class Columns:
         self.columns: Any = None  # nested like the values, with the leading shape `lead`
         self._flat: Any = None  # its parts, if they are all arrays: the usual case, which is tuned
 
-    def put(self, index: Any, rows: int, value: Any) -> None:
+    def put(self, index: Any, rows: int, value: Batched) -> None:
         """Write `rows` rows, at the places of the leading shape that `index` selects."""
         if self._grows:
             self._make_room(index)
         if not self._put_flat(index, rows, value):
             self._replace(self._put(self.columns, index, rows, value, self._name))
 
-    def take(self, index: Any) -> Any:
+    def take(self, index: Any) -> Batched:
         """`index` is an array of places on the first axis, or a tuple with one for each axis.
 
         Before anything was put, the result is None.
@@ -108,7 +112,7 @@ class Columns:
         return tuple(new.values()) if isinstance(value, tuple) else new
 
 
-def take(value: Any, index: Any) -> Any:
+def take(value: Batched, index: Index) -> Batched:
     """Rows of every array in `value`. An array or mask as the index gives copies."""
     if isinstance(value, dict):
         return {key: take(part, index) for key, part in value.items()}
@@ -117,7 +121,7 @@ def take(value: Any, index: Any) -> Any:
     return None if value is None else value[index]
 
 
-def map_columns(change: Callable[[Any], Any], value: Any) -> Any:
+def map_columns(change: Callable[[Any], Any], value: Batched) -> Batched:
     """Apply `change` to every array or tensor in `value`."""
     if isinstance(value, dict):
         return {key: map_columns(change, part) for key, part in value.items()}
@@ -140,7 +144,7 @@ def concatenate(values: list[Any]) -> Any:
     return torch.cat(values)
 
 
-def leaves_in(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def leaves_in(value: Batched, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
     """What lies in nested dicts and tuples, each with its path."""
     if isinstance(value, (Mapping, tuple)):
         for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
@@ -149,7 +153,7 @@ def leaves_in(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ..
         yield path, value
 
 
-def nested_like(value: Any, path: tuple[Any, ...], leaves: Mapping[Any, Any]) -> Any:
+def nested_like(value: Batched, path: tuple[Any, ...], leaves: Mapping[Any, Any]) -> Batched:
     """Undo `leaves_in`, with other leaves."""
     if isinstance(value, Mapping):
         return {key: nested_like(part, (*path, key), leaves) for key, part in value.items()}

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plugrl_async._base.spaces import to_numpy
+from plugrl_async.transitions.columns import Index
 from plugrl_async.transitions.steps import Results
 
 
@@ -64,7 +65,7 @@ class EpisodeCounter:
                 totals.append(total)
         return totals
 
-    def add(self, index: Any, rewards: Any, steps: Any) -> None:
+    def add(self, index: Index, rewards: np.ndarray | float, steps: np.ndarray | int) -> None:
         """Add steps that end no episode, to the envs that `index` selects."""
         self.returns[index] += rewards
         self.lengths[index] += steps

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from plugrl_async._base.spaces import Batched
 from plugrl_async.transitions import infos as batching
-from plugrl_async.transitions.columns import Columns, take
+from plugrl_async.transitions.columns import Columns, Index, take
 from plugrl_async.transitions.steps import NO_ENVS, Results, Steps, are_steps
 
 
@@ -32,14 +33,16 @@ class Ledger:
         self._actions, self._extras = Columns("actions", *lead), Columns("extras", *lead)
         self._everyone = None if size is None else np.arange(size).tobytes()
 
-    def show(self, env_ids: np.ndarray, observations: Any) -> None:
+    def show(self, env_ids: np.ndarray, observations: Batched) -> None:
         """Note what these envs' next actions will be chosen on."""
         self._observations.put(self.index(env_ids), len(env_ids), observations)
 
-    def shown(self, env_ids: np.ndarray) -> Any:
+    def shown(self, env_ids: np.ndarray) -> Batched:
         return self._observations.take(env_ids)
 
-    def act(self, env_ids: np.ndarray, actions: Any, extras: dict[str, Any] | None = None) -> None:
+    def act(
+        self, env_ids: np.ndarray, actions: Batched, extras: dict[str, Any] | None = None
+    ) -> None:
         """Note the actions that these envs have been given.
 
         Raises:
@@ -50,7 +53,7 @@ class Ledger:
             self._extras.put(index, len(env_ids), extras)
         self._actions.put(index, len(env_ids), actions)
 
-    def last_actions(self, env_ids: np.ndarray) -> Any:
+    def last_actions(self, env_ids: np.ndarray) -> Batched:
         return self._actions.take(env_ids)
 
     def last_extras(self, env_ids: np.ndarray) -> dict[str, Any]:
@@ -84,6 +87,6 @@ class Ledger:
             restarted,
         )
 
-    def index(self, env_ids: np.ndarray) -> Any:
+    def index(self, env_ids: np.ndarray) -> Index:
         """`...` if these are all envs in order, because assigning to that is much cheaper."""
         return ... if env_ids.tobytes() == self._everyone else env_ids

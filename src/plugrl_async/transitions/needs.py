@@ -4,11 +4,10 @@ Invariant: a row is in one of three states. It is `idle` and needs an action, or
 reset that it must be started on, or it is running.
 """
 
-from typing import Any
-
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from plugrl_async.transitions.columns import Index
 from plugrl_async.transitions.steps import Results
 
 
@@ -28,12 +27,12 @@ class Needs:
         self.acting = np.zeros(size, bool)  # it is running on an action, rather than on a reset
         self.first = np.zeros(size, bool)  # its latest observation begins an episode
 
-    def acted(self, index: Any) -> None:
+    def acted(self, index: Index) -> None:
         """These rows have been started on actions, and all that were due on their resets."""
         self.idle[index], self.acting[index] = False, True
         self.due.fill(False)
 
-    def received(self, index: Any, results: Results, offline: np.ndarray | None) -> None:
+    def received(self, index: Index, results: Results, offline: np.ndarray | None) -> None:
         """`index` selects the results' rows. `offline` masks the results whose host is away."""
         ended = results.terminated | results.truncated
         boundary = ended | results.reset_only

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
+from plugrl_async._base.spaces import Batched
 from plugrl_async.transitions import infos as batching
 from plugrl_async.transitions.columns import concatenate
 from plugrl_async.transitions.infos import Infos
@@ -37,11 +37,11 @@ class Results:
     truncated: np.ndarray
     reset_only: np.ndarray
     restarted: np.ndarray
-    observations: Any = None
+    observations: Batched = None
     infos: Infos = field(default_factory=dict)
 
     @classmethod
-    def none(cls, observations: Any) -> "Results":
+    def none(cls, observations: Batched) -> "Results":
         """With no rows. `observations` has the right nesting, and no rows either."""
         flags = np.zeros(0, bool)
         return cls(NO_ENVS, np.zeros(0), NO_ENVS, flags, flags, flags, flags, observations)
@@ -63,14 +63,14 @@ class Steps:
     """
 
     env_ids: np.ndarray
-    observations: Any
-    actions: Any
+    observations: Batched
+    actions: Batched
     rewards: np.ndarray
-    next_observations: Any
+    next_observations: Batched
     terminated: np.ndarray
     truncated: np.ndarray
     infos: Infos
-    extras: dict[str, Any]
+    extras: dict[str, Batched]
     steps: np.ndarray
     restarted_env_ids: np.ndarray
 

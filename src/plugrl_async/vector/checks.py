@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box
 
-from plugrl_async._base.spaces import Leaf, Misfit, Tree
+from plugrl_async._base.spaces import Batched, Leaf, Misfit, Tree
 from plugrl_async.errors import ConfigError, InvalidAction, WrongCount
 from plugrl_async.vector.options import Skip, check_choice, check_not_negative, check_skip
 
@@ -21,7 +21,7 @@ def check_skipping(skip: Skip, max_lag: int | None, dummy: str) -> None:
     check_choice("dummy", dummy, "last", "zeros")
 
 
-def action_columns(tree: Tree, actions: Any, lead: tuple[int, ...]) -> list[np.ndarray]:
+def action_columns(tree: Tree, actions: Batched, lead: tuple[int, ...]) -> list[np.ndarray]:
     if type(actions) is not np.ndarray and isinstance(actions, (Iterator, ValuesView)):
         actions = list(actions)
     try:
@@ -51,7 +51,7 @@ def _action_column(leaf: Leaf, value: Any, root: str, lead: tuple[int, ...]) -> 
         raise
 
 
-def env_id_array(env_ids: Any, size: int) -> np.ndarray:
+def env_id_array(env_ids: Sequence[int] | np.ndarray | None, size: int) -> np.ndarray:
     if env_ids is None:
         return np.arange(size)
     ids = np.asarray(env_ids)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces
 
+from plugrl_async._base.spaces import Batched
 from plugrl_async._base.system import usable_cores
 from plugrl_async.errors import CallTimeout, ConfigError
 from plugrl_async.vector.drop_in.stand_ins import EnvPipe, EnvProcess
@@ -135,7 +136,7 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv, AsyncVectorEnv):  # type: ig
         return tuple(source.answers())
 
     @property
-    def observations(self) -> Any:  # type: ignore[override]
+    def observations(self) -> Batched:  # type: ignore[override]
         """What each env last showed."""
         table = self.source.check_open("observations").table
         return table.tree.nest_batch(table.gather(table.rows.shown))

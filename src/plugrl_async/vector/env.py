@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
+from gymnasium import Space
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError, ResetNeeded
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space, create_empty_array
@@ -146,12 +147,12 @@ class SkippingVectorEnv(VectorEnv):
         return self.max_lag is not None or self._skip == "auto"
 
     @cached_property
-    def observation_space(self) -> Any:  # type: ignore[override]
+    def observation_space(self) -> Space[Any]:  # type: ignore[override]
         # On demand: the bounds of a batched image space are four more copies of the batch.
         return batch_space(self.single_observation_space, self.num_envs)
 
     @cached_property
-    def action_space(self) -> Any:  # type: ignore[override]
+    def action_space(self) -> Space[Any]:  # type: ignore[override]
         return batch_space(self.single_action_space, self.num_envs)
 
     def reset(
@@ -510,7 +511,7 @@ class SkippingVectorEnv(VectorEnv):
         """Return each env's value of the attribute `name`."""
         return self.call(name)
 
-    def set_attr(self, name: str, values: Any) -> None:
+    def set_attr(self, name: str, values: object) -> None:
         """Set the attribute `name` on the env or wrapper that has it.
 
         Args:

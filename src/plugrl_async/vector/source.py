@@ -14,7 +14,7 @@ from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
 
 from plugrl_async._base.signals import uninterrupted
-from plugrl_async._base.spaces import Tree
+from plugrl_async._base.spaces import Batched, Tree
 from plugrl_async._base.wakeup import WakeUp
 from plugrl_async.errors import CallTimeout, EnvError, InvalidAction, NotReady, WrongCount
 from plugrl_async.vector import checks
@@ -45,8 +45,11 @@ class PerEnv(list[Any]):
     """Reset options that differ from env to env."""
 
     @classmethod
-    def of(cls, options: Any, size: int) -> "PerEnv":
+    def of(cls, options: "ResetOptions", size: int) -> "PerEnv":
         return options if isinstance(options, cls) else cls([options] * size)
+
+
+ResetOptions = dict[str, Any] | PerEnv | None
 
 
 class Unreadable(EnvError):
@@ -100,7 +103,7 @@ class Source(Waiting):
     def submit(
         self,
         ids: Any,
-        actions: Any,
+        actions: Batched,
         horizon: int = 0,
         leave: int | None = None,
         from_user: bool = False,
@@ -157,7 +160,7 @@ class Source(Waiting):
         """
         return False
 
-    def reset(self, mask: np.ndarray, seeds: Sequence[int | None], options: Any) -> None:
+    def reset(self, mask: np.ndarray, seeds: Sequence[int | None], options: ResetOptions) -> None:
         """Reset envs that are settled, and drop their results. `seeds` is by env id."""
         self.take(mask)
         self.ticket += 1
@@ -240,7 +243,7 @@ class Source(Waiting):
     def count_moving_calls(self) -> None:
         """From now on, a call that changes an env's state counts among the `moves`."""
 
-    def check_options(self, options: Any) -> None:
+    def check_options(self, options: ResetOptions) -> None:
         """Raise for reset options that this kind of source cannot carry."""
 
     def _check_actions(self, columns: ActionColumns, horizon: int) -> None:
@@ -261,7 +264,9 @@ class Source(Waiting):
     def _post_resets(self, mask: np.ndarray, seeds: Sequence[int | None], options: Any) -> None: ...
 
     @abstractmethod
-    def call(self, verb: str, name: str, args: Any, kwargs: Any, ids: Sequence[int]) -> list[Any]:
+    def call(
+        self, verb: str, name: str, args: Sequence[Any], kwargs: dict[str, Any], ids: Sequence[int]
+    ) -> list[Any]:
         """Use an attribute of envs, once they are settled. For "set", `args` has a value per id."""
 
     @abstractmethod

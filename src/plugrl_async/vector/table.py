@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from plugrl_async._base.memory import Field
-from plugrl_async._base.spaces import Tree
+from plugrl_async._base.spaces import Batched, Tree
 from plugrl_async.vector.shared.info_layouts import Layout, fields_of
 from plugrl_async.vector.shared.rows import Rows
 from plugrl_async.vector.tracker import Tracker
@@ -52,7 +52,7 @@ class Table:
     def running(self) -> np.ndarray:
         return self.pending ^ self.finished
 
-    def mask_of(self, ids: Any) -> np.ndarray:
+    def mask_of(self, ids: Sequence[int] | np.ndarray) -> np.ndarray:
         mask = self.none.copy()
         mask[ids] = True
         return mask
@@ -68,7 +68,7 @@ class Table:
         """Private copies of one observation's leaves."""
         return [deepcopy(c[row]) if c.dtype.hasobject else c[row].copy() for c in self.rows.obs]
 
-    def observation_at(self, row: int) -> Any:
+    def observation_at(self, row: int) -> Batched:
         return self.tree.nest(self.leaves_at(row))
 
     def drop_taken_extras(self) -> None:

@@ -44,8 +44,8 @@ class Tracker:
     def take(self, among: np.ndarray | None) -> tuple[Any, ...]:
         """Make the finished envs idle, and show their new observations.
 
-        Returns their flags, each row of those, who ended an episode, their rewards, whether that
-        is every env, and whether any ended. The entries of the other envs are zero.
+        Returns the values of a `Delivery`'s attributes, in the order in which it assigns them. The
+        entries of the other envs are zero.
         """
         rows, mask = self.rows, self.finished.copy() if among is None else self.finished & among
         if whole := 0 not in mask.tobytes():
@@ -55,8 +55,9 @@ class Tracker:
             flags, rewards = rows.flags & each, self.rewards.copy()
             np.putmask(rewards, mask, rows.reward)
         uninterrupted(self._release, mask, each, rows.shown ^ self._ones)
-        ended = (terminated := flags[0]) | (truncated := flags[1])
-        named = terminated, truncated, flags[2], flags[3], mask
+        terminated, truncated, reset_only, restarted = flags[0], flags[1], flags[2], flags[3]
+        ended = terminated | truncated
+        named = terminated, truncated, reset_only, restarted, mask
         return flags, *named, ended, rewards, whole, 1 in ended.tobytes()
 
     def _release(self, mask: np.ndarray, each: np.ndarray | None, turned: np.ndarray) -> None:
@@ -73,12 +74,9 @@ class Tracker:
 
     def in_order(self, mask: np.ndarray) -> np.ndarray:
         """The ids of these envs, in the order they finished."""
-        ids, block_starts = mask.nonzero()[0], self.block_starts
-        return ids[
-            self.rows.finished_at[ids if block_starts is None else block_starts[ids]].argsort(
-                0, "stable"
-            )
-        ]
+        ids = mask.nonzero()[0]
+        owners = ids if self.block_starts is None else self.block_starts[ids]
+        return ids[self.rows.finished_at[owners].argsort(0, "stable")]
 
     def finals(self, ended: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """For an observation that is one array: the final one of each of `ids` that has `ended`."""

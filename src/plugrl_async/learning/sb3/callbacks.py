@@ -32,7 +32,7 @@ def check_callbacks(callback: Any, base: Any) -> None:
 
 def reader_of_envs(callback: Any, between_rollouts: bool) -> str | None:
     """The name of a callback whose code reads from envs at each step, or also between rollouts."""
-    hooks = _HOOKS + _ROLLOUT_HOOKS * between_rollouts
+    hooks = _HOOKS + _ROLLOUT_HOOKS if between_rollouts else _HOOKS
     for one in _all_in(callback):
         if isinstance(one, FunctionType):
             name, uses = one.__name__, [uses_of(one.__code__)]

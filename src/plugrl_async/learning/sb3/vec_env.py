@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from plugrl_async._base.spaces import Misfit
 from plugrl_async.errors import ConfigError, InvalidAction, NotReady
@@ -84,7 +85,7 @@ class AsyncVecEnv(SubprocVecEnv):
         )
         self.metadata = {k: v for k, v in envs.metadata.items() if k != "autoreset_mode"}
 
-    def reset(self) -> Any:
+    def reset(self) -> VecEnvObs:
         options: Any = PerEnv(option or None for option in self._options)
         self.stream = Stream(self.engine, self._seeds, options)
         self.waiting = False
@@ -145,7 +146,7 @@ class AsyncVecEnv(SubprocVecEnv):
                 "callback's own class, and with_skipping then waits for every env."
             )
 
-    def step_wait(self) -> Any:
+    def step_wait(self) -> VecEnvStepReturn:
         obs, table = self.engine.step_wait()[0], self.engine.source.table
         self.waiting = False
         rewards, dones, infos = self._outcome(table.everyone)
@@ -189,7 +190,7 @@ class AsyncVecEnv(SubprocVecEnv):
             self._check_not_ahead(name)
         return values
 
-    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         if attr_name == "render_mode":  # the base class asks, and a native env may lack it
             return [self.engine.render_mode for _ in self._get_indices(indices)]
         return self._call("get", attr_name, (), {}, indices)
@@ -200,15 +201,15 @@ class AsyncVecEnv(SubprocVecEnv):
         except AttributeError:
             return False
 
-    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+    def set_attr(self, attr_name: str, value: object, indices: VecEnvIndices = None) -> None:
         self._call("set", attr_name, [value], {}, indices)
 
     def env_method(
-        self, method_name: str, *args: Any, indices: Any = None, **kwargs: Any
+        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
     ) -> list[Any]:
         return self._call("call", method_name, args, kwargs, indices)
 
-    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+    def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
         return self._call("wrapped", "env_is_wrapped", (wrapper_class,), {}, indices)
 
     def get_images(self) -> Sequence[np.ndarray | None]:

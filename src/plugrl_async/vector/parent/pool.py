@@ -32,7 +32,7 @@ from plugrl_async.vector.shared.libraries import unusable_in_a_fork
 from plugrl_async.vector.shared.messages import COMMAND
 from plugrl_async.vector.shared.rows import Rows, count
 from plugrl_async.vector.shared.settings import Description, Settings
-from plugrl_async.vector.source import ActionColumns, PerEnv, Source, Tap, Unreadable
+from plugrl_async.vector.source import ActionColumns, PerEnv, ResetOptions, Source, Tap, Unreadable
 from plugrl_async.vector.table import Table
 from plugrl_async.vector.waiting import TICK, Quorum
 
@@ -49,9 +49,7 @@ class Pool(Source):
         self._inline, self._settings = settings.inline, settings
         self.mode, self._restarts = settings.mode, settings.restarts is not None
         self._regions: dict[Any, tuple[int, list[np.ndarray]]] = {}
-        self._kernel_region: tuple[int, memoryview] | None = (
-            None  # the action rows that the kernel writes
-        )
+        self._kernel_region: tuple[int, memoryview] | None = None  # where it writes actions
         self._check_at, self._counts_calls = 0.0, False
         self._helpers: list[Helper | None] = []
         by_default = settings.own_process and context is None and tuned()
@@ -220,7 +218,7 @@ class Pool(Source):
         self._regions[key] = number, arena.map(region)
         return self._regions[key]
 
-    def check_options(self, options: Any) -> None:
+    def check_options(self, options: ResetOptions) -> None:
         self._workers.pickled(options, "options")
 
     def _post_resets(self, mask: np.ndarray, seeds: Sequence[int | None], options: Any) -> None:
@@ -233,11 +231,15 @@ class Pool(Source):
         self._supervisor.resetting(jobs, seeds, each)
         self._workers.post_jobs("reset", jobs, self.ticket)
 
-    def call(self, verb: str, name: str, args: Any, kwargs: Any, ids: Sequence[int]) -> list[Any]:
+    def call(
+        self, verb: str, name: str, args: Sequence[Any], kwargs: dict[str, Any], ids: Sequence[int]
+    ) -> list[Any]:
         self.ready(self.post_call(verb, name, args, kwargs, ids))
         return self.answers()
 
-    def post_call(self, verb: str, name: str, args: Any, kwargs: Any, ids: Sequence[int]) -> Quorum:
+    def post_call(
+        self, verb: str, name: str, args: Sequence[Any], kwargs: dict[str, Any], ids: Sequence[int]
+    ) -> Quorum:
         """The first half of `call`. Once the quorum is ready, `answers` is the second."""
         self.check_open(name)
         self.settle(self.table.mask_of(list(ids)))
