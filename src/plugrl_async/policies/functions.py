@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import Space
@@ -133,8 +133,7 @@ def load_code(name: str, keywords: dict[str, Any]) -> Callable[[PolicyRequest], 
         return found
     signature = inspect.signature(found)
     if _takes(signature, **keywords):
-        policy: Callable[[PolicyRequest], Batched] = found(**keywords)
-        return policy
+        return cast("Callable[[PolicyRequest], Batched]", found(**keywords))
     if _takes(signature, None, **keywords):  # None stands for the request
         return partial(found, **keywords)
     raise ConfigError(f"{name}{signature} cannot take the --policy-kwargs {keywords}.")

@@ -1,4 +1,4 @@
-/* The optional fast path of atari_frames.py. Its arithmetic is in the order that OpenCV's
+/* The optional fast path of frames.py. Its arithmetic is in the order that OpenCV's
  * INTER_AREA and each style's grayscale use, because the result must be the same to the bit. */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>

@@ -16,7 +16,7 @@ import numpy as np
 from plugrl_async.envs.atari.protocols import Protocol, Style
 
 try:
-    from plugrl_async.envs import _atari_kernel as kernel  # type: ignore[attr-defined]
+    from plugrl_async.envs.atari import _atari_kernel as kernel  # type: ignore[attr-defined]
 except ImportError:
     kernel = None
 
