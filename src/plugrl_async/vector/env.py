@@ -298,7 +298,8 @@ class SkippingVectorEnv(VectorEnv):
             NotReady: One of the envs has a result pending. No env was stepped.
         """
         source = self._steppable("send")
-        ids, horizon = source.table.everyone if env_ids is None else env_ids, 0
+        # Envs that are named start in the order in which they last finished, as `recv` needs.
+        ids, horizon = np.arange(self.num_envs) if env_ids is None else env_ids, 0
         if chunk:
             with suppress(Misfit, TypeError):
                 horizon = len(source.actions.leaves[0].pick(actions, "actions"))

@@ -91,9 +91,9 @@ class Pool(Source):
     def _lay_out(self, found: Sequence[Description], settings: Settings) -> None:
         first, arena = found[0], self._launcher.arena
         self.metadata, self.render_mode = first.metadata, first.render_mode
-        counts = [env_key.block[0] if env_key.block else 1 for env_key in found]
+        counts = [env.block[0] if env.block else 1 for env in found]
         ranges = [range(end - n, end) for end, n in zip(accumulate(counts), counts)]
-        self.observation_spaces = [u.spaces[0] for u, n in zip(found, counts) for _ in range(n)]
+        self.observation_spaces = [x.spaces[0] for x, n in zip(found, counts) for _ in range(n)]
         block_starts = np.repeat([ids.start for ids in ranges], counts) if first.block else None
         tree, self.actions = Tree(first.spaces[0]), Tree(first.spaces[1])
         region = arena.reserve(Rows.fields(tree, sum(counts)))
