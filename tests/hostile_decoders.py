@@ -24,7 +24,7 @@ from plugrl_async.remote.host import EnvHost
 from plugrl_async.remote.results import ResultPacker
 from plugrl_async.remote.source import RemoteSource
 from plugrl_async.remote.wire import to_data
-from plugrl_async.vector.env import SkippingVectorEnv
+from plugrl_async.vector.env import SkippingVectorEnv, State
 from plugrl_async.vector.waiting import Quorum
 from tests import hostile
 
@@ -182,7 +182,7 @@ def client(**changes):
     links.send = links.close = lambda *_: None
     source = RemoteSource(links, 1, 1.0, None)
     with SkippingVectorEnv(source, 0.0, None, "last", True, True) as envs:
-        envs._state = None
+        envs._state = State.READY
         source.reset(source.table.all, [0] * envs.num_envs, None)
         yield read
 

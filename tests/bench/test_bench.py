@@ -80,7 +80,7 @@ class Boasting(InGlobal):
 
 
 @pytest.mark.parametrize(
-    "words", ["awkward:InGlobal", "awkward:InGlobal --num-workers 2", "test_bench:Boasting"]
+    "words", ["awkward:InGlobal", "awkward:InGlobal --num-workers 2", "bench.test_bench:Boasting"]
 )
 def test_it_tries_no_sharing_that_is_unsafe(words):
     options = parse(f"gym-v1 --num-envs 6 --env.factory tests.{words}".split())[0]

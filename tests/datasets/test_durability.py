@@ -45,7 +45,7 @@ def slow_shards(monkeypatch):
 
 def test_an_episode_survives_a_kill_before_its_shard_is_published(spawn, run):
     Path("slow.py").write_text(
-        "from plugrl_async.recording.storage import shard_writer\n"
+        "from plugrl_async.datasets import shard_writer\n"
         "from tests.awkward import Halting\n"
         "shard_writer.FIRST_SHARD_SECONDS = 1e9\n"
     )

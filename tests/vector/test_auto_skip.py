@@ -106,5 +106,5 @@ def test_the_command_line_and_config_files(run):
 
 
 def test_other_words_are_refused(engine):
-    with pytest.raises(ConfigError, match="or 'auto', not 'Auto'"):
+    with pytest.raises(ConfigError, match="or auto, not 'Auto'"):
         engine([Counter], skip="Auto")

@@ -59,7 +59,7 @@ def test_episode_ends_and_fixed_shapes_need_no_pickle(engine, monkeypatch):
     envs.reset()
     envs.step([0] * 4)  # each layout is pickled when it is first seen
     replies = []
-    monkeypatch.setattr(pool.Pool, "_on_mail", lambda *message: replies.append(message))
+    monkeypatch.setattr(pool.Pool, "_on_reply", lambda *message: replies.append(message))
     for t in range(6):
         infos = envs.step([t] * 4)[4]
         assert infos["final_obs"][0][2] == infos["final_info"]["numbers"]["a"][0] == t

@@ -215,9 +215,7 @@ class Connection:
         space = self._action_space()
         self._actions = Actions(space, options, service.rng)
         if agents is None:
-            self._envs = PolicyEnvs(
-                service, self._number, self._turns, self._actions, self._stated_actions
-            )
+            self._envs = self._policy_envs(None)
         metadata: dict[str, Any] = {
             "protocol_version": 1,
             "server": "plugrl-async",
@@ -269,7 +267,12 @@ class Connection:
             own = agents.model and agents.model.own_observation_space
             structure = Structure.of_client(own if stated is None else stated, obs)
         await agents.admit(structure, stated, self._actions.space)
-        self._envs = AgentEnvs(agents, self._number, self._limit)
+        envs = AgentEnvs(agents, self._number, self._limit)
+        self._envs = envs if self._service.hook is None else self._policy_envs(envs)
+
+    def _policy_envs(self, under_agent: AgentEnvs | None) -> PolicyEnvs:
+        actions = self._actions, self._stated_actions
+        return PolicyEnvs(self._service, self._number, self._turns, *actions, under_agent)
 
     async def _act(self, infer: messages.Infer, slots: np.ndarray) -> list[np.ndarray]:
         self._service.check_going()

@@ -30,6 +30,8 @@ class PolicyEnvs(ClientEnvs):
 
     Args:
         stated_actions: The client's own words for its action space, if it has sent any.
+        under_agent: The same envs, if a hook stands beside an agent or a saved model. That then
+            chooses the actions, and the hook only sees the transitions.
     """
 
     def __init__(
@@ -39,10 +41,12 @@ class PolicyEnvs(ClientEnvs):
         turns: Turns,
         actions: Actions,
         stated_actions: list[str],
+        under_agent: ClientEnvs | None = None,
     ) -> None:
         super().__init__()
         self._service, self._connection, self._turns = service, connection, turns
         self._actions, self._stated_actions = actions, stated_actions
+        self._under_agent = under_agent
         self._for_hook: list[Transitions] = []  # the hook itself must run on the user's thread
         self._agent = PolicyAgent(
             service.policy, self._for_hook.append, connection, actions.horizon, actions.space
@@ -57,18 +61,26 @@ class PolicyEnvs(ClientEnvs):
         # The ledger gets its copy first, because the policy may change the arrays that it is given.
         if service.hook is not None and real:
             self._ledger.show(slots[mask], take(flat, mask))
+        if self._under_agent is not None:
+            chunks = await self._under_agent.act(infer, slots)
+        else:
+            chunks = await self._ask_policy(infer, flat, real)
+        if service.hook is not None and real:
+            by_row = tuple(chunk.swapaxes(0, 1)[mask] for chunk in chunks)
+            self._ledger.act(slots[mask], by_row, {"env_ids": infer.env_indices[mask]})
+        return chunks
+
+    async def _ask_policy(self, infer: Infer, flat: Flat, real: int) -> list[np.ndarray]:
+        service, rows = self._service, len(infer.mask)
         if service.policy is None or (self._actions.space is not None and not real):
-            chunks = self._actions.draw(len(mask))
+            chunks = self._actions.draw(rows)
         else:
             obs = _nest(flat) if 1 in infer.reuse.tobytes() else deepcopy(infer.obs)
             kind = self._kind(), *obs["images"], *obs["states"]
             chunks = await service.call("policy", kind, self._run_policy, infer, obs)
         service.stats.batched(real)
-        if service.options.inference_seconds(len(mask)):
-            await asyncio.to_thread(service.options.simulate_inference, len(mask))
-        if service.hook is not None and real:
-            by_row = tuple(chunk.swapaxes(0, 1)[mask] for chunk in chunks)
-            self._ledger.act(slots[mask], by_row, {"env_ids": infer.env_indices[mask]})
+        if service.options.inference_seconds(rows):
+            await asyncio.to_thread(service.options.simulate_inference, rows)
         return chunks
 
     def _run_policy(self, infer: Infer, obs: dict[str, Any]) -> list[np.ndarray]:
@@ -80,6 +92,8 @@ class PolicyEnvs(ClientEnvs):
 
     async def fed_back(self, feedback: Feedback, slots: np.ndarray, number: int) -> None:
         self.busy_seconds = 0.0
+        if self._under_agent is not None:
+            await self._under_agent.fed_back(feedback, slots, number)
         if not self._keeps_observations or 1 not in feedback.mask.tobytes():
             return
         results = results_of(feedback, slots)
@@ -109,14 +123,24 @@ class PolicyEnvs(ClientEnvs):
             self._agent.learn(transitions)
         await self._call_hook()
 
+    def first_unlearned(self) -> int | None:
+        return None if self._under_agent is None else self._under_agent.first_unlearned()
+
     async def wait_for_learner(self) -> None:
-        self._agent.connection_gone(self._connection)
-        await self._call_hook()
+        await self._empty_into_hook()
+        if self._under_agent is not None:
+            await self._under_agent.wait_for_learner()
 
     async def close(self) -> None:
+        if self._under_agent is not None:
+            await self._under_agent.close()
         if self._service.ending.failure is None:
             with suppress(Stopping, Mismatch):
-                await self.wait_for_learner()
+                await self._empty_into_hook()
+
+    async def _empty_into_hook(self) -> None:
+        self._agent.connection_gone(self._connection)
+        await self._call_hook()
 
     async def _call_hook(self) -> None:
         if self._for_hook:
