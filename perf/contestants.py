@@ -22,9 +22,7 @@ count = np.count_nonzero
 
 
 def factories(env, num_envs):
-    if env.startswith("apart:"):
-        return [partial(workloads.make_tallied, env.removeprefix("apart:"))] * num_envs
-    return [partial(workloads.make, env, index) for index in range(num_envs)]
+    return [workloads.factory(env, index) for index in range(num_envs)]
 
 
 def actions(space, rows):
@@ -42,7 +40,10 @@ def drive(envs):
 
 
 def ours(env, num_envs, **options):
-    yield from drive(AsyncVectorEnvWithSkipping(factories(env, num_envs), **options))
+    envs = AsyncVectorEnvWithSkipping(factories(env, num_envs), **options)
+    may_crowd = options.get("num_workers") or env.startswith("apart:")
+    assert may_crowd or envs.num_workers <= usable_cores(), "The envs were kept apart."
+    yield from drive(envs)
 
 
 def family(name, num_envs, **options):
@@ -250,7 +251,9 @@ def ale(num_envs, batch_size):
 def _puffer_env(env, buf=None, seed=0):
     import pufferlib.emulation
 
-    made = gym.Wrapper(workloads.make(env))  # hides a buffer method that PufferLib does not use
+    made = gym.Wrapper(
+        workloads.factory(env)()
+    )  # hides a buffer method that PufferLib does not use
     return pufferlib.emulation.GymnasiumPufferEnv(env=made, buf=buf)
 
 

@@ -1,10 +1,10 @@
-"""The envs that the benchmarks step. `make(name, index)` builds one."""
+"""The envs that the benchmarks step. `factory(name, index)` gives what builds one."""
 
 import ctypes
 import subprocess
 import tempfile
 import time
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -182,18 +182,29 @@ def play_a_game():
                 env.reset()
 
 
-def make(name, index=0):
-    if name == "atari":
-        play_a_game()
-        return Atari().make(Spot(index))
+def make_atari(index):
+    play_a_game()
+    return Atari().make(Spot(index))
+
+
+def make_informative():
+    return Informative(gym.make("CartPole-v1"))
+
+
+def factory(name, index=0):
+    """Each workload has its own. One that could make `Tally` would keep every env apart."""
+    if name.startswith("apart:"):
+        return partial(make_tallied, name.removeprefix("apart:"))
     if name == "atari-wrappers":
         from tests.atari_reference import reference_env
 
-        return reference_env("BreakoutNoFrameskip-v4")
-    if name == "informative":
-        return Informative(make("CartPole-v1"))
+        return partial(reference_env, "BreakoutNoFrameskip-v4")
     if name.endswith(("-v1", "-v5")):
-        return make_gym(name, False)
-    if name in ("free", "springs"):
-        return Free(index) if name == "free" else Springs()
-    return (Steady if name == "steady" else Timed)(name, index)
+        return partial(make_gym, name, False)
+    return {
+        "atari": partial(make_atari, index),
+        "informative": make_informative,
+        "free": partial(Free, index),
+        "springs": Springs,
+        "steady": partial(Steady, name, index),
+    }.get(name, partial(Timed, name, index))

@@ -16,7 +16,7 @@ WORKLOADS = (*ROUNDS, "atari", "informative", "HalfCheetah-v5", "free", "steady"
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_a_workload_steps(name):
-    env = workloads.make(name)
+    env = workloads.factory(name)()
     env.reset(seed=0)
     assert env.step(env.action_space.sample())[0].shape == env.observation_space.shape
     env.close()
@@ -25,7 +25,7 @@ def test_a_workload_steps(name):
 def test_atari_has_tried_its_starts_before_any_round():
     workloads.play_a_game.cache_clear()
     starts._try.cache_clear()
-    with workloads.make("atari") as env:
+    with workloads.make_atari(0) as env:
         assert starts._try.cache_info().misses == 1
         env.reset(seed=0)
         while not starts._try.cache_info().hits:
