@@ -15,7 +15,7 @@ from plugrl_async import StopServing, make_vec
 from plugrl_async._base import loading
 from plugrl_async.cli.main import main
 from plugrl_async.envs import Spot, find_family
-from plugrl_async.envs.gym import MuJoCo
+from plugrl_async.envs.mujoco.family import MuJoCo
 from plugrl_async.envs.outside.env import JsonSplitter, OutsideEnv
 from plugrl_async.envs.robots import d4rl
 from plugrl_async.errors import ProtocolError

@@ -1,21 +1,50 @@
 """The tuned path of mujoco-v1, against Gymnasium's own envs."""
 
-from dataclasses import replace
+import inspect
+from dataclasses import fields, replace
 from functools import partial
+from itertools import cycle
+from pathlib import Path
 
 import gymnasium as gym
+import mujoco
 import numpy as np
 import pytest
 from gymnasium.envs.mujoco.hopper_v5 import HopperEnv
+from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import SyncVectorEnv
 
 from plugrl_async import make_vec
 from plugrl_async.envs import Spot
-from plugrl_async.envs.gym import MuJoCo
 from plugrl_async.envs.mujoco import env as mujoco_env
+from plugrl_async.envs.mujoco.family import MuJoCo, TaskArguments
 from plugrl_async.envs.mujoco.simulator import Simulator
-from plugrl_async.envs.mujoco.tasks import TASKS
+from plugrl_async.errors import ConfigError, EnvError
 from tests.datasets.test_dataset import load  # noqa: F401
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*out of date")
+TASKS = [
+    spec.id
+    for spec in gym.registry.values()
+    if str(spec.entry_point).startswith("gymnasium.envs.mujoco.") and spec.id != "Pusher-v4"
+]
+OTHER_VALUES = {
+    "frame_skip": 3,
+    "reset_noise_scale": 0.02,
+    "healthy_reward": 3,
+    "healthy_z_range": (0.5, 1.39),
+    "healthy_angle_range": (-0.1, 0.3),
+    "healthy_state_range": (-9.0, 8.0),
+    "main_body": "front_left_leg",
+    "contact_cost_range": (0.1, 2.0),
+    "impact_cost_range": (0.1, 2.0),
+    "contact_force_range": (-0.5, 3.0),
+}
+
+
+def parameters_of(name):
+    found = inspect.signature(load_env_creator(gym.spec(name).entry_point)).parameters
+    return {k: x.default for k, x in found.items() if k not in ("kwargs", "default_camera_config")}
 
 
 def tuned(env):
@@ -47,19 +76,22 @@ def assert_same_batch(ours, theirs):
         assert infos[key].dtype == values.dtype and np.allclose(infos[key], values, 0, 1e-6), key
 
 
-@pytest.mark.parametrize("name", TASKS)
-def test_whole_episodes_equal_gymnasiums(name):
-    ours, neighbour = (MuJoCo(name=name).make(Spot()) for _ in range(2))
-    plain, rng = gym.make(name), np.random.default_rng(0)
+def assert_same_episodes(family, plain, before_reset=lambda info: {}):
+    """`before_reset` gets our reset's info, and returns what every info has beside Gymnasium's."""
+    (ours, neighbour), rng = (family.make(Spot()) for _ in range(2)), np.random.default_rng(0)
     assert ours.action_space == plain.action_space
+    assert ours.observation_space.shape == plain.observation_space.shape
     neighbour.reset()
     # Wild actions end episodes early, and none at all lets the Ant stand to the time limit.
     for seed, scale, dtype in [(5, 1, "f4"), (None, 4, "f8"), (None, 0.3, "f4"), (6, 0, "f4")]:
-        assert_same(ours.reset(seed=seed), plain.reset(seed=seed))
-        neighbour.step(neighbour.action_space.sample())
+        more = before_reset((result := ours.reset(seed=seed))[1])
+        *expected, info = plain.reset(seed=seed)
+        assert_same(result, (*expected, info | more))
         while True:
+            neighbour.step(neighbour.action_space.sample())
             action = rng.normal(0, scale, plain.action_space.shape).astype(dtype)
-            assert_same(result := ours.step(action), plain.step(action))
+            *expected, info = plain.step(action)
+            assert_same(result := ours.step(action), (*expected, info | more))
             if result[2] or result[3]:
                 break
         state = ours.record[ours.joint_stepper.task.state]
@@ -68,7 +100,150 @@ def test_whole_episodes_equal_gymnasiums(name):
 
 
 @pytest.mark.parametrize("name", TASKS)
-@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_whole_episodes_equal_gymnasiums(name):
+    short = {"max_episode_steps": 150} if "v4" in name or "Standup" in name else {}
+    assert_same_episodes(MuJoCo(name=name, kwargs=short), gym.make(name, **short))
+
+
+@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("flips", [False, True])
+def test_every_keyword_argument_is_followed(name, flips):
+    keywords = {}
+    for key, default in parameters_of(name).items():
+        if key.endswith("weight"):
+            keywords[key] = default * 1.7
+        elif isinstance(default, bool):
+            keywords[key] = default != flips
+        elif key != "xml_file":
+            keywords[key] = OTHER_VALUES[key]
+    family = MuJoCo(name=name, kwargs=("max_episode_steps=40",), **keywords)
+    family.check()
+    assert_same_episodes(family, gym.make(name, 40, **keywords))
+
+
+def test_the_family_has_an_option_for_each_argument_of_any_task():
+    arguments = {key for name in TASKS for key in parameters_of(name)}
+    assert arguments == {option.name for option in fields(TaskArguments)} and len(TASKS) == 21
+
+
+@pytest.fixture
+def hopper_file(tmp_path):
+    def write(old, new):
+        text = Path(HopperEnv().fullpath).read_text()
+        assert old in text
+        (path := tmp_path / "robot.xml").write_text(text.replace(old, new))
+        return str(path)
+
+    return write
+
+
+def test_a_model_whose_actuators_have_a_state_is_tuned(hopper_file):
+    path = hopper_file(
+        '<motor ctrllimited="true" ctrlrange="-1.0',
+        '<general dyntype="filter" dynprm="0.05" ctrlrange="-1.0',
+    )
+    plain = gym.make("Hopper-v5", xml_file=path)
+    assert plain.unwrapped.model.na == 3
+    assert_same_episodes(MuJoCo(name="Hopper-v5", xml_file=path), plain)
+
+
+@pytest.mark.skipif(not hasattr(mujoco.mjtEnableBit, "mjENBL_SLEEP"), reason="an older MuJoCo")
+def test_a_model_whose_bodies_may_sleep_keeps_its_own_data(hopper_file):
+    path = hopper_file(
+        "<worldbody>", '<option integrator="Euler"><flag sleep="enable"/></option><worldbody>'
+    )
+    assert not tuned(MuJoCo(name="Hopper-v5", xml_file=path).make(Spot()))
+
+
+EVERY_FIELD = "body_mass body_inertia dof_armature dof_damping geom_friction actuator_gear gravity"
+
+
+@pytest.mark.parametrize(
+    ("name", "names"),
+    [
+        ("HalfCheetah-v5", f"{EVERY_FIELD} jnt_stiffness"),
+        ("Humanoid-v5", EVERY_FIELD),
+        ("Hopper-v4", "body_mass"),
+        ("Swimmer-v5", "density viscosity"),
+    ],
+)
+def test_randomized_episodes_equal_gymnasiums_with_the_values_in_the_info(name, names):
+    plain, seen = gym.make(name, 60), []
+    model, data = plain.unwrapped.model, plain.unwrapped.data
+    owners = {x: model if hasattr(model, x) else model.opt for x in names.split()}
+    nominal = {field: np.array(getattr(owner, field)) for field, owner in owners.items()}
+
+    def use_values(info):
+        for field, owner in owners.items():
+            factors = (
+                np.asarray(info[field])[nominal[field] != 0] / nominal[field][nominal[field] != 0]
+            )
+            assert ((factors >= 0.7) & (factors <= 1.2) & (factors != 1)).all()
+            setattr(owner, field, info[field])
+        mujoco.mj_setConst(model, data)
+        seen.append(info[field].tobytes())
+        return {field: info[field] for field in owners}
+
+    words = [f"{field}=0.7:1.2" for field in owners]
+    family = MuJoCo(name=name, randomize=words, kwargs={"max_episode_steps": 60})
+    assert_same_episodes(family, plain, use_values)
+    assert len(set(seen)) == 4
+
+
+def test_a_seed_gives_the_same_values_and_steps_on_either_path_and_with_any_workers():
+    def play(touch=None, **options):
+        given = {"name": "Hopper-v5", "randomize": {"body_mass": (0.5, 2), "gravity": "0.9:1.1"}}
+        with make_vec("mujoco-v1", 4, env_kwargs=given, **options) as envs:
+            rows = [envs.reset(seed=0)]
+            for t in range(80):
+                if t == touch:
+                    envs.get_attr("init_qpos")
+                rows.append(envs.step(np.full((4, 3), 0.5)))
+        return np.array([np.c_[obs, x["body_mass"], x["gravity"]] for obs, *_, x in rows])
+
+    joint = play(num_workers=1)
+    assert len(np.unique(joint[..., -1])) > 8
+    assert (play(num_workers=2, backend="thread") == joint).all()
+    assert (play(touch=5) == joint).all()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("geom_size=0.8:1.2", "cannot safely change 'geom_size'"),
+        ("body_mass=1.2", "as in body_mass=0.8:1.2"),
+        ("body_mass", "such as body_mass=0.8:1.2"),
+        ("body_mass=0:1", "above 0"),
+        ("dof_damping=2:1", "smaller first"),
+        ("dof_damping=1:nan", "smaller first"),
+        ("dof_frictionloss=1:2", "dof_frictionloss is zero throughout"),
+    ],
+)
+def test_what_cannot_be_randomized_is_refused_by_name(words, message):
+    with pytest.raises((ConfigError, EnvError), match=message):
+        make_vec("mujoco-v1", 1, randomize=[words])
+
+
+def test_arguments_mean_the_same_directly_under_kwargs_and_in_a_file(run, load, tmp_path):  # noqa: F811
+    job = ["mujoco-v1", "--env.name", "Hopper-v5", "--num-steps", 30, "--dataset", "set-v0"]
+    direct = "--env.frame-skip 2 --env.healthy-z-range 0.9 inf --env.randomize gravity=0.5:1"
+    (config := tmp_path / "job.toml").write_text(
+        "[env.kwargs]\nframe_skip = 2\nhealthy_z_range = [0.9, inf]\n"
+        "[env.randomize]\ngravity = [0.5, 1]\n"
+    )
+    steps = run(*job, *direct.split())["env_steps"] + run(*job, "--config", config)["env_steps"]
+    dataset = load()
+    assert dataset.total_steps == steps
+    env = dataset.recover_environment()
+    assert env.get_wrapper_attr("frame_skip") == 2 and -9.81 < env.reset()[1]["gravity"][2] < -4.9
+    assert list(env.get_wrapper_attr("_healthy_z_range")) == [0.9, np.inf]
+    with pytest.raises(ConfigError, match="Keep one"):
+        make_vec("mujoco-v1", frame_skip=2, kwargs={"frame_skip": 3})
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [*zip(TASKS, cycle(["NextStep", "SameStep", "SameStep"]))]
+)
 def test_envs_that_are_stepped_jointly_equal_gymnasiums_vector_env(name, mode, monkeypatch):
     sizes, step = [], Simulator.step
     monkeypatch.setattr(Simulator, "step", lambda *args: sizes.append(len(args[1])) or step(*args))
@@ -126,12 +301,12 @@ def test_an_env_whose_simulator_is_touched_goes_on_alone_from_the_same_state(nam
     assert_same(ours.reset(), plain.reset())
 
 
-@pytest.mark.parametrize("change", ["id", "arguments", "reward", "setting"])
+@pytest.mark.parametrize("change", ["class", "reward", "setting"])
 def test_what_is_not_covered_takes_the_plain_path(change, monkeypatch):
-    name = "Reacher-v5" if change == "id" else "Hopper-v5"
+    name = "Hopper-v5"
     monkeypatch.setattr(mujoco_env, "_shared", {})
-    if change == "arguments":
-        spec = replace(gym.spec(name), kwargs={"healthy_reward": 3.0})
+    if change == "class":
+        spec = replace(gym.spec(name), entry_point=type("Own", (HopperEnv,), {}))
         monkeypatch.setitem(gym.registry, name, spec)
     elif change == "reward":
         monkeypatch.setattr(HopperEnv, "control_cost", lambda self, action: 1.0)

@@ -30,7 +30,9 @@ def literal(text: str) -> object:
     return text
 
 
-def read_keywords(given: Mapping[str, Any] | Iterable[str], flag: str) -> dict[str, Any]:
+def read_keywords(
+    given: Mapping[str, Any] | Iterable[str], flag: str, example: str = "g=9.8"
+) -> dict[str, Any]:
     """Each word is key=value, or an object in JSON."""
     if isinstance(given, Mapping):
         return dict(given)
@@ -39,6 +41,8 @@ def read_keywords(given: Mapping[str, Any] | Iterable[str], flag: str) -> dict[s
         key, equals, value = word.partition("=")
         found = {key: literal(value)} if equals and key.isidentifier() else literal(word)
         if not (isinstance(found, dict) and all(isinstance(key, str) for key in found)):
-            raise ConfigError(f"{flag} takes words such as g=9.8, or a JSON object, not {word!r}.")
+            raise ConfigError(
+                f"{flag} takes words such as {example}, or a JSON object, not {word!r}."
+            )
         keywords |= found
     return keywords

@@ -84,7 +84,7 @@ def _is_exponent_read_as_text(node: Any) -> bool:
 
 def _holds_keywords(name: str) -> bool:
     """Whether an option is a table whose keys are the user's own, such as env.kwargs."""
-    return name.lower().endswith("kwargs")
+    return name.lower().endswith(("kwargs", "randomize"))
 
 
 def _flatten(tree: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:

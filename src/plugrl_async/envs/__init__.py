@@ -17,7 +17,7 @@ __all__ = ["Family", "Spot"]
 ENTRY_POINT_GROUP = "plugrl_async.families"
 BUILT_IN = {
     "atari-v1": "atari.family:Atari",
-    "mujoco-v1": "gym:MuJoCo",
+    "mujoco-v1": "mujoco.family:MuJoCo",
     "classic-v1": "gym:Classic",
     "gym-v1": "gym:AnyGym",
     "dummy-v1": "synthetic.family:Dummy",

@@ -4,7 +4,6 @@ import importlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from plugrl_async._base.flags import read_keywords
@@ -14,8 +13,6 @@ from plugrl_async.errors import ConfigError
 
 if TYPE_CHECKING:
     from gymnasium.envs.registration import EnvSpec
-
-_GYMNASIUMS = "gymnasium.envs.mujoco."
 
 
 def find_spec(name: str) -> "EnvSpec":
@@ -40,7 +37,9 @@ def find_spec(name: str) -> "EnvSpec":
     return max(versions, key=lambda spec: spec.version or 0)
 
 
-def make_gym(name: str, render: bool, /, **kwargs: Any) -> Any:
+def make_gym(
+    name: str, render: bool, wrapper: Callable[[Any], Any] | None = None, /, **kwargs: Any
+) -> Any:
     import gymnasium
 
     render_headless()
@@ -50,6 +49,8 @@ def make_gym(name: str, render: bool, /, **kwargs: Any) -> Any:
     if render:
         kwargs["render_mode"] = "rgb_array"
     env = gymnasium.make(spec.id, **kwargs)
+    if wrapper is not None:
+        env = wrapper(env)
     if render:
         from plugrl_async.envs.wrappers import OwnContext
 
@@ -99,34 +100,6 @@ class Classic(Family):
 
     def _make(self, spot: Spot) -> Any:
         return make_gym(self.name, self.render or spot.render, **self._keywords())
-
-
-@dataclass(kw_only=True)
-class MuJoCo(Classic):
-    """Gymnasium's MuJoCo tasks, with float32 observations."""
-
-    name: str = "HalfCheetah-v5"
-    """The Gymnasium id."""
-
-    def _make(self, spot: Spot) -> Any:
-        from plugrl_async.envs.wrappers import Float32
-
-        if not spot.render and (spec := self._tunable_spec()):
-            render_headless()
-            from plugrl_async.envs.mujoco.env import make_tuned
-
-            if tuned := make_tuned(spec, partial(make_gym, self.name, False)):
-                return tuned
-        return Float32(super()._make(spot))
-
-    def _tunable_spec(self) -> Any:
-        spec = find_spec(self.name)
-        stock = not (self.render or self.kwargs) and str(spec.entry_point).startswith(_GYMNASIUMS)
-        return spec if stock else None
-
-    def engine_options(self, num_envs: int) -> dict[str, Any]:
-        # Such steps never wait, so a spare thread would have no straggler to pass.
-        return {"handover": False} if self._tunable_spec() else {}
 
 
 @dataclass(kw_only=True)

@@ -7,6 +7,8 @@ from typing import Any
 
 from plugrl_async._base.flags import read_keywords
 from plugrl_async.envs.gym import Classic
+from plugrl_async.envs.mujoco.family import MuJoCo
+from plugrl_async.envs.mujoco.ranges import read_ranges
 from plugrl_async.errors import ConfigError
 from plugrl_async.recording.files import plain
 from plugrl_async.runner.options import EnvOptions
@@ -40,6 +42,8 @@ def env_changes(
 
 def _meaning(options: EnvOptions, name: str, value: Any) -> Any:
     """The same for the ways in which one value can be spelled."""
+    if isinstance(options.env, MuJoCo) and name == "randomize":
+        return read_ranges(value)
     if isinstance(options.env, Classic) and name == "kwargs":
         return plain(read_keywords(value, "--env.kwargs"))
     if isinstance(options.env, Classic) and name == "factory" and value:

@@ -4,6 +4,7 @@ A task takes this path only if, in this process, it agrees with the installed Gy
 episodes. An env whose simulator someone reaches for turns into Gymnasium's own, in the same state.
 """
 
+import pickle
 import threading
 from collections.abc import Callable
 from copy import deepcopy
@@ -13,16 +14,23 @@ import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.utils import seeding
 
-from plugrl_async.envs.mujoco.simulator import Simulator
-from plugrl_async.envs.mujoco.tasks import TASKS, TunedTask
-from plugrl_async.envs.wrappers import Float32
+from plugrl_async.envs.mujoco import v4, v5
+from plugrl_async.envs.mujoco.randomizing import scale_generator
+from plugrl_async.envs.mujoco.ranges import Ranges
+from plugrl_async.envs.mujoco.simulator import Simulator, can_share_data
+from plugrl_async.envs.mujoco.task import TunedTask
 
+TASKS: dict[str, type[TunedTask]] = {  # by the entry point of Gymnasium's env
+    f"gymnasium.envs.mujoco.{task.module}_{version}:{task.__name__}Env": task
+    for version, tasks in (("v4", v4.TASKS), ("v5", v5.TASKS))
+    for task in tasks
+}
 _TEST_EPISODES, _TEST_STEPS = 3, 40
 _CONSTANTS = ("render_mode", "metadata", "spec", "dt", "frame_skip")
 _OWN = ("observation_space", "action_space")
 _RANDOM = ("np_random", "np_random_seed")
 _testing = threading.Lock()
-_shared: dict[tuple[str, int], tuple[Simulator, Any] | None] = {}
+_shared: dict[bytes, tuple[Simulator, Any] | None] = {}
 
 
 class TunedEnv:
@@ -38,6 +46,10 @@ class TunedEnv:
         self.action_space = deepcopy(template.action_space)  # it has a generator of its own
         self._limit: int = template.spec.max_episode_steps
         self._generator, self._seed = seeding.np_random(None)
+        self._scales = self._scale_generator(None)
+
+    def _scale_generator(self, seed: int | None) -> np.random.Generator | None:
+        return None if self._simulator.variants is None else scale_generator(seed)
 
     def limit_steps(self, limit: int) -> None:
         self._limit = limit
@@ -47,8 +59,9 @@ class TunedEnv:
             return self._plain.reset(seed=seed, options=options)
         if seed is not None:
             self._generator, self._seed = seeding.np_random(seed)
-        self.record = self._simulator.begin(self._generator, self._limit)
-        return self._simulator.task.observe(self.record), self._simulator.task.place(self.record)
+            self._scales = self._scale_generator(seed)
+        self.record, obs, info = self._simulator.begin(self._generator, self._scales, self._limit)
+        return obs, info
 
     def step(self, action: Any) -> tuple[Any, ...]:
         if self._plain is not None:
@@ -86,36 +99,48 @@ class TunedEnv:
     def _turn_plain(self) -> Any:
         if self._plain is None:
             plain = self._make_plain()
-            inner = plain.unwrapped
+            inner, variants = plain.unwrapped, self._simulator.variants
             inner.reset(seed=self._seed)  # which is the only way to set `np_random_seed`
             plain.set_wrapper_attr("_max_episode_steps", self._limit)
             if self.record is not None:
                 plain.reset()
+                if variants is not None:
+                    plain.use_values(variants.values_in(self.record))
                 left = self._simulator.restore(self.record, inner.model, inner.data)
                 plain.set_wrapper_attr("_elapsed_steps", self._limit - left)
             inner.np_random.bit_generator.state = self._generator.bit_generator.state
+            if variants is not None:
+                plain.set_wrapper_attr("scale_generator", self._scales)
             self._plain, self.joint_stepper = plain, None
         return self._plain
 
 
-def make_tuned(spec: Any, make_plain: Callable[[], Any]) -> TunedEnv | None:
-    """None for an env that the tuned path does not cover."""
-    task = TASKS.get(spec.id)
-    if task is None or spec.kwargs or spec.additional_wrappers or not spec.max_episode_steps:
+def make_tuned(
+    spec: Any, keywords: dict[str, Any], ranges: Ranges, make_plain: Callable[[], Any]
+) -> TunedEnv | None:
+    """None for an env that the tuned path does not cover.
+
+    `make_plain` makes Gymnasium's env from the other arguments, with float32 observations.
+    """
+    task, arguments = TASKS.get(spec.entry_point), spec.kwargs | keywords
+    if task is None or spec.additional_wrappers or arguments.get("render_mode"):
         return None
-    if spec.entry_point != f"gymnasium.envs.mujoco.{task.entry_point}":
-        return None
+    key = pickle.dumps((spec.id, spec.max_episode_steps, arguments, ranges))
     with _testing:  # workers may be threads, and only envs of one simulator are stepped jointly
-        if (key := (spec.id, spec.max_episode_steps)) not in _shared:
-            _shared[key] = _tested(task, Float32(make_plain()))
+        if key not in _shared:
+            _shared[key] = _tested(task, make_plain(), arguments, ranges)
     found = _shared[key]
-    return found and TunedEnv(*found, lambda: Float32(make_plain()))
+    return found and TunedEnv(*found, make_plain)
 
 
-def _tested(task: type[TunedTask], plain: Any) -> tuple[Simulator, Any] | None:
+def _tested(
+    task: type[TunedTask], plain: Any, arguments: dict[str, Any], ranges: Ranges
+) -> tuple[Simulator, Any] | None:
+    if not (plain.spec.max_episode_steps and can_share_data(plain.unwrapped.model)):
+        return None
     rng = np.random.default_rng(0)
     try:
-        simulator = Simulator(task, plain.unwrapped)
+        simulator = Simulator(task, plain.unwrapped, arguments, ranges)
         tuned, neighbour = (TunedEnv(simulator, plain, lambda: None) for _ in range(2))
         neighbour.reset(seed=_TEST_EPISODES)
         for seed in range(_TEST_EPISODES):
@@ -125,9 +150,10 @@ def _tested(task: type[TunedTask], plain: Any) -> tuple[Simulator, Any] | None:
                 neighbour.step(-action)  # it must leave nothing behind in the shared MjData
                 if not _same(ours := tuned.step(action), plain.step(action)):
                     return None
-                if ours[2]:
+                if ours[2] or ours[3]:
                     break
-    except (AttributeError, TypeError, ValueError):  # a setting has gone, or has another form
+    except (AttributeError, LookupError, TypeError, ValueError):
+        # A setting has gone or has another form, or the model lacks a part that the task reads.
         return None
     return simulator, plain
 
@@ -137,4 +163,4 @@ def _same(ours: Any, theirs: Any) -> bool:
     if not np.array_equal(obs, their_obs) or info.keys() != their_info.keys():
         return False
     pairs = zip([*outcome, *info.values()], [*their_outcome, *map(their_info.get, info)])
-    return all(np.all(abs(np.float64(a) - b) <= 1e-9) for a, b in pairs)
+    return all(np.all(abs(np.float64(a) - b) <= 1e-9 + 1e-12 * np.abs(b)) for a, b in pairs)

@@ -1,13 +1,13 @@
 """Simulate all envs of a task on one model and one MjData, which so stay in the processor's cache.
 
 An env is only a record: one row of floats that holds MuJoCo's state, what the task derives from
-it, and the steps that are left. A record is replaced and never changed.
+it, the steps that are left, and any randomized fields. A record is replaced and never changed.
 """
 
 import ctypes
 import inspect
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -18,75 +18,124 @@ import mujoco
 import numpy as np
 from mujoco import mj_getState, mj_rnePostConstraint, mj_setState, mj_step
 
-from plugrl_async.envs.mujoco.tasks import Info, TunedTask
+from plugrl_async.envs.mujoco.randomizing import set_values
+from plugrl_async.envs.mujoco.ranges import Ranges
+from plugrl_async.envs.mujoco.task import Info, TunedTask
+from plugrl_async.envs.mujoco.variants import Variants, VariedModel
 
 Result = tuple[np.ndarray, Any, Any, Any, Info]  # as `step` gives it, for one env or by column
-_PARTS = {"time": "TIME", "qpos": "QPOS", "qvel": "QVEL", "warm": "WARMSTART", "ctrl": "CTRL"}
+_NEVER_SET = ("qfrc_applied", "xfrc_applied")  # by any task
+
+
+def can_share_data(model: Any) -> bool:
+    """Plugins, sleeping bodies and IPC contacts keep state in MjData that no record could hold."""
+    bits = mujoco.mjtEnableBit
+    stateful = sum(int(getattr(bits, name, 0)) for name in ("mjENBL_SLEEP", "mjENBL_IPC"))
+    return not (model.nplugin or model.opt.enableflags & stateful)
+
+
+def _state_bits() -> dict[str, int]:
+    """The parts of MuJoCo's state, in the order in which `mj_getState` writes them."""
+    members = {
+        name.removeprefix("mjSTATE_").lower(): int(bit)
+        for name, bit in mujoco.mjtState.__members__.items()
+        if name.startswith("mjSTATE_") and int(bit).bit_count() == 1
+    }
+    return {x: members[x] for x in sorted(members, key=members.__getitem__) if x not in _NEVER_SET}
+
+
+def _settings_of(kind: type[TunedTask], plain: Any, arguments: Mapping[str, Any]) -> Any:
+    parameters = inspect.signature(type(plain)).parameters
+    given = {name: arguments.get(name, parameter.default) for name, parameter in parameters.items()}
+    own = {name: getattr(plain, name) for name in ("frame_skip", "init_qpos", "init_qvel")}
+    return SimpleNamespace(**kind.fixed | given | own)
 
 
 class _Scratch(threading.local):
-    def __init__(self, model: Any, derived: Sequence[str]) -> None:
-        self.data = data = mujoco.MjData(model)
+    def __init__(self, model: Any, derived: Sequence[str], variants: Variants | None) -> None:
+        self.varied = None if variants is None else VariedModel(model, variants)
+        self.model = model if self.varied is None else self.varied.model
+        self.data = data = mujoco.MjData(self.model)
         self.derived = [getattr(data, name).reshape(-1) for name in derived]
         _stop_timing()
 
 
 class Simulator:
-    def __init__(self, kind: type[TunedTask], plain: Any) -> None:
-        """`plain` is Gymnasium's env, unwrapped. Nobody may change it from now on."""
+    """Steps the envs of one task.
+
+    Args:
+        plain: Gymnasium's env, unwrapped. Nobody may change it from now on.
+        arguments: With which that was made.
+        ranges: Of the fields to randomize.
+    """
+
+    def __init__(
+        self, kind: type[TunedTask], plain: Any, arguments: Mapping[str, Any], ranges: Ranges
+    ) -> None:
         self.model = model = plain.model
-        given = inspect.signature(type(plain)).parameters
-        settings = SimpleNamespace(**{name: given[name].default for name in given})
-        settings.init_qpos, settings.init_qvel = plain.init_qpos, plain.init_qvel
-        self._scratch = _Scratch(model, kind.derived)
-        bits = {k: int(getattr(mujoco.mjtState, f"mjSTATE_{name}")) for k, name in _PARTS.items()}
+        bits = _state_bits()
         sizes = {name: mujoco.mj_stateSize(model, bit) for name, bit in bits.items()}
-        self._parts, size = sum(bits.values()), sum(sizes.values())
-        sizes |= dict(zip(kind.derived, map(len, self._scratch.derived)))
+        self._parts = sum(bit for name, bit in bits.items() if sizes[name])
+        size = sum(sizes.values())
+        sizes |= {name: getattr(plain.data, name).size for name in kind.derived}
         sizes |= {"before": size, "left": 1}
         ends = [0, *accumulate(sizes.values())]
         self._at = at = {name: slice(*span) for name, span in zip(sizes, pairwise(ends))}
-        self._width, self._state = ends[-1], slice(size)
+        self._width, self._state, self._left = ends[-1], slice(size), at["left"].start
         self._derived = slice(size, at["before"].start)
-        self.task = kind(model, settings, at)
+        self._needs_forces = "cfrc_ext" in kind.derived
+        self.variants = Variants(model, ranges, self._width) if ranges else None
+        if self.variants is not None:
+            at |= self.variants.at
+            self._width = self.variants.span.stop
+        self._scratch = _Scratch(model, kind.derived, self.variants)
+        self.task = kind(model, _settings_of(kind, plain, arguments), at)
 
-    def begin(self, draw: np.random.Generator, steps: int) -> np.ndarray:
-        """The record of an episode's start."""
-        model, scratch, settings = self.model, self._scratch, self.task.settings
-        data, scale = scratch.data, settings.reset_noise_scale
+    def begin(
+        self, draw: np.random.Generator, scales: np.random.Generator | None, steps: int
+    ) -> tuple[np.ndarray, np.ndarray, Info]:
+        """An episode's first record, observation and info. `scales` is for randomizing."""
+        scratch, record, values = self._scratch, np.empty(self._width), {}
+        model, data = scratch.model, scratch.data
+        if self.variants is not None:
+            assert scales is not None and scratch.varied is not None
+            set_values(model, data, values := self.variants.randomizer.draw(scales))
+            scratch.varied.save(record)
         mujoco.mj_resetData(model, data)
-        data.qpos = settings.init_qpos + draw.uniform(-scale, scale, model.nq)
-        if self.task.normal_velocities:
-            data.qvel = settings.init_qvel + scale * draw.standard_normal(model.nv)
-        else:
-            data.qvel = settings.init_qvel + draw.uniform(-scale, scale, model.nv)
+        data.qpos, data.qvel = self.task.start(draw)
         mujoco.mj_forward(model, data)
-        record = np.empty(self._width)
         mj_getState(model, data, record[self._state], self._parts)
         if scratch.derived:
             np.concatenate(scratch.derived, out=record[self._derived])
-        record[self._at["before"]], record[-1] = np.nan, steps
-        return record
+        record[self._at["before"]], record[self._left] = np.nan, steps
+        return record, self.task.observe(record), self.task.reset_info(record) | values
 
     def advance(self, before: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, Result]:
         """Step one record, or a batch. Also returns the records that follow."""
-        model, data, derived = self.model, self._scratch.data, self._scratch.derived
-        task, frames, parts, at = self.task, self.task.settings.frame_skip, self._parts, self._at
-        now = np.empty(before.shape)
+        task, at, now = self.task, self._at, before.copy()
         start = now[..., at["before"]]
         start[...] = before[..., self._state]
         start[..., at["ctrl"]] = actions
-        rows = now.reshape(-1, self._width)
-        for k, (given, taken) in enumerate(zip(rows[:, at["before"]], rows[:, self._state])):
+        self._simulate(now.reshape(-1, self._width))
+        now.T[self._left] = left = before.T[self._left] - 1
+        reward, terminated, info = task.judge(before, now, actions)
+        if self.variants is not None:
+            info |= self.variants.values_in(now)
+        return now, (task.observe(now), reward, terminated, left <= 0, info)
+
+    def _simulate(self, rows: np.ndarray) -> None:
+        scratch, frames, parts = self._scratch, self.task.settings.frame_skip, self._parts
+        model, data, derived, varied = scratch.model, scratch.data, scratch.derived, scratch.varied
+        for k, (given, taken) in enumerate(zip(rows[:, self._at["before"]], rows[:, self._state])):
+            if varied is not None:
+                varied.load(rows[k])
             mj_setState(model, data, given, parts)
             mj_step(model, data, frames)
             mj_getState(model, data, taken, parts)
-            if derived:
+            if self._needs_forces:
                 mj_rnePostConstraint(model, data)
+            if derived:
                 np.concatenate(derived, out=rows[k, self._derived])
-        now.T[-1] = left = before.T[-1] - 1
-        reward, terminated, info = task.judge(before, now, actions)
-        return now, (task.observe(now), reward, terminated, left <= 0, task.place(now) | info)
 
     def step(self, envs: Sequence[Any], actions: np.ndarray) -> Result:
         """Step envs that have a `record`. This makes it a worker's joint stepper."""
@@ -105,7 +154,7 @@ class Simulator:
             mj_setState(model, data, before, self._parts)
             mj_step(model, data, self.task.settings.frame_skip)
             mj_rnePostConstraint(model, data)
-        return int(record[-1])
+        return int(record[self._left])
 
 
 def _stop_timing() -> None:

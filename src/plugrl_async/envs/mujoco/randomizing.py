@@ -1,0 +1,83 @@
+"""Scale fields of a MuJoCo model anew for each episode."""
+
+from typing import Any
+
+import gymnasium
+import mujoco
+import numpy as np
+
+from plugrl_async.envs.mujoco.ranges import OF_THE_WORLD, Ranges
+from plugrl_async.errors import ConfigError
+
+Values = dict[str, Any]  # by field
+
+
+def scale_generator(seed: int | None) -> np.random.Generator:
+    """It is apart from the env's own, so an episode starts as it would without randomizing."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(1,)))
+
+
+def owner_of(model: Any, field: str) -> Any:
+    return model.opt if field in OF_THE_WORLD else model
+
+
+class Randomizer:
+    def __init__(self, model: Any, ranges: Ranges) -> None:
+        self._ranges = ranges
+        self._nominal = {x: np.array(getattr(owner_of(model, x), x)) for x in ranges}
+        for field, values in self._nominal.items():
+            if not values.any():
+                raise ConfigError(
+                    f"{field} is zero throughout this model, so scaling it would change nothing. "
+                    "Leave it out of --env.randomize."
+                )
+        # One factor for each body, joint or geom, which keeps an inertia's moments in proportion.
+        self._factor_shapes = {
+            field: () if field in OF_THE_WORLD else (len(values), *[1] * (values.ndim - 1))
+            for field, values in self._nominal.items()
+        }
+
+    def draw(self, generator: np.random.Generator) -> Values:
+        return {
+            field: self._nominal[field] * generator.uniform(*bounds, self._factor_shapes[field])
+            for field, bounds in self._ranges.items()
+        }
+
+
+def set_values(model: Any, data: Any, values: Values) -> None:
+    """This leaves `data` in no useful state."""
+    for field, value in values.items():
+        setattr(owner_of(model, field), field, value)
+    mujoco.mj_setConst(model, data)
+
+
+class Randomized(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """For an env that has a model of its own. Every info has the episode's values."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], ranges: Ranges) -> None:
+        super().__init__(env)
+        self._model: Any = getattr(env.unwrapped, "model", None)
+        self._data = getattr(env.unwrapped, "data", None)
+        if not isinstance(self._model, mujoco.MjModel):
+            raise ConfigError(f"--env.randomize needs an env with a MuJoCo model, not {env}.")
+        self._randomizer = Randomizer(self._model, ranges)
+        self.scale_generator = scale_generator(None)
+        self._values: Values = {}
+
+    def use_values(self, values: Values) -> None:
+        self._values = values
+        set_values(self._model, self._data, values)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            self.scale_generator = scale_generator(seed)
+        self.use_values(self._randomizer.draw(self.scale_generator))
+        obs, info = self.env.reset(seed=seed, options=options)
+        return obs, self._with_values(info)
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return obs, reward, terminated, truncated, self._with_values(info)
+
+    def _with_values(self, info: dict[str, Any]) -> dict[str, Any]:
+        return info | {field: value.copy() for field, value in self._values.items()}
