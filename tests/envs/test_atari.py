@@ -1,9 +1,11 @@
 """atari-v1 against the same preprocessing made of plain wrappers."""
 
 import json
+import sys
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from subprocess import check_output
 
 import gymnasium as gym
 import numpy as np
@@ -17,6 +19,7 @@ from plugrl_async.envs import Spot, configure_family
 from plugrl_async.envs.atari import env as atari_env
 from plugrl_async.envs.atari import frames as atari_frames
 from plugrl_async.envs.atari import starts
+from plugrl_async.envs.atari.emulator import quick_loader
 from plugrl_async.envs.atari.family import Atari
 from plugrl_async.envs.atari.protocols import PRESETS, Cartridge
 from plugrl_async.errors import ConfigError
@@ -155,6 +158,33 @@ def test_sb3_equals_its_wrapper_and_frame_stack(name, options, wrapping, kernel)
         assert (obs == expected).all()
         rewards.append(reward), scores.append(info.get("game_score", 0))
     assert max(rewards) == 1 and (name == BREAKOUT or sum(scores) > 2 * sum(rewards))
+
+
+@pytest.mark.parametrize(
+    ("name", "protocol", "reference"),
+    [(BREAKOUT, "plugrl", reference_env), (PACMAN, "gymnasium", gymnasium_env)],
+)
+def test_a_large_run_starts_its_first_games_from_stored_states(name, protocol, reference, restores):
+    ours = Atari(name=name, protocol=protocol).make(Spot(total=256))
+    assert_same_play(ours, reference(name), 60, 0)
+    assert restores == [True]
+
+
+def test_our_quick_loads_leave_colour_averaging_to_other_emulators():
+    script = """
+import ale_py, zlib
+{}
+ale = ale_py.ALEInterface()
+ale.setBool("color_averaging", True), ale.setInt("random_seed", 0)
+ale.loadROM(ale_py.roms.get_rom_path("ms_pacman"))
+[ale.act(0) for _ in range(9)]
+print(zlib.crc32(ale.getScreen()), ale.getScreen().any())"""
+    ours = "from plugrl_async.envs.atari.emulator import *\n"
+    ours += "load(make_emulator(0.0, 0), Cartridge('pong')); assert quick_loader()"
+    if quick_loader() is None:
+        pytest.skip("installed without a compiler, or not on Linux")
+    alone, beside = (check_output([sys.executable, "-c", script.format(x)]) for x in ("", ours))
+    assert alone == beside and b"True" in alone
 
 
 def test_a_stored_start_is_that_of_every_value_of_the_timer():

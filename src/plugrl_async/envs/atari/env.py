@@ -14,6 +14,7 @@ from gymnasium import spaces
 from gymnasium.utils import seeding
 
 from plugrl_async.envs.atari import starts
+from plugrl_async.envs.atari.emulator import load, make_emulator
 from plugrl_async.envs.atari.frames import make_frames
 from plugrl_async.envs.atari.protocols import Cartridge, Protocol
 
@@ -30,13 +31,17 @@ def _stack_of(count: int, side: int) -> tuple[spaces.Box, list[np.ndarray]]:
 class AtariEnv(gymnasium.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 15, "scores_games": True}
 
-    def __init__(self, game: Cartridge, protocol: Protocol, render: bool = False) -> None:
+    def __init__(
+        self, game: Cartridge, protocol: Protocol, render: bool = False, players: int = 1
+    ) -> None:
+        """`players` is the number of envs in the run that play this game."""
         self._game, self._protocol = game, protocol
+        self._stores_first_start = players >= starts.WORTH_RESETS
         # PlugRL's servers expect a total for each life, which is a score only if it is unclipped.
         by_game = protocol.style != "plugrl" or protocol.clip_rewards
         self.metadata = {**self.metadata, "logs_games": by_game}
         self._sticky = protocol.sticky_actions or 0.0
-        self.ale = starts.emulator(self._sticky, protocol.max_frames)
+        self.ale = make_emulator(self._sticky, protocol.max_frames)
         self.render_mode = "rgb_array" if render else None
         self._power_on: Any = None
         # ALE takes the seed of sticky actions only when it loads a ROM, so that load can wait.
@@ -59,7 +64,7 @@ class AtariEnv(gymnasium.Env):
         if seed is None:
             seed = int(np.random.SeedSequence().generate_state(1).view(np.int32)[0])
         self.ale.setInt("random_seed", seed)
-        starts.load(self.ale, self._game)
+        load(self.ale, self._game)
         self._power_on = self.ale.cloneState(include_rng=True)
         self._frames = make_frames(self.ale, self._game.rom, self._protocol)
         _action_sets[self._game] = self.ale.getMinimalActionSet()
@@ -110,9 +115,10 @@ class AtariEnv(gymnasium.Env):
         """Returns its screen."""
         ale, protocol = self.ale, self._protocol
         noops = int(self.np_random.integers(1, protocol.noop_max + 1)) if protocol.noop_max else 0
-        # A stored start has no screen that `render` could show. Nor do we use one for the first
-        # game, since finding out whether that is exact takes longer than one reset.
-        afresh = self._switched_on or (self.render_mode is not None and not noops)
+        # Finding out whether stored starts are exact takes many resets' time. A large run does that
+        # as it starts, and a small one, which may be over soon, only for its second games.
+        afresh = self._switched_on and not self._stores_first_start
+        afresh |= self.render_mode is not None and not noops  # a stored start has no screen to show
         stored = None if afresh else starts.find(self._game, protocol)
         self._switched_on, self._played, self.game_score = False, False, 0.0
         if stored is not None and stored.restore(ale, noops, self._sticky):

@@ -90,9 +90,9 @@ class Atari(Family):
 
         for game in self._games():
             if game.cartridge != Cartridge(game.cartridge.rom):  # only its ROM knows its modes
-                from plugrl_async.envs.atari.starts import emulator, load
+                from plugrl_async.envs.atari.emulator import load, make_emulator
 
-                load(emulator(0.0, 0), game.cartridge)
+                load(make_emulator(0.0, 0), game.cartridge)
 
     def _suit_sb3_model(self) -> str | None:
         if not getattr(self, "_leaves_protocol_open", False):
@@ -135,9 +135,9 @@ class Atari(Family):
             if getattr(preset, name) == getattr(Protocol, name)
         }
         protocol = replace(preset, **from_id | self._changes())
-        if len(self._games()) > 1:
+        if (games := len(self._games())) > 1:
             protocol = replace(protocol, full_action_space=True)
-        return AtariEnv(game.cartridge, protocol, spot.render)
+        return AtariEnv(game.cartridge, protocol, spot.render, spot.total // games)
 
     def wire_text(self) -> str:
         return self.wire_text_of(Spot())

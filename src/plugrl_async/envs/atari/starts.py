@@ -14,38 +14,18 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from ale_py import Action, ALEInterface, LoggerMode, roms
+from ale_py import Action
 
+from plugrl_async.envs.atari.emulator import load, make_emulator
 from plugrl_async.envs.atari.frames import read_screen
 from plugrl_async.envs.atari.protocols import Cartridge, Protocol
-from plugrl_async.errors import ConfigError
 
+WORTH_RESETS = 32  # about as many take the time of the trials
 _TRIALS = 12
 _PLAYED = 16  # frames before a reset, times the trial's number up to 8
 _MAX_STICKY = 0.9
 _GENERATOR = re.compile(rb"(?s)....\d{1,10}(?: \d{1,10}){600,}")  # a length, and a Mersenne twister
 _trying = threading.Lock()
-_rom_path: Any = cache(roms.get_rom_path)
-
-
-def emulator(sticky: float, max_frames: int) -> Any:
-    ALEInterface.setLoggerMode(LoggerMode.Error)
-    ale = ALEInterface()
-    ale.setFloat("repeat_action_probability", sticky)
-    ale.setInt("max_num_frames_per_episode", max_frames)
-    return ale
-
-
-def load(ale: Any, game: Cartridge) -> None:
-    ale.loadROM(_rom_path(game.rom))
-    for name, value, choices, choose in (
-        ("mode", game.mode, ale.getAvailableModes, ale.setMode),
-        ("difficulty", game.difficulty, ale.getAvailableDifficulties, ale.setDifficulty),
-    ):
-        if value is not None and value not in choices():
-            raise ConfigError(f"The {name} of {game.rom} is one of {choices()}, not {value}.")
-        if value is not None:
-            choose(value)
 
 
 @dataclass(frozen=True)
@@ -72,14 +52,14 @@ class Starts:
 
 
 def find(game: Cartridge, protocol: Protocol, trials: int = _TRIALS) -> Starts | None:
-    """None if the game's start can vary. Its trials take as long as a few ROM loads, once."""
+    """None if the game's start can vary. The trials are made once in a process."""
     with _trying:
         return _try(game, protocol, trials)
 
 
 @cache
 def _try(game: Cartridge, protocol: Protocol, trials: int) -> Starts | None:
-    ale = emulator(0.0, protocol.max_frames)
+    ale = make_emulator(0.0, protocol.max_frames)
     ale.setInt("random_seed", 0)
     load(ale, game)
     generator = _sticky_generator(ale)
