@@ -2,9 +2,10 @@
 
 import os
 from functools import cache
+from importlib import import_module
 from typing import Any
 
-from ale_py import ALEInterface, LoggerMode, _ale_py, roms
+from ale_py import ALEInterface, LoggerMode, roms
 
 from plugrl_async._base.system import kernel_named
 from plugrl_async.envs.atari.protocols import Cartridge
@@ -37,7 +38,8 @@ def load(ale: Any, game: Cartridge) -> None:
 def quick_loader() -> Any:
     """The module of `_quick_load.c`, or None where it cannot work."""
     module = kernel_named("envs.atari._quick_load")
-    return module if module and module.install(os.fsencode(_ale_py.__file__)) else None
+    library = str(import_module(ALEInterface.__module__).__file__)
+    return module if module and module.install(os.fsencode(library)) else None
 
 
 def _load_rom(ale: Any, path: Any) -> None:
