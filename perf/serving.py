@@ -75,7 +75,7 @@ def _serve(**code):
     return urls.get()
 
 
-def _collect(url, delay):
+def _collect(url, delay, envs=ENVS):
     class Delayed(gym.Wrapper):
         def step(self, action):
             time.sleep(delay / (ENVS / 2))  # for each of its two groups
@@ -83,7 +83,7 @@ def _collect(url, delay):
 
     logger.remove()
     wrap = Delayed if delay else lambda env: env
-    collect([lambda: wrap(gym.make("CartPole-v1"))] * ENVS, url, num_workers=1)
+    collect([lambda: wrap(gym.make("CartPole-v1"))] * envs, url, num_workers=1)
 
 
 def fleet(seconds=0.01, as_policy=False, learner=None, delay=0.0, stops=False):
@@ -144,10 +144,13 @@ def _exchange_for_ever(url, count):
     run_loop(main())
 
 
-def crowd(count):
-    """Bare clients, all in one other process. The "parent" is the server."""
+def crowd(count, collectors=False):
+    """Bare clients, all in one other process, or our own collectors. The "parent" is the server."""
     url = _serve(agent=(agent := Counting()))
-    SPAWN.Process(target=_exchange_for_ever, args=(url, count)).start()
+    for _ in range(count if collectors else 0):
+        SPAWN.Process(target=_collect, args=(url, 0, 2 * ROWS)).start()  # in two groups
+    if not collectors:
+        SPAWN.Process(target=_exchange_for_ever, args=(url, count)).start()
     while len(agent.rows) < count:
         time.sleep(0.1)
     duration = yield None

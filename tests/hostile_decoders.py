@@ -19,6 +19,7 @@ from plugrl_async import AsyncVectorEnvWithSkipping
 from plugrl_async.errors import ProtocolError
 from plugrl_async.protocol import codec, frames, messages
 from plugrl_async.protocol.actions import ActionReader, write_action
+from plugrl_async.protocol.forms import FormDecoder
 from plugrl_async.protocol.spaces import actions_from_header, describe, from_header, rebuild
 from plugrl_async.remote.host import EnvHost
 from plugrl_async.remote.results import ResultPacker
@@ -110,6 +111,25 @@ def read_frames(session):
     return _accepted(lambda frame: messages.unpack_frames(codec.decode(frame), unpacker), session)
 
 
+def form_sessions():
+    return [[frame, frame, frame] for frame in hostile.seed_frames()]
+
+
+def read_forms(session):
+    """A decoder that knows forms, and so skips parsing, agrees with plain decoding."""
+
+    def outcome(decode, frame):
+        with suppress(ProtocolError), np.printoptions(threshold=1 << 20, floatmode="unique"):
+            return repr(decode(frame))
+
+    decoder, accepted = FormDecoder(), 0
+    for frame in session:
+        result = outcome(decoder.decode, frame)
+        assert result == outcome(codec.decode, frame)
+        accepted += result is not None
+    return accepted
+
+
 def message_sessions():
     return [[frame] for frame in hostile.seed_frames()]
 
@@ -197,6 +217,7 @@ def read_results(session):
 
 DECODERS = {
     "messages": (message_sessions, read_messages),
+    "forms": (form_sessions, read_forms),
     "actions": (action_sessions, read_actions),
     "spaces": (space_sessions, read_spaces),
     "frames": (frame_sessions, read_frames),

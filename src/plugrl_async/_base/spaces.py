@@ -93,13 +93,14 @@ class Tree:
         self.leaves = list(_walk(space, ()))
         self.opaque = [k for k, leaf in enumerate(self.leaves) if leaf.opaque]
         self.bare = not isinstance(space, (spaces.Dict, spaces.Tuple))
+        self._outline = _outline_of(space)
         # The dtype and shape of a space that is one array.
         self.plain: Any = None
         if self.bare and not self.opaque:
             self.plain = self.leaves[0].dtype, self.leaves[0].shape
 
     def nest(self, values: Sequence[Any]) -> Batched:
-        return values[0] if self.bare else _nest(self.space, iter(values))
+        return values[0] if self.bare else _nest(self._outline, iter(values))
 
     def nest_batch(self, columns: Sequence[np.ndarray]) -> Batched:
         """Like `nest`, with opaque columns as tuples, which is how Gymnasium batches them."""
@@ -156,12 +157,20 @@ def _walk(space: Any, path: tuple[str | int, ...]) -> Iterator[Leaf]:
         yield Leaf(path, space, (), OBJECT)
 
 
-def _nest(space: Any, values: Iterator[Any]) -> Any:
+def _outline_of(space: Any) -> Any:
+    """The nesting as plain dicts and tuples, which are quicker to walk. None stands for a leaf."""
     if isinstance(space, spaces.Dict):
-        return {key: _nest(child, values) for key, child in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_nest(child, values) for child in space.spaces)
-    return next(values)
+        return {key: _outline_of(child) for key, child in space.spaces.items()}
+    return tuple(map(_outline_of, space.spaces)) if isinstance(space, spaces.Tuple) else None
+
+
+def _nest(outline: Any, values: Iterator[Any]) -> Any:
+    if type(outline) is tuple:
+        return tuple([next(values) if x is None else _nest(x, values) for x in outline])
+    nested = {}
+    for key, part in outline.items():
+        nested[key] = next(values) if part is None else _nest(part, values)
+    return nested
 
 
 def _objects(values: Any, lead: tuple[int, ...], name: str) -> np.ndarray:

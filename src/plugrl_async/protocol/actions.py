@@ -6,6 +6,7 @@ bytes equal those of one that has passed the checks is not decoded again.
 
 import struct
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ _WIDEST = 2**64 - 1
 _BEFORE_SECONDS = codec.encode({"server_seconds": 0.0})[1 : -_SECONDS.size]
 _BEFORE_SETTLED = codec.encode({"settled": _WIDEST})[1 : -_SETTLED.size]
 _MAX_FORMS = 16
+_MOST_REMEMBERED = 4096  # rows of an answer
 
 
 def write_action(
@@ -33,12 +35,40 @@ def write_action(
     settled: int | None = None,
 ) -> bytes:
     """A Dict or Tuple action is a list, with an array for each leaf."""
-    data = {"env_ids": env_ids, "action": action, "server_seconds": seconds}
-    if settled is None:
-        return codec.encode({"message_type": "action", "data": data})
-    # The count always takes eight bytes, so that the answers keep their form as it grows.
-    frame = codec.encode({"message_type": "action", "data": {**data, "settled": _WIDEST}})
-    return frame[: -_SETTLED.size] + _SETTLED.pack(settled)
+    if type(action) is np.ndarray and len(env_ids) <= _MOST_REMEMBERED:
+        head = _head(
+            env_ids.tobytes(), env_ids.dtype, action.dtype, action.shape, settled is not None
+        )
+        parts = [head, action.tobytes()]
+    else:
+        parts = [_encode_start(env_ids, action, settled is not None)]
+    parts += _BEFORE_SECONDS, _SECONDS.pack(seconds)
+    if settled is not None:  # in eight bytes, so that the answers keep their form as it grows
+        parts += _BEFORE_SETTLED, _SETTLED.pack(settled)
+    return b"".join(parts)
+
+
+def _encode_start(env_ids: np.ndarray, action: Any, has_settled: bool) -> bytes:
+    """An answer up to the end of its action."""
+    data = {"env_ids": env_ids, "action": action, "server_seconds": 0.0}
+    data |= {"settled": _WIDEST} if has_settled else {}
+    return codec.encode({"message_type": "action", "data": data})[: -_tail_size(has_settled)]
+
+
+def _tail_size(has_settled: bool) -> int:
+    size = len(_BEFORE_SECONDS) + _SECONDS.size
+    return size + len(_BEFORE_SETTLED) + _SETTLED.size if has_settled else size
+
+
+@lru_cache(maxsize=256)
+def _head(
+    env_ids: bytes, id_dtype: np.dtype, dtype: np.dtype, shape: tuple[int, ...], has_settled: bool
+) -> bytes:
+    """An answer up to its action's numbers."""
+    start = _encode_start(
+        np.frombuffer(env_ids, id_dtype), blank := np.zeros(shape, dtype), has_settled
+    )
+    return start[: len(start) - blank.nbytes]
 
 
 class Answer(NamedTuple):
@@ -110,10 +140,7 @@ class ActionReader:
 
 
 def _form_of(frame: bytes, action: np.ndarray, has_settled: bool) -> _Form:
-    tail = len(_BEFORE_SECONDS) + _SECONDS.size
-    if has_settled:
-        tail += len(_BEFORE_SETTLED) + _SETTLED.size
-    stop = len(frame) - tail
+    stop = len(frame) - _tail_size(has_settled)
     return _Form(frame[: stop - action.nbytes], len(frame), stop, action.shape, action.dtype)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -34,6 +35,7 @@ FEEDBACK_TIMEOUT = "Feedback timeout"
 INTERNAL_ERROR = "Internal server error."
 
 _NO_OBSERVATION = {"images": {}, "states": {}, "text": np.zeros(0, "U1")}
+_MOST_REMEMBERED = 4096  # env indices of one message
 _TO_BOOL = bytes([0] + 255 * [1])
 
 
@@ -49,7 +51,7 @@ class ServerMetadata:
     has_sb3_model: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Infer:
     env_indices: np.ndarray
     mask: np.ndarray
@@ -58,7 +60,7 @@ class Infer:
     infos: dict[Any, Any] | None  # of the real rows, if the client sent any
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Feedback:
     env_indices: np.ndarray
     mask: np.ndarray
@@ -273,16 +275,26 @@ def _column(fields: Mapping[str, Any], key: str, kinds: str, count: int | None) 
 
 def _flags(fields: Mapping[str, Any], key: str, count: int, default: bool) -> np.ndarray:
     """Each is the byte 0 or 1, whatever bytes came."""
-    raw = _column(fields, key, "b", count).tobytes() if key in fields else bytes([default]) * count
-    return np.ndarray(count, bool, bytearray(raw).translate(_TO_BOOL))
+    if key not in fields:
+        return np.ndarray(count, bool, bytearray([default]) * count)
+    raw = bytearray(_column(fields, key, "b", count).tobytes())
+    return np.ndarray(count, bool, raw.translate(_TO_BOOL))
 
 
 def _rows(message: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
     indices = _column(message, "env_indices", "iu", None)
     _column(message, "step_ids", "iu", len(indices))
-    indices = indices.astype(np.int64)
     if len(indices) > MAX_ENVS:
         raise ProtocolError(TOO_MANY_ENVS)
-    if len(distinct := {*indices.tolist()}) < len(indices) or min(distinct, default=0) < 0:
+    indices = indices.astype(np.int64)
+    is_small = len(indices) <= _MOST_REMEMBERED
+    if not (_are_distinct if is_small else _are_distinct.__wrapped__)(indices.tobytes()):
         raise ProtocolError("env_indices must be distinct and not negative.")
     return indices, _flags(message, "mask", len(indices), True)
+
+
+@lru_cache(maxsize=256)
+def _are_distinct(indices: bytes) -> bool:
+    """And not negative. A client names the same envs again and again."""
+    numbers = np.frombuffer(indices, np.int64).tolist()
+    return len({*numbers}) == len(numbers) and min(numbers, default=0) >= 0

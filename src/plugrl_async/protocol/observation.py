@@ -75,6 +75,7 @@ class WireFormat:
             raise ConfigError(f"Two parts of {tree.space} get the same wire key. Rename one.")
         self._images = [field for field in fields if field.group == "images"]
         self._states = [field for field in fields if field.group == "states"]
+        self._is_one_state = len(tree.leaves) == len(self._states) == 1
 
     def observe(
         self, columns: Sequence[np.ndarray], rows: np.ndarray, envs: np.ndarray
@@ -98,6 +99,10 @@ class WireFormat:
 
     def leaves_of(self, obs: dict[str, Any]) -> list[np.ndarray]:
         """Undo `observe`: a column for each leaf, with the env's own shape and dtype."""
+        if self._is_one_state and not obs["images"] and len(obs["states"]) == 1:
+            (array,), leaf = obs["states"].values(), self._tree.leaves[0]
+            if array.shape[1:] == leaf.shape and array.dtype == leaf.dtype:
+                return [array]
         parts: dict[int, list[np.ndarray]] = {}
         fields, rows = self._images + self._states, len(obs["text"])
         sent = [*obs["images"].values(), *obs["states"].values()]

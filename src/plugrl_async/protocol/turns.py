@@ -20,56 +20,81 @@ def check_size(what: str, size: int, limit: int) -> None:
         raise ProtocolError(f"{what} would take {size:,} bytes. Raise --max-message-mb.")
 
 
+class _Rows:
+    """The envs of a message. A set of envs is an int, with a byte for each slot.
+
+    The server has just slept, and then Python's ints are several times faster than small arrays.
+    """
+
+    def __init__(self, slots: list[int]) -> None:
+        self.slots = np.array(slots, np.intp)
+        first, self._end = min(slots, default=0), max(slots, default=-1) + 1
+        self._shift = 8 * first if slots == [*range(first, self._end)] else None
+
+    def set_of(self, flags: np.ndarray) -> int:
+        if self._shift is not None:
+            return int.from_bytes(flags.tobytes(), "little") << self._shift
+        by_slot = np.zeros(self._end, bool)
+        by_slot[self.slots] = flags
+        return int.from_bytes(by_slot.tobytes(), "little")
+
+    def flags_of(self, envs: int) -> np.ndarray:
+        """For a set of some of these envs."""
+        return np.frombuffer(envs.to_bytes(self._end, "little"), bool)[self.slots]
+
+
 class Turns:
     def __init__(self, limit: int = 1 << 28) -> None:
         """`limit` is the most bytes that a message may have, once its reused rows are filled in."""
         self._limit, self._row_bytes = limit, 0
         self._slots: dict[int, int] = {}  # env index -> dense slot
-        self._recent: dict[bytes, np.ndarray] = {}  # the slots of whole messages, which repeat
-        self._owes = np.zeros(MAX_ENVS, bool)  # has an action, and has not fed it back
-        self._cached = np.zeros(MAX_ENVS, bool)  # its last feedback may be reused
+        self._recent: dict[bytes, _Rows] = {}  # of whole messages, which repeat
+        self._owing = 0  # the envs that have an action, and have not fed it back
+        self._reusable = 0  # those whose last feedback may be reused
         self.form: dict[tuple[str, str], Any] = {}  # the shapes of the first observation
 
     def accept_infer(self, infer: Infer) -> np.ndarray:
         """Returns each row's slot."""
-        slots = self._locate(infer.env_indices, infer.obs)
-        self._refuse(
-            infer, self._owes[slots] & infer.mask, "asks again before feeding back its last action"
-        )
-        self._refuse(infer, infer.reuse & ~self._cached[slots], "has no observation to reuse")
-        real = slots[infer.mask]
-        self._owes[real], self._cached[real] = True, False
-        return slots
+        rows = self._locate(infer.env_indices, infer.obs)
+        asking = rows.set_of(infer.mask)
+        if wrong := asking & self._owing:
+            raise _refusal(infer, rows, wrong, "asks again before feeding back its last action")
+        if wrong := rows.set_of(infer.reuse) & ~self._reusable:
+            raise _refusal(infer, rows, wrong, "has no observation to reuse")
+        self._owing |= asking
+        self._reusable &= ~asking
+        return rows.slots
 
     def without_unasked(self, feedback: Feedback) -> Feedback:
         """Masks the rows of envs that have no action. It is the same object if there are none."""
-        owes = self._owes[self._locate(feedback.env_indices, feedback.obs)]
-        unasked = 1 in (feedback.mask > owes).tobytes()
-        return replace(feedback, mask=feedback.mask & owes) if unasked else feedback
+        rows = self._rows_of(feedback.env_indices)
+        if not (fed := rows.set_of(feedback.mask)) & ~self._owing:
+            return feedback
+        return replace(feedback, mask=rows.flags_of(fed & self._owing))
 
     def awaits_feedback(self) -> bool:
-        return bool(self._owes.any())
+        return bool(self._owing)
 
     def accept_feedback(self, feedback: Feedback) -> np.ndarray:
-        slots = self._locate(feedback.env_indices, feedback.obs)
-        self._refuse(
-            feedback, feedback.mask > self._owes[slots], "sends feedback but has no action"
-        )
-        real = slots[feedback.mask]
-        self._owes[real] = False
-        self._cached[real] = ~(feedback.terminated | feedback.truncated)[feedback.mask]
-        return slots
+        rows = self._locate(feedback.env_indices, feedback.obs)
+        fed = rows.set_of(feedback.mask)
+        if wrong := fed & ~self._owing:
+            raise _refusal(feedback, rows, wrong, "sends feedback but has no action")
+        self._owing ^= fed
+        ended = rows.set_of(feedback.terminated) | rows.set_of(feedback.truncated)
+        self._reusable |= fed & ~ended
+        return rows.slots
 
-    def _locate(self, indices: np.ndarray, obs: dict[str, Any]) -> np.ndarray:
+    def _locate(self, indices: np.ndarray, obs: dict[str, Any]) -> _Rows:
         if len(obs["text"]):
             self._check_form(obs)
         elif len(indices) and not self.form:
             raise ProtocolError(f"Env {indices[0]} has no observation to reuse.")
-        slots = self._slots_of(indices)
-        check_size("This message's observations", len(slots) * self._row_bytes, self._limit)
+        rows = self._rows_of(indices)
+        check_size("This message's observations", len(indices) * self._row_bytes, self._limit)
         held = len(self._slots) * self._row_bytes
         check_size("The observations of this connection's envs", held, HELD_MESSAGES * self._limit)
-        return slots
+        return rows
 
     def _check_form(self, obs: dict[str, Any]) -> None:
         """Keys may come and go, but for those of the first observation."""
@@ -82,7 +107,7 @@ class Turns:
             raise ProtocolError("The observation lost a key, or a shape changed.")
         self.form, self._row_bytes = self.form or form, max(self._row_bytes, size)
 
-    def _slots_of(self, indices: np.ndarray) -> np.ndarray:
+    def _rows_of(self, indices: np.ndarray) -> _Rows:
         if (key := indices.tobytes()) in self._recent:
             return self._recent[key]
         known = self._slots
@@ -91,9 +116,8 @@ class Turns:
             raise ProtocolError(TOO_MANY_ENVS)
         if len(self._recent) >= _RECENT:
             self._recent.clear()
-        return self._recent.setdefault(key, np.array(slots, np.intp))
+        return self._recent.setdefault(key, _Rows(slots))
 
-    @staticmethod
-    def _refuse(message: Infer | Feedback, wrong: np.ndarray, what: str) -> None:
-        if 1 in wrong.tobytes():
-            raise ProtocolError(f"Env {message.env_indices[wrong][0]} {what}.")
+
+def _refusal(message: Infer | Feedback, rows: _Rows, wrong: int, what: str) -> ProtocolError:
+    return ProtocolError(f"Env {message.env_indices[rows.flags_of(wrong)][0]} {what}.")

@@ -14,7 +14,7 @@ from plugrl_async.server.agent_service import AgentService
 from plugrl_async.server.batcher import Request
 from plugrl_async.server.client_envs import ClientEnvs, results_of
 from plugrl_async.server.user_code import Stopping
-from plugrl_async.transitions.columns import Columns, Flat, take
+from plugrl_async.transitions.columns import Columns, Flat, concatenate, take
 from plugrl_async.transitions.steps import NO_ENVS, Results
 
 
@@ -23,6 +23,7 @@ class AgentEnvs(ClientEnvs):
         """`limit` is the most bytes of a message."""
         super().__init__()
         self._service, self._connection, self._limit = service, connection, limit
+        self._loop = asyncio.get_running_loop()  # asking for it takes a system call
         self._ids = np.zeros(0, np.int64)  # by slot; -1 until its env asks, and after a restart
         self._goes_on = np.zeros(0, bool)  # its next observation is of the same episode
         # The last feedback's infos, for a client that sends none with an infer.
@@ -33,9 +34,7 @@ class AgentEnvs(ClientEnvs):
     def first_unlearned(self) -> int | None:
         try:
             return self._unlearned[0]
-        except (
-            IndexError
-        ):  # the learner's thread may empty it at any moment, so we cannot ask first
+        except IndexError:  # we cannot ask first, as the learner's thread may empty it meanwhile
             return None
 
     async def wait_for_learner(self) -> None:
@@ -83,18 +82,23 @@ class AgentEnvs(ClientEnvs):
             told = self._last_infos.take(slots) or {}
         if self._service.model is not None:
             self._service.model.check_infos(told)
-        futures = []
-        for start in range(0, len(slots), most):
-            part = slice(start, start + most)
-            futures.append(asyncio.get_running_loop().create_future())
-            rows = ids[part], first[part], take(obs, part), take(told, part)
-            self._service.ask(Request(self._connection, *rows, futures[-1]))
-        answers: Any = [await future for future in futures]
-        if answers[-1] is None:
+        if len(slots) <= most:
+            answer = await self._request(ids, first, obs, told)
+        else:
+            parts = [slice(start, start + most) for start in range(0, len(slots), most)]
+            futures = [self._request(*take((ids, first, obs, told), part)) for part in parts]
+            answers = [await future for future in futures]
+            answer = answers[-1] and concatenate(answers)
+        if answer is None:
             raise Stopping
-        if len(answers) == 1:
-            return answers[0]
-        return {key: np.concatenate([answer[key] for answer in answers]) for key in answers[0]}
+        return answer
+
+    def _request(
+        self, ids: np.ndarray, first: np.ndarray, obs: Flat, infos: Flat
+    ) -> asyncio.Future[Flat | None]:
+        answer: asyncio.Future[Flat | None] = self._loop.create_future()
+        self._service.ask(Request(self._connection, ids, first, obs, infos, answer))
+        return answer
 
     def _ids_of(self, slots: np.ndarray) -> np.ndarray:
         if (more := max(slots.tolist()) + 1 - len(self._ids)) > 0:
@@ -134,6 +138,7 @@ class AgentEnvs(ClientEnvs):
             self._forget(slots[results.restarted])
         if service.learns and 0 in restarts:
             self._unlearned.append(number)
+            service.learner.expect(restarts.count(0))
             service.learner.later(self._pass_on, results)
 
     def _pass_on(self, results: Results) -> None:

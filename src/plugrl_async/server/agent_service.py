@@ -184,9 +184,8 @@ class AgentService:
     async def _answer(self, batch: list[Request]) -> None:
         sizes, flat = [len(request.env_ids) for request in batch], None
         try:
-            acting = self._thread.call(self._act, self._join(batch, sizes))
-            self.learner.catch_up()
-            outcome, error = await acting
+            joined, pairing = self._join(batch, sizes), self.learner.catch_up
+            outcome, error = await self._thread.call(self._act, joined, meanwhile=pairing)
             if error is not None:
                 raise self._ending.because_of(error)
             flat, seconds = outcome
@@ -212,14 +211,18 @@ class AgentService:
         def all_joined(flats: list[Flat]) -> Flat:
             return {key: joined([flat[key] for flat in flats]) for key in flats[0]}
 
-        filled = [self.infos.filled(request.infos, size) for request, size in zip(batch, sizes)]
+        infos = {}
+        if self.infos.keys:
+            filled = [self.infos.filled(request.infos, size) for request, size in zip(batch, sizes)]
+            infos = info_keys.nested(all_joined(filled))
+        connections = [x.connection for x, size in zip(batch, sizes) for _ in range(size)]
         return AgentRequest(
             observations=self.structure.nest(all_joined([x.observations for x in batch])),
             mask=np.arange(rows + padding) < rows,
             env_ids=joined([request.env_ids for request in batch], -1),
             first=joined([request.first for request in batch]),
-            infos=info_keys.nested(all_joined(filled)),
-            connections=joined([np.repeat([x.connection for x in batch], sizes)], -1),
+            infos=infos,
+            connections=np.array(connections + [-1] * padding),
         )
 
     def _act(self, request: AgentRequest) -> tuple[Flat, float]:

@@ -8,6 +8,7 @@ slow or stopped collector costs the others one wait.
 import asyncio
 from collections import deque
 from dataclasses import dataclass
+from functools import cached_property
 from time import monotonic
 
 import numpy as np
@@ -41,6 +42,15 @@ class Batcher:
         self._since = 0.0  # from when the next batch could have begun
         self._act_seconds = 0.0  # of late
         self._news: asyncio.Future[None] | None = None
+
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.get_running_loop()  # each call of this takes a system call
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether the agent has lately answered at once."""
+        return 0 < self._act_seconds < _SHORTEST / 2
 
     @property
     def _wait(self) -> float:
@@ -103,9 +113,8 @@ class Batcher:
 
     async def news(self, timeout: float | None = None) -> None:
         """Until `wake`."""
-        loop = asyncio.get_running_loop()
-        self._news = loop.create_future()
-        timer = None if timeout is None else loop.call_later(timeout, self.wake)
+        self._news = self._loop.create_future()
+        timer = None if timeout is None else self._loop.call_later(timeout, self.wake)
         await self._news
         if timer is not None:
             timer.cancel()

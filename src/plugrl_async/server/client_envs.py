@@ -15,17 +15,17 @@ def results_of(feedback: Feedback, slots: np.ndarray, unsaid_steps: int = 0) -> 
 
     `unsaid_steps` stands for the steps behind a row, if the client does not tell them.
     """
-    rows = feedback.mask.nonzero()[0]
-    steps = np.full(len(rows), unsaid_steps) if feedback.steps is None else feedback.steps[rows]
-    return Results(
-        slots.take(rows),
-        feedback.rewards.take(rows),
-        steps,
-        feedback.terminated.take(rows),
-        feedback.truncated.take(rows),
-        np.zeros(len(rows), bool),  # on the wire, a reset is no result
-        feedback.restarted.take(rows),
+    steps = (
+        np.array([unsaid_steps]).repeat(len(slots))
+        if feedback.steps is None
+        else feedback.steps.copy()
     )
+    no_resets = np.zeros(len(slots), bool)  # on the wire, a reset is no result
+    flags = feedback.terminated, feedback.truncated, no_resets, feedback.restarted
+    columns = slots, feedback.rewards.copy(), steps, *flags
+    if 0 not in feedback.mask.tobytes():
+        return Results(*columns)
+    return Results(*[column[feedback.mask] for column in columns])
 
 
 class ClientEnvs(ABC):

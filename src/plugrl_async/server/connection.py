@@ -18,6 +18,7 @@ from plugrl_async.errors import ProtocolError
 from plugrl_async.policies.agent import Mismatch
 from plugrl_async.protocol import codec, frames, messages
 from plugrl_async.protocol.actions import STOPPING, write_action
+from plugrl_async.protocol.forms import FormDecoder
 from plugrl_async.protocol.spaces import actions_from_header, from_header
 from plugrl_async.protocol.turns import Turns, check_size
 from plugrl_async.server.actions import Actions, unknown_space
@@ -46,6 +47,7 @@ class Connection:
         self._ours = bool(self._stated_actions or self._stated_observations)  # else it is plain
         self._limit = int(service.options.max_message_mb * 2**20)
         self._turns, self._unpacker = Turns(self._limit), frames.FrameUnpacker(self._limit)
+        self._decoder = FormDecoder()
         self._envs: ClientEnvs | None = None  # under an agent, once that has accepted the client
         self._episodes = EpisodeCounter(messages.MAX_ENVS)  # for a client that tells no returns
         self._overlaps = self._ours and service.agents is not None
@@ -127,7 +129,7 @@ class Connection:
             check_size("The actions for this infer", size, self._limit)
             if self._service.agents is not None and self._envs is None:
                 await self._admit(infer.obs)
-            if self._overlaps:
+            if self._overlaps and (answering or not self._answers_at_once()):
                 before = answering[-1][0] if answering else None
                 task = asyncio.create_task(self._answer_aside(infer, slots, began, before))
                 answering.append((task, {*infer.env_indices.tolist()}))
@@ -144,6 +146,11 @@ class Connection:
                 answering.popleft()
             await self._fed_back(feedback)
         await self._see_off(messages.read_count(message, "feedbacks"))
+
+    def _answers_at_once(self) -> bool:
+        """Then the client does not overlap its infers, and a task for each would be wasted."""
+        agents = self._service.agents
+        return agents is not None and agents.batcher.is_quick and not agents.agent.max_wait
 
     def _says_leaving(self, message: dict[str, Any]) -> bool:
         return self._takes_receipts and messages.is_type(message, "leaving")
@@ -312,4 +319,4 @@ class Connection:
     def _decode(self, frame: str | bytes) -> dict[str, Any]:
         if isinstance(frame, str):
             raise ProtocolError("Messages must be binary frames.")
-        return messages.unpack_frames(codec.decode(frame), self._unpacker)
+        return messages.unpack_frames(self._decoder.decode(frame), self._unpacker)

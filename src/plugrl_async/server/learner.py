@@ -3,7 +3,9 @@
 Invariant: nothing is dropped. A full queue holds actions back, so it can grow by at most the
 transitions of two more actions for each env.
 
-The collectors wait for the next batch, so pairing is put off until the agent works on that.
+The collectors wait for the next batch, so pairing is put off until the agent works on that. If
+the agent is too quick for that, pairing is done every few milliseconds. All that has been put off
+then goes to the thread at once, because each wake-up of that costs as much as a message.
 """
 
 import asyncio
@@ -16,7 +18,7 @@ from plugrl_async.server.stats import ServerStats
 from plugrl_async.server.user_code import Ending, UserThread, asks_to_stop
 
 _MAX_BYTES = 1 << 30
-_LATEST = 0.02  # seconds for which work is put off if no batch comes
+_LATEST = 0.01  # seconds for which work is put off
 
 
 class Learner:
@@ -26,6 +28,7 @@ class Learner:
         self._agent, self._ending, self._stats, self._on_room = agent, ending, stats, on_room
         self._thread = UserThread("learn")
         self._put_off: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
+        self._for_thread: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
         self._timer: asyncio.TimerHandle | None = None
         # Each of these has one thread that writes it.
         self._bytes_in = self._bytes_out = 0
@@ -44,6 +47,9 @@ class Learner:
             except Exception as error:
                 # The learner would silently miss transitions, so this ends the server.
                 self._ending.because_of(error)
+        if self._for_thread:
+            self._thread.post(_call_each, self._for_thread)
+            self._for_thread = []
 
     def _on_timer(self) -> None:
         self._timer = None
@@ -53,18 +59,26 @@ class Learner:
         """If so, `on_room` will be called in the event loop."""
         self._awaited = True  # first, or the thread could empty the queue unnoticed
         rows, size = self._stats.queued, self._bytes_in - self._bytes_out
-        self._awaited = rows >= self._agent.max_queue or size >= _MAX_BYTES
-        return self._awaited
+        self._awaited = is_full = rows >= self._agent.max_queue or size >= _MAX_BYTES
+        if is_full:
+            self.catch_up()
+        return is_full
+
+    def expect(self, rows: int) -> None:
+        """Count transitions as queued from now on. Work that was put off will `add` them."""
+        self._stats.transitions += rows
 
     def add(self, steps: AgentSteps, size: int, on_learned: Callable[[], Any]) -> None:
         """`on_learned` is called on the learner's thread, unless the agent has ended before."""
-        self._stats.transitions += len(steps)
         self._bytes_in += size
-        self._thread.post(self._learn, steps, size, on_learned)
+        self._for_thread.append((self._learn, (steps, size, on_learned)))
 
     def tell(self, method: Callable[..., None], *arguments: Any) -> None:
         """After the transitions so far."""
-        self.later(self._thread.post, self._call, method, *arguments)
+        self.later(self._pass_call_on, method, *arguments)
+
+    def _pass_call_on(self, *call: Any) -> None:
+        self._for_thread.append((self._call, call))
 
     async def wait_for(self, method: Callable[[], Any]) -> None:
         """As `tell`, and until it has returned."""
@@ -99,3 +113,10 @@ class Learner:
         except BaseException as error:
             self._raised, self._has_failed = True, not asks_to_stop(error)
             self._thread.to_loop(self._ending.because_of, error)
+
+
+def _call_each(calls: list[tuple[Callable[..., None], tuple[Any, ...]]]) -> None:
+    calls.reverse()
+    while calls:  # each is dropped once it is made, which frees its transitions
+        function, arguments = calls.pop()
+        function(*arguments)

@@ -48,7 +48,9 @@ class Structure:
             return {
                 k: obs["text"]
                 if leaf.opaque
-                else leaf.convert(leaf.pick(obs, "obs"), "obs", (rows,)).astype(leaf.dtype)
+                else leaf.convert(leaf.pick(obs, "obs"), "obs", (rows,)).astype(
+                    leaf.dtype, copy=False
+                )
                 for k, leaf in enumerate(self._tree.leaves)
             }
         except Misfit as error:

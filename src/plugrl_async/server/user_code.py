@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
@@ -11,6 +12,8 @@ from loguru import logger
 
 from plugrl_async.policies.agent import StopServing
 from plugrl_async.protocol import messages
+
+_QUICK, _LONGEST_STANDSTILL = 0.0005, 0.002  # seconds
 
 
 class Stopping(Exception):
@@ -45,22 +48,60 @@ class Ending:
         return f"{self._culprit} raised {self.failure!r}."
 
 
+Outcome = tuple[Any, BaseException | None]
+"""A result and None, or None and what was raised."""
+
+
+class _Call:
+    __slots__ = ("arguments", "function", "future", "outcome", "running", "seconds")
+
+    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self.function, self.arguments = function, arguments
+        self.outcome: Outcome | None = None
+        self.future: asyncio.Future[None] | None = None  # if the event loop has gone on meanwhile
+        self.running, self.seconds = threading.Lock(), 0.0
+        self.running.acquire()
+
+
 class UserThread:
     """Makes calls in the order they are given. One that hangs does not keep the process alive."""
 
     def __init__(self, name: str) -> None:
         self._loop = asyncio.get_running_loop()
-        self._calls: SimpleQueue[Any] = SimpleQueue()
+        self._calls: SimpleQueue[_Call | None] = SimpleQueue()
+        self._quick: set[str] = set()  # the functions whose last call was, by name
+        self._awaited = 0  # calls
         threading.Thread(target=self._run, name=name, daemon=True).start()
 
     def post(self, function: Callable[..., Any], *arguments: Any) -> None:
         """For a function that raises nothing."""
-        self._calls.put((None, function, arguments))
+        self._calls.put(_Call(function, arguments))
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
-        """Gives the result and None, or None and what it raised."""
-        self._calls.put((future := self._loop.create_future(), function, arguments))
-        return future
+    async def call(
+        self, function: Callable[..., Any], *arguments: Any, meanwhile: Callable[[], Any] = bool
+    ) -> Outcome:
+        """`meanwhile` is work for the event loop, which is done only if the call takes a while."""
+        self._calls.put(call := _Call(function, arguments))
+        name = getattr(function, "__qualname__", "")
+        # Two busy threads pass the GIL back and forth, which costs more than a quick call takes. So
+        # the event loop stands still for a function that was quick the last time.
+        if name in self._quick and not self._awaited:
+            call.running.acquire(timeout=_LONGEST_STANDSTILL)
+        if call.outcome is None:
+            await self._wait_for(call, meanwhile)
+        (self._quick.add if call.seconds < _QUICK else self._quick.discard)(name)
+        assert call.outcome is not None
+        return call.outcome
+
+    async def _wait_for(self, call: _Call, meanwhile: Callable[[], Any]) -> None:
+        call.future = self._loop.create_future()
+        self._awaited += 1
+        try:
+            meanwhile()
+            if call.outcome is None:  # else the thread may have finished before it saw the future
+                await call.future
+        finally:
+            self._awaited -= 1
 
     def to_loop(self, function: Callable[..., Any], *arguments: Any) -> None:
         with suppress(RuntimeError):  # the loop has closed
@@ -70,16 +111,19 @@ class UserThread:
         self._calls.put(None)
 
     def _run(self) -> None:
-        for future, function, arguments in iter(self._calls.get, None):
-            outcome: tuple[Any, Any]
+        for call in iter(self._calls.get, None):
+            began = time.perf_counter()
+            outcome: Outcome
             try:
-                outcome = function(*arguments), None
+                outcome = call.function(*call.arguments), None
             except BaseException as error:  # sys.exit() too
                 outcome = None, error
-            if future is not None:
-                self.to_loop(_settle, future, outcome)
+            call.seconds, call.outcome = time.perf_counter() - began, outcome
+            call.running.release()
+            if call.future is not None:
+                self.to_loop(_settle, call.future)
 
 
-def _settle(future: asyncio.Future[Any], outcome: Any) -> None:
+def _settle(future: asyncio.Future[None]) -> None:
     if not future.done():
-        future.set_result(outcome)
+        future.set_result(None)

@@ -31,53 +31,67 @@ class Columns:
         self._name, self._lead, self._grows = name, lead or (0,), not lead
         self.columns: Any = None  # nested like the values, with the leading shape `lead`
         self._flat: Any = None  # its parts, if they are all arrays: the usual case, which is tuned
+        self._keys: list[Any] | None = None  # of those parts, unless they are a tuple's
+        self._forms: list[tuple[np.dtype, tuple[int, ...]]] = []  # their dtypes and row shapes
 
     def put(self, index: Any, rows: int, value: Batched) -> None:
         """Write `rows` rows, at the places of the leading shape that `index` selects."""
+        try:
+            if self._put_flat(index, rows, value):
+                return
+        except IndexError:
+            if not self._grows:
+                raise
         if self._grows:
             self._make_room(index)
-        if not self._put_flat(index, rows, value):
-            self._replace(self._put(self.columns, index, rows, value, self._name))
+        self._replace(self._put(self.columns, index, rows, value, self._name))
 
     def take(self, index: Any) -> Batched:
         """`index` is an array of places on the first axis, or a tuple with one for each axis.
 
         Before anything was put, the result is None.
         """
-        if self._grows:
-            self._make_room(index)
         if self._flat is None or type(index) is tuple:
+            if self._grows and self.columns is not None:
+                self._make_room(index)
             return take(self.columns, index)
-        parts = [column.take(index, 0) for column in self._flat]
-        return tuple(parts) if type(self.columns) is tuple else dict(zip(self.columns, parts))
+        try:
+            parts = [column.take(index, 0) for column in self._flat]
+        except IndexError:
+            if not (self._grows and self._make_room(index)):
+                raise
+            return self.take(index)
+        return tuple(parts) if self._keys is None else dict(zip(self._keys, parts))
 
     def _replace(self, columns: Any) -> None:
         self.columns, self._flat = columns, None
-        if isinstance(columns, (dict, tuple)):
-            parts = [*_parts(columns).values()]
-            self._flat = parts if all(type(part) is np.ndarray for part in parts) else None
+        if not isinstance(columns, (dict, tuple)):
+            return
+        parts = [*_parts(columns).values()]
+        if all(type(part) is np.ndarray for part in parts):
+            self._flat, self._keys = parts, [*columns] if isinstance(columns, dict) else None
+            self._forms = [(part.dtype, part.shape[len(self._lead) :]) for part in parts]
 
-    def _make_room(self, index: np.ndarray) -> None:
+    def _make_room(self, index: np.ndarray) -> bool:
+        """Whether it had to."""
         needed, size = max(index.tolist(), default=-1) + 1, self._lead[0]
         if needed <= size:
-            return
+            return False
         self._lead = (max(needed, size * 3 // 2),)
         if self.columns is not None:
             old, self.columns = self.columns, None
             self._replace(self._put(None, slice(size), size, old, self._name))
+        return True
 
     def _put_flat(self, index: Any, rows: int, value: Any) -> bool:
         """False unless `value` is just like the flat columns, so that `_put` must look closer."""
-        columns, is_tuple = self.columns, type(value) is tuple
-        if self._flat is None or type(value) is not type(columns):
+        if self._flat is None or type(value) is not type(self.columns):
             return False
-        same_parts = len(value) == len(columns) if is_tuple else [*value] == [*columns]
-        if not same_parts:
+        if len(value) != len(self._flat) or not (self._keys is None or [*value] == self._keys):
             return False
-        for column, new in zip(self._flat, value if is_tuple else value.values()):
-            if type(new) is not np.ndarray or new.dtype is not column.dtype:
-                return False
-            if new.shape != (rows, *column.shape[len(self._lead) :]):
+        parts = value if self._keys is None else value.values()
+        for column, (dtype, shape), new in zip(self._flat, self._forms, parts):
+            if type(new) is not np.ndarray or new.dtype is not dtype or new.shape != (rows, *shape):
                 return False
             column[index] = new
         return True
@@ -115,7 +129,10 @@ class Columns:
 def take(value: Batched, index: Index) -> Batched:
     """Rows of every array in `value`. An array or mask as the index gives copies."""
     if isinstance(value, dict):
-        return {key: take(part, index) for key, part in value.items()}
+        return {
+            key: part[index] if type(part) is np.ndarray else take(part, index)
+            for key, part in value.items()
+        }
     if isinstance(value, tuple):
         return tuple(take(part, index) for part in value)
     return None if value is None else value[index]
