@@ -57,6 +57,7 @@ class DatasetTap(Tap):
         exactly: Store this many whole episodes. They are the first that begin, because the first
             that end would be the short ones.
         seed_in: Finds the seed in an episode's last info, for envs that seed themselves.
+        first_env: The number under which the engine's env 0 is stored.
     """
 
     def __init__(
@@ -68,11 +69,12 @@ class DatasetTap(Tap):
         source: tuple[str, int, int],
         exactly: int | None = None,
         seed_in: Callable[[dict[str, Any]], int | None] | None = None,
+        first_env: int = 0,
     ) -> None:
         self._writer, self._stats, self._tasks, self._source = writer, stats, tasks, source
         self._layout = layout = writer.layout
         self._to_begin = self._to_end = exactly
-        self._seed_in = seed_in
+        self._seed_in, self._first_env = seed_in, first_env
         size, self._row_bytes = pool.table.size, layout.dtype.itemsize
         most = min(_PIECE_BYTES, _BUFFERED // size, MAX_EPISODE_BYTES) // self._row_bytes
         self._stretch = max(2, min(_PIECE_ROWS, most))
@@ -272,7 +274,7 @@ class DatasetTap(Tap):
             episode.seed,
             env_seed,
             env_episode,
-            i,
+            self._first_env + i,
             episode.first_step,
             time.time(),
             *self._source,

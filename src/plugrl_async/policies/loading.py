@@ -13,9 +13,14 @@ from plugrl_async.policies.options import PolicyOptions
 from plugrl_async.policies.statistics import find_statistics, load_statistics
 
 
-def load_model(path: Path, options: PolicyOptions, rng: np.random.Generator) -> ModelAgent:
+def load_model(
+    path: Path, options: PolicyOptions, rng: np.random.Generator, cores: int | None = None
+) -> ModelAgent:
+    # The envs need the other cores.
+    threads = int(os.environ.get("OMP_NUM_THREADS") or max(1, (cores or usable_cores()) // 4))
+    samples = options.policy_mode != "deterministic"
     try:
-        model = _load(path, options.policy_device, options.policy_mode != "deterministic", rng)
+        model = _load(path, options.policy_device, threads, samples, rng)
     except ConfigError:
         raise
     except Exception as error:
@@ -29,9 +34,9 @@ def load_model(path: Path, options: PolicyOptions, rng: np.random.Generator) -> 
     return model
 
 
-def _load(path: Path, device: str, samples: bool, rng: np.random.Generator) -> ModelAgent:
-    # The envs need the other cores.
-    threads = int(os.environ.get("OMP_NUM_THREADS") or max(1, usable_cores() // 4))
+def _load(
+    path: Path, device: str, threads: int, samples: bool, rng: np.random.Generator
+) -> ModelAgent:
     if path.suffix.lower() == ".onnx":
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # it would report to its makers
         from plugrl_async.policies.onnx_model import OnnxModel

@@ -39,7 +39,7 @@ class Runner(EnvOptions):
     duration: float | None = None
     """Stop after this many seconds from the first step."""
     num_procs: int = 1
-    """Processes, each with its own engine and connection."""
+    """Processes, each with its own envs and connection. A large machine needs no more than 1."""
     launcher: Literal["auto", "local", "ray", "mpi"] = "auto"
     """Where the processes run. auto: MPI under mpirun, else this machine."""
     ray_address: str | None = None

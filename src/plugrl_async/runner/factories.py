@@ -1,12 +1,14 @@
 """Turn options into env factories and engine arguments."""
 
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from plugrl_async.envs.building import build_env
 from plugrl_async.envs.family import Spot, suited_engine_options
+from plugrl_async.runner.messages import Place
 from plugrl_async.runner.options import EnvOptions
 from plugrl_async.vector.options import OPTION_NAMES, TIMEOUTS
 
@@ -16,6 +18,15 @@ def spots(options: EnvOptions, rank: int = 0, world: int = 1) -> list[Spot]:
     options.env.check_env_count(world * count)
     process = (rank, world) if told else (None, None)
     return [Spot(rank * count + i, world * count, i, *process) for i in range(count)]
+
+
+def spots_at(options: EnvOptions, place: Place) -> list[Spot]:
+    """Those of one collector, whose `options` count only its own envs."""
+    if place.part is None:
+        return spots(options, place.rank, place.world)
+    whole = copy(options)
+    whole.num_envs = place.part.total_envs
+    return spots(whole)[place.first_env : place.first_env + options.num_envs]
 
 
 def factory(options: EnvOptions, spot: Spot, lock: Path | None = None) -> Callable[[], Any]:

@@ -86,10 +86,14 @@ class Collect(PolicyOptions, ClientOptions, Runner):
         from plugrl_async.server.embedded import EmbeddedServer
 
         given = {option.name: getattr(self, option.name) for option in fields(PolicyOptions)}
+        # A collector that starts its own server must not get the same random actions as another.
+        is_collectors_own = "_collector" in vars(self)
+        seed = self.seed if is_collectors_own else self.runner.seed
+        cores = self._collector.place.cores if is_collectors_own else None
         # Our own client is trusted with any size, and a frozen one is not the server's to end.
-        options = ServerOptions(**given, seed=self.runner.seed, max_message_mb=2**14)
+        options = ServerOptions(**given, seed=seed, max_message_mb=2**14)
         options.max_connections = max(options.max_connections, 2 * self.num_procs)
-        server = stack.enter_context(EmbeddedServer(options))
+        server = stack.enter_context(EmbeddedServer(options, cores=cores))
         self._url = server.url
         return server.check
 

@@ -24,13 +24,31 @@ class Attempt:
 
 
 @dataclass(frozen=True)
+class Part:
+    """The envs of one collector, in a run that the launcher has split by itself.
+
+    To its user, such a run is one process. So all its collectors have the rank 0.
+    """
+
+    first_env: int
+    total_envs: int
+    launcher_age: float  # seconds, when it made the split
+
+
+@dataclass(frozen=True)
 class Place:
     folder: Path
     rank: int = 0
     world: int = 1
     cores: int | None = None
     life: int = 0  # how often this rank has been started again
-    alone: bool = False  # it cannot reach the launcher's services, and starts its own
+    alone: bool = False  # it starts its own services, and does not use the launcher's
+    part: Part | None = None
+
+    @property
+    def first_env(self) -> int:
+        """The number that its engine's env 0 has among the envs of its rank."""
+        return 0 if self.part is None else self.part.first_env
 
     @property
     def env_lock(self) -> Path:

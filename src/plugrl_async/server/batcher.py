@@ -48,11 +48,6 @@ class Batcher:
         return asyncio.get_running_loop()  # each call of this takes a system call
 
     @property
-    def is_quick(self) -> bool:
-        """Whether the agent has lately answered at once."""
-        return 0 < self._act_seconds < _SHORTEST / 2
-
-    @property
     def _wait(self) -> float:
         """Waiting pays only while it takes clearly less than another call would."""
         return min(_MAX_WAIT, self._act_seconds / 2) if self._max_wait is None else self._max_wait

@@ -129,7 +129,7 @@ class Connection:
             check_size("The actions for this infer", size, self._limit)
             if self._service.agents is not None and self._envs is None:
                 await self._admit(infer.obs)
-            if self._overlaps and (answering or not self._answers_at_once()):
+            if self._overlaps:
                 before = answering[-1][0] if answering else None
                 task = asyncio.create_task(self._answer_aside(infer, slots, began, before))
                 answering.append((task, {*infer.env_indices.tolist()}))
@@ -146,11 +146,6 @@ class Connection:
                 answering.popleft()
             await self._fed_back(feedback)
         await self._see_off(messages.read_count(message, "feedbacks"))
-
-    def _answers_at_once(self) -> bool:
-        """Then the client does not overlap its infers, and a task for each would be wasted."""
-        agents = self._service.agents
-        return agents is not None and agents.batcher.is_quick and not agents.agent.max_wait
 
     def _says_leaving(self, message: dict[str, Any]) -> bool:
         return self._takes_receipts and messages.is_type(message, "leaving")

@@ -53,8 +53,9 @@ class EmbeddedServer:
         options: ServerOptions,
         policy: Callable[..., Any] | None = None,
         hook: Callable[..., None] | None = None,
+        cores: int | None = None,
     ) -> None:
-        self._payload = pickling.dumps((options, policy, hook))
+        self._payload = pickling.dumps((options, policy, hook, None, cores))
         # We keep the port, so clients can queue on it before the server is up, or up again.
         self._listener = network.listen("127.0.0.1", 0)
         self.url = f"ws://127.0.0.1:{self._listener.getsockname()[1]}"
@@ -132,8 +133,8 @@ def _main(
     from plugrl_async.server.server import PolicyServer
 
     async def serve() -> None:
-        options, *code = pickle.loads(payload)
-        server, over = PolicyServer(options, *code), asyncio.Event()
+        options, *others = pickle.loads(payload)
+        server, over = PolicyServer(options, *others), asyncio.Event()
         loop = asyncio.get_running_loop()
 
         def told_to_stop() -> None:

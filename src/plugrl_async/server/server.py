@@ -37,14 +37,16 @@ class PolicyServer:
         policy: Callable[[PolicyRequest], Any] | None = None,
         hook: Callable[[Transitions], None] | None = None,
         agent: Agent | None = None,
+        cores: int | None = None,
     ) -> None:
+        """`cores` is what this server and its envs may use of the machine. Default: all."""
         options.check_server()
         self._options, self._access = options, _access(options)
         self._rng = np.random.default_rng(options.seed)
         if options.agent:
             agent = load_agent(options.agent, read_keywords(options.agent_kwargs, "--agent-kwargs"))
         elif policy is None and (path := options.model_file()):
-            agent = load_model(path, options, self._rng)
+            agent = load_model(path, options, self._rng, cores)
         elif policy is None and options.policy:
             keywords = read_keywords(options.policy_kwargs, "--policy-kwargs")
             policy = load_code(options.policy, keywords)

@@ -6,7 +6,6 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,13 +13,13 @@ from loguru import logger
 
 from plugrl_async._base.system import process_age, tree_memory
 from plugrl_async.errors import CallTimeout, ConfigError, PlugRLAsyncError
-from plugrl_async.recording.files import FORMAT_VERSION, plain, write_json
+from plugrl_async.recording.files import plain
 from plugrl_async.recording.stats import Stats
-from plugrl_async.recording.summary import summarize
 from plugrl_async.runner import factories
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.collector.evaluation import Evaluation
 from plugrl_async.runner.messages import Check, Place, Report
+from plugrl_async.runner.process_files import process_folder, write_process_files
 from plugrl_async.runner.scores import score_table
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
 from plugrl_async.vector.parent.pool import Pool
@@ -40,7 +39,10 @@ class Collector:
         self.runner, self.place, self.stop = runner, place, stop
         self._publish = publish
         self.stats = Stats(runner.recorder.metric_window)
-        self.stats.created -= process_age() if place.world == 1 and not place.alone else 0.0
+        if place.part is not None:
+            self.stats.created -= process_age() + place.part.launcher_age
+        elif place.world == 1 and not place.alone:
+            self.stats.created -= process_age()
         self.reason = "finished"
         self.in_lockstep = False  # whether its server is
         self.evaluated: list[dict[str, Any]] | None = None
@@ -53,7 +55,7 @@ class Collector:
         self._events: deque[dict[str, Any]] = deque()
         self.stats.on_event = self._events.append
         self._built = (0, runner.num_envs)
-        self._folder = place.folder / "rollout" / f"proc_{place.rank:03d}"
+        self._folder = process_folder(place)
         self._stack = ExitStack()
         self._recording = False
         self._writer: Writer | None = None  # of the dataset
@@ -92,7 +94,7 @@ class Collector:
         runner, place = self.runner, self.place
         tasks = []
         if env_fns is None:
-            spots = factories.spots(runner, place.rank, place.world)
+            spots = factories.spots_at(runner, place)
             env_fns = [factories.factory(runner, spot, place.env_lock) for spot in spots]
             tasks = [str(runner.env.task(spot)) for spot in spots]
         first, self._recording = not self._recording, True
@@ -119,7 +121,7 @@ class Collector:
 
     def texts(self) -> list[str]:
         """What each env's rows say on the wire."""
-        spots = factories.spots(self.runner, self.place.rank, self.place.world)
+        spots = factories.spots_at(self.runner, self.place)
         return [self.runner.env.wire_text_of(spot) for spot in spots]
 
     def start_evaluation(
@@ -231,31 +233,8 @@ class Collector:
         }
 
     def _write_files(self) -> None:
-        """The per-process files that PlugRL's own client writes."""
-        stats, place = self.stats, self.place
-        summary = summarize([stats.snapshot()])
-        identity = {"format_version": FORMAT_VERSION, "process_id": place.rank}
-        manifest = {
-            "exp_name": place.folder.name,
-            "total_processes": place.world,
-            "seed": self.seed,
-        }
-        manifest |= {"num_envs": self.runner.num_envs, "recorder": asdict(self.runner.recorder)}
-        ending = {
-            "completed_episodes": stats.episodes,
-            "mean_return": summary["recent_return"],
-            "mean_success_rate": stats.recent_success_rate,
-            "timing": {
-                "env_steps": stats.env_steps,
-                "infer_wait_s": stats.server_wait + stats.network,
-                "env_step_s": stats.env_wait,
-                "elapsed_s": summary["seconds"],
-                "effective_fps": summary["steps_per_second"],
-            },
-        }
-        with suppress(OSError):  # the launcher reports a run folder that cannot be written
-            write_json(self._folder / "manifest.json", identity | manifest)
-            write_json(self._folder / "summary.json", identity | ending)
+        if self.place.part is None:  # else the launcher writes them, for all parts together
+            write_process_files(self.runner, self.place, self.seed, [self.stats.snapshot()])
 
 
 class _Gate(Tap):

@@ -43,7 +43,7 @@ def start_dataset(
     check = partial(check_dataset_runs, runner, attempt.family, folder)
     origin = Origin(attempt.run_id, plain(setup), about, None, attempt.dataset_id, check)
     writer = open_writer(kind, folder, layout, origin)
-    spots, size = factories.spots(runner, place.rank, place.world), pool.table.size
+    spots, size = factories.spots_at(runner, place), pool.table.size
     tasks = [as_text(str(runner.env.task(spot))) or attempt.family for spot in spots]
     exactly = None
     if runner.exact_episodes and runner.num_episodes is not None:
@@ -56,6 +56,7 @@ def start_dataset(
         (name, attempt.number, place.rank),
         exactly,
         (lambda info: info.get("evaluated", {}).get("seed")) if evaluating else None,
+        place.first_env,
     ), writer
 
 

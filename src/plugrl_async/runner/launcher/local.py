@@ -6,35 +6,22 @@ import socket
 import threading
 import time
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 from plugrl_async._base import pickling
 from plugrl_async._base.processes import Helper, explain_exit, socket_pair
 from plugrl_async._base.signals import handling
-from plugrl_async._base.system import usable_cores
 from plugrl_async.errors import PlugRLAsyncError
-from plugrl_async.runner.base import Runner
 from plugrl_async.runner.collector.collector import Collector
 from plugrl_async.runner.launcher.progress import Progress
-from plugrl_async.runner.messages import Check, Place, share_of
+from plugrl_async.runner.launcher.splitting import Job
+from plugrl_async.runner.messages import Check
 
 _COLLECTOR = "plugrl_async.runner.collector.main:main"
 
 
-def cores_of(rank: int, ranks: int) -> int:
-    return max(1, share_of(usable_cores(), rank, ranks))
-
-
-def launch_local(
-    runner: Runner,
-    folder: Path,
-    progress: Progress,
-    stop: threading.Event,
-    check: Check,
-) -> None:
-    world = runner.num_procs
-    if world == 1:
-        Collector(runner, Place(folder), lambda report: progress.update(0, report), stop).run(check)
+def launch_local(jobs: list[Job], progress: Progress, stop: threading.Event, check: Check) -> None:
+    if len(jobs) == 1:
+        Collector(*jobs[0], lambda report: progress.update(0, report), stop).run(check)
         return
     with ExitStack() as stack:
         lines, readers, helpers, woken = [], [], [], [0.0]
@@ -42,11 +29,10 @@ def launch_local(
             stack.enter_context(
                 handling([signal.SIGCONT], lambda *_: woken.append(time.monotonic()))
             )
-        for rank in range(world):
-            place = Place(folder, rank, world, cores_of(rank, world))
+        for rank, job in enumerate(jobs):
             ours, theirs = socket_pair()
             stack.enter_context(ours)
-            helper = Helper(_COLLECTOR, [theirs], [pickling.dumps((runner, place))])
+            helper = Helper(_COLLECTOR, [theirs], [pickling.dumps((*job,))])
             stack.callback(helper.kill)
             lines.append(ours)
             helpers.append(helper)

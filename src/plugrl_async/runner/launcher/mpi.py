@@ -15,8 +15,8 @@ from plugrl_async._base.loading import require
 from plugrl_async.errors import ConfigError
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.collector.collector import Collector
-from plugrl_async.runner.launcher.local import cores_of
 from plugrl_async.runner.launcher.progress import Progress
+from plugrl_async.runner.launcher.splitting import cores_of
 from plugrl_async.runner.messages import Place, Report
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")

@@ -22,7 +22,7 @@ from plugrl_async.runner.launcher.start import Start
 from plugrl_async.runner.messages import Report
 from plugrl_async.runner.scores import score_table, task_table
 
-_RATE_WINDOW = 5.0
+_RATE_WINDOW, _SHOW_EVERY = 5.0, 0.4  # seconds
 _SAVE_EVERY = 5.0  # seconds between summaries, from which a killed run is resumed
 _LONGEST_MESSAGE = 20_000
 
@@ -41,12 +41,13 @@ class Progress:
     ) -> None:
         self._runner, self._folder, self._world = runner, folder, world
         self._display, self._stop = display, stop
+        self._first_envs: list[int] | None = None  # of the collectors, if the run is split
         self._lock = threading.RLock()
         self._reports: dict[int, Report] = {}
         self._retired: list[dict[str, Any]] = []  # the last snapshots of processes that were lost
         self._history: deque[tuple[float, int]] = deque()
         self._began = time.monotonic()
-        self._note_at = self._save_at = 0.0
+        self._note_at = self._save_at = self._shown_at = 0.0
         self._complained = False
         self._tensorboard: Any = None
         self.error: str | None = None
@@ -57,6 +58,24 @@ class Progress:
         self.no_room: str | None = None  # which of the dataset's limits is reached
         if runner.dataset is not None:
             self.no_room = self._disk.limit_at(shutil.disk_usage(runner.dataset).free)
+
+    def split_at(self, first_envs: list[int]) -> None:
+        """The run's one process is several collectors, whose envs begin at these numbers."""
+        self._world, self._first_envs = len(first_envs), first_envs
+
+    def _name(self, rank: int) -> str:
+        if self._first_envs is None:
+            return f"process {rank}"
+        first = self._first_envs[rank]
+        return f"collector {rank}, whose env 0 is the run's env {first}" if first else "collector 0"
+
+    def _located(self, event: dict[str, Any], rank: int) -> dict[str, Any]:
+        if self._first_envs is None:
+            return event | {"process": rank}
+        event = event | {"process": 0, "message": f"[{self._name(rank)}] {event['message']}"}
+        if "env_ids" in event:
+            event["env_ids"] = [self._first_envs[rank] + i for i in event["env_ids"]]
+        return event
 
     def begin(self, stack: ExitStack) -> None:
         self._has_begun = True
@@ -106,7 +125,8 @@ class Progress:
         return bool(self._reports.get(rank, {}).get("done"))
 
     def fail(self, rank: int, error: str) -> None:
-        self.error = self.error or (f"Process {rank}: {error}" if self._world > 1 else error)
+        name = self._name(rank).capitalize()
+        self.error = self.error or (f"{name}: {error}" if self._world > 1 else error)
         self._stop.set()
 
     def lost(self, rank: int, message: str) -> None:
@@ -124,9 +144,11 @@ class Progress:
         with self._lock:
             self._reports[rank] = report
             for level, message in report["logs"]:
-                logger.log(level, f"[process {rank}] {message}")
+                # The parts of a split run all say the same as they start.
+                is_repeat = level == "INFO" and rank > 0 and self._first_envs is not None
+                logger.log("DEBUG" if is_repeat else level, f"[{self._name(rank)}] {message}")
             for event in report["events"]:
-                self._note_event({**event, "process": rank})
+                self._note_event(self._located(event, rank))
             if report.get("error"):
                 self.fail(rank, report["error"])
             reports = list(self._reports.values())
@@ -137,14 +159,17 @@ class Progress:
                 if full and not self._stop.is_set():
                     self.no_room = full
                     self._stop.set()
-            self._show(reports)
+            # With many collectors, merging at each of their reports would keep the launcher busy.
+            if self._world == 1 or time.monotonic() >= self._shown_at + _SHOW_EVERY:
+                self._show(reports)
 
     def _show(self, reports: list[Report]) -> None:
-        now = time.monotonic()
+        self._shown_at = now = time.monotonic()
         steps = sum(s["env_steps"] for s in self._snapshots() if "earlier" not in s)
         if not steps:
             built = sum(report["built"][0] for report in reports)
             total = self._world * max(report["built"][1] for report in reports)
+            total = total if self._first_envs is None else self._runner.num_envs
             doing = (
                 "resetting and connecting" if built >= total else f"{built} of {total} envs built"
             )
@@ -168,9 +193,11 @@ class Progress:
             self._save_at = now + _SAVE_EVERY
             self._write(partial(write_json, durable=True), "summary.json", summary)
 
+    def live_snapshots(self) -> list[dict[str, Any]]:
+        return [self._reports[rank]["snapshot"] for rank in sorted(self._reports)]
+
     def _snapshots(self) -> list[dict[str, Any]]:
-        live = [self._reports[rank]["snapshot"] for rank in sorted(self._reports)]
-        return live + self._retired + self._previous
+        return self.live_snapshots() + self._retired + self._previous
 
     def _by_env(self, key: str) -> list[Any]:
         live = [n for rank in sorted(self._reports) for n in self._reports[rank]["snapshot"][key]]

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,10 @@ from plugrl_async.runner.launcher.local import launch_local
 from plugrl_async.runner.launcher.mpi import World, join_mpi
 from plugrl_async.runner.launcher.previous_attempts import holds_a_run
 from plugrl_async.runner.launcher.progress import Progress
+from plugrl_async.runner.launcher.splitting import local_jobs, plan_split
 from plugrl_async.runner.launcher.start import plan_start, with_orders
+from plugrl_async.runner.messages import Place
+from plugrl_async.runner.process_files import write_process_files
 from plugrl_async.runner.scores import format_scores
 from plugrl_async.vector.shared.rows import skip_count
 
@@ -80,12 +84,32 @@ def _launch(
 
         launch_ray(runner, folder, progress, stop)
     else:
-        try:
-            with ExitStack() as services:
-                launch_local(runner, folder, progress, stop, runner._services(services))
-        except ServerError as error:
-            # An embedded agent has failed as it stopped. The run's summary must still be written.
-            progress.error = progress.error or str(error)
+        _launch_here(runner, folder, progress, stop)
+
+
+def _launch_here(runner: Runner, folder: Path, progress: Progress, stop: threading.Event) -> None:
+    try:
+        with ExitStack() as stack:
+            split = plan_split(runner)
+            has_copies = split is not None and split.copies_policy
+            check = (lambda: None) if has_copies else runner._services(stack)
+            jobs = local_jobs(runner, folder, split)  # only now does the runner know its server
+            if split is not None:
+                progress.split_at([job.place.first_env for job in jobs])
+                stack.enter_context(_process_files(runner, folder, progress))
+            launch_local(jobs, progress, stop, check)
+    except ServerError as error:
+        # An embedded agent has failed as it stopped. The run's summary must still be written.
+        progress.error = progress.error or str(error)
+
+
+@contextmanager
+def _process_files(runner: Runner, folder: Path, progress: Progress) -> Iterator[None]:
+    """A run that is split has those of one process."""
+    write = partial(write_process_files, runner, Place(folder), runner.runner.seed)
+    write([])
+    yield
+    write(progress.live_snapshots())
 
 
 @contextmanager

@@ -1,0 +1,97 @@
+"""Whether the default commands could keep a large machine busy, judged by CPU time.
+
+The workers are crowded onto this machine's cores. Each process's share of the work is as on a
+machine with a core for each, but its caches are colder.
+"""
+
+import os
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from perf.harness import Command, compete
+
+JOBS = {
+    "Breakout": ("atari-v1", "--num-envs", "256", "--skip", "0.1"),
+    "HalfCheetah": ("mujoco-v1", "--num-envs", "4096"),
+}
+
+
+def _seconds_by_role(launcher):
+    """Each process's CPU time, by its role and id."""
+    found = {}
+    for process in (launcher, *launcher.children(recursive=True)):
+        if os.sched_getscheduler(process.pid) == os.SCHED_BATCH:
+            role = "worker"
+        elif process == launcher:
+            role = "launcher"
+        else:  # a template is counted among the servers, and is idle
+            role = "collector" if process.children() and process.num_threads() > 2 else "server"
+        found[role, process.pid] = time.clock_gettime(~process.pid << 3 | 2)
+    return found
+
+
+class Crowded(Command):
+    def run_for(self, seconds):
+        time.sleep(1.0)
+        launcher, first = psutil.Process(self.process.pid), self._next_row()
+        before = _seconds_by_role(launcher)
+        time.sleep(seconds)
+        last = self._next_row()
+        steps, by_role = last["env_steps"] - first["env_steps"], {}
+        for key, now in _seconds_by_role(launcher).items():
+            by_role.setdefault(key[0], []).append(1e6 * (now - before.get(key, 0)) / steps)
+        worker = statistics.median(by_role.pop("worker"))
+        return {
+            "rate": steps / (last["seconds"] - first["seconds"]),
+            "collectors": len(by_role.get("collector", [0])),
+            "busiest_us_per_step": max(map(max, by_role.values())),
+            **{f"{role}_to_worker": max(times) / worker for role, times in by_role.items()},
+        }
+
+
+def _saved_policy(folder, name):
+    """An untrained network of SB3's default size for this env."""
+    from stable_baselines3 import PPO
+
+    from perf.workloads import factory
+
+    env = factory("atari" if name == "Breakout" else "HalfCheetah-v5")()
+    PPO("CnnPolicy" if name == "Breakout" else "MlpPolicy", env, device="cpu").save(
+        folder / "model"
+    )
+    return folder / "model.zip"
+
+
+def _measure(name, workers, extra, seconds):
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, job = Path(scratch), JOBS[name]
+        if extra is not None:
+            job += extra, folder / "data" if extra == "--dataset" else _saved_policy(folder, name)
+        crowded = Crowded(folder / "b", *job, "--num-workers", str(workers))
+        try:
+            crowded.measure(seconds)  # until all collectors are under way
+            found = crowded.measure(seconds)
+        finally:
+            crowded.close()
+        roomy = compete({"a worker per core": partial(Command, folder / "a", *JOBS[name])}, 1.0, 3)
+    step = roomy["a worker per core"]["workers_us_per_row"]
+    return found | {"worker_us_per_step": step, "cores_fed": step / found["busiest_us_per_step"]}
+
+
+def filling(cases=None, seconds=15.0):
+    cases = cases or [
+        (name, workers, extra)
+        for name in JOBS
+        for workers, extra in ((32, None), (64, None), (64, "--dataset"), (64, "--policy"))
+    ]
+    facts = {}
+    for name, workers, extra in cases:
+        label = " ".join(filter(None, [f"{name}, {workers} workers", extra]))
+        facts[label] = _measure(name, workers, extra, seconds)
+        print(f"  {label}:", {key: round(x, 2) for key, x in facts[label].items()}, flush=True)
+    return {"facts": facts}, []
