@@ -35,9 +35,19 @@ def _seconds_by_role(launcher):
     return found
 
 
-class Crowded(Command):
+class Roomy(Command):
     def run_for(self, seconds):
-        time.sleep(1.0)
+        return super().run_for(1.0)
+
+
+class Crowded(Command):
+    has_begun = False
+
+    def run_for(self, seconds):
+        self._next_row()
+        if not self.has_begun:  # the other collectors may still be starting
+            self.has_begun = True
+            time.sleep(6.0)
         launcher, first = psutil.Process(self.process.pid), self._next_row()
         before = _seconds_by_role(launcher)
         time.sleep(seconds)
@@ -67,23 +77,23 @@ def _saved_policy(folder, name):
     return folder / "model.zip"
 
 
-def _measure(name, workers, extra, seconds):
+def _measure(name, workers, extra, seconds, rounds):
     with tempfile.TemporaryDirectory() as scratch:
         folder, job = Path(scratch), JOBS[name]
         if extra is not None:
             job += extra, folder / "data" if extra == "--dataset" else _saved_policy(folder, name)
-        crowded = Crowded(folder / "b", *job, "--num-workers", str(workers))
-        try:
-            crowded.measure(seconds)  # until all collectors are under way
-            found = crowded.measure(seconds)
-        finally:
-            crowded.close()
-        roomy = compete({"a worker per core": partial(Command, folder / "a", *JOBS[name])}, 1.0, 3)
-    step = roomy["a worker per core"]["workers_us_per_row"]
-    return found | {"worker_us_per_step": step, "cores_fed": step / found["busiest_us_per_step"]}
+        entries = {
+            "crowded": partial(Crowded, folder / "b", *job, "--num-workers", str(workers)),
+            "a worker per core": partial(Roomy, folder / "a", *JOBS[name]),
+        }
+        crowded, roomy = compete(entries, seconds, rounds).values()
+    steps, busiest = roomy["rounds"]["workers_us_per_row"], crowded["rounds"]["busiest_us_per_step"]
+    fed = sorted(step / time for step, time in zip(steps, busiest))
+    figures = {key: value for key, value in crowded.items() if key != "rounds"}
+    return figures | {"cores_fed": statistics.median(fed), "least": fed[0], "most": fed[-1]}
 
 
-def filling(cases=None, seconds=15.0):
+def filling(cases=None, seconds=5.0, rounds=5):
     cases = cases or [
         (name, workers, extra)
         for name in JOBS
@@ -92,6 +102,6 @@ def filling(cases=None, seconds=15.0):
     facts = {}
     for name, workers, extra in cases:
         label = " ".join(filter(None, [f"{name}, {workers} workers", extra]))
-        facts[label] = _measure(name, workers, extra, seconds)
+        facts[label] = _measure(name, workers, extra, seconds, rounds)
         print(f"  {label}:", {key: round(x, 2) for key, x in facts[label].items()}, flush=True)
     return {"facts": facts}, []

@@ -36,3 +36,17 @@ def test_a_repeated_key_means_the_same_every_time():
     key, (one, two) = msgpack.packb("x"), (codec.encode({"x": np.array([n])})[3:] for n in (1, 2))
     decoder, frame = FormDecoder(), b"\x82" + key + one + key + two
     assert [decoder.decode(frame)["x"].item() for _ in range(3)] == [2, 2, 2]
+
+
+def test_packed_frames_of_any_length_have_one_form(monkeypatch):
+    decoder, message = FormDecoder(), hostile.packed_infer()
+    frames = []
+    for size in (20, 0, 1, 3000):
+        message["packed_frames"] |= {"data": b"x" * size, "origins": bytes([size % 4]) * 4}
+        frames.append(codec.encode(message))
+    expected = [*map(codec.decode, frames)]
+    decoder.decode(frames[0])
+    with pytest.raises(ProtocolError):
+        decoder.decode(frames[3].replace(b"xx", b"x", 1))
+    monkeypatch.setattr(codec, "decode", None)
+    assert repr([*map(decoder.decode, frames)]) == repr(expected)

@@ -29,12 +29,14 @@ def pack(packer, slots, rows):
 def test_any_sequence_of_rows_comes_back_whole(monkeypatch):
     monkeypatch.setattr(frames, "HELD_BYTES", 3 * sum(SIZES))  # slots 3 and 4 find no room
     rng, packer, unpacker = random.Random(0), frames.FramePacker(SIZES), frames.FrameUnpacker(1e6)
-    origins = set()
+    twin, origins = frames.FramePacker(SIZES), set()
+    twin._find_changes = frames.find_changes  # in place of the kernel
     for _ in range(300):
         slots = rng.choices(range(5), k=rng.randint(1, 6))
         rows = [np.repeat(np.uint8(rng.choices(range(3), k=4)), SIZES) for _ in slots]
         packed = pack(packer, slots, rows)
         assert (unpacker.unpack(packed) == rows).all()
+        assert repr(packed) == repr(pack(twin, slots, rows))
         origins.update(packed["origins"])
     assert origins == {0, 1, 2, 3} and len(unpacker._held) == 3
 

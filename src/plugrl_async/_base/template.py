@@ -105,7 +105,8 @@ class _Fork(Helper):
 
     def exit_code(self, wait: float = 0.0) -> int | None:
         if self._code is None and self._lifeline.fileno() >= 0:
-            self._lifeline.settimeout(wait)
+            if self._lifeline.gettimeout() != wait:  # setting it takes a system call
+                self._lifeline.settimeout(wait)
             with suppress(OSError):
                 told = self._lifeline.recv(_NUMBER.size)
                 self._code = _NUMBER.unpack(told)[0] if told else -signal.SIGKILL

@@ -12,7 +12,7 @@ from plugrl_async.client.stopping import GaveUp, Stopper
 from plugrl_async.vector.shared.rows import count
 from plugrl_async.vector.waiting import Quorum
 
-_BRIEF = 0.01  # a wait this short blocks the event loop, which costs less than a turn of it
+_BRIEF = 0.1  # a wait this short blocks the event loop, which costs less than a turn of it
 
 
 class Gatherer:

@@ -19,7 +19,7 @@ from plugrl_async.protocol import codec, messages
 from plugrl_async.protocol.spaces import check_action_space
 from plugrl_async.vector.waiting import Quorum
 
-_POLL = 0.1
+_POLL = 0.25  # seconds. Each exchange also looks for a stop
 
 
 class Reason(StrEnum):

@@ -192,6 +192,8 @@ def check_actions(action: np.ndarray, space: Any) -> np.ndarray:
         usable = usable and finite(cast)
     if not usable:
         raise ProtocolError("action holds NaN or infinity. The policy may have diverged.")
+    if type(space) is spaces.Discrete and cast is action and _all_within(action, space):
+        return action
     if not isinstance(space, spaces.Box):
         low = getattr(space, "start", 0)
         count = 2 if isinstance(space, spaces.MultiBinary) else getattr(space, "nvec", None)
@@ -202,3 +204,9 @@ def check_actions(action: np.ndarray, space: Any) -> np.ndarray:
                 "made for this env."
             )
     return cast
+
+
+def _all_within(action: np.ndarray, space: Any) -> bool:
+    """For few actions, in a process that has just slept, Python is quicker at this than NumPy."""
+    values, low = {*action.ravel().tolist()}, int(space.start)
+    return bool(values) and low <= min(values) and max(values) < low + int(space.n)

@@ -11,6 +11,7 @@ from typing import Any
 import lz4.block
 import numpy as np
 
+from plugrl_async._base.system import kernel_named
 from plugrl_async.errors import ProtocolError
 from plugrl_async.protocol.codec import Gather, brief
 
@@ -35,7 +36,8 @@ class FramePacker:
         self._sizes, self._row_bytes = list(sizes), sum(sizes)
         self._slots = HELD_BYTES // self._row_bytes
         self._black = [bytes(size) for size in sizes]
-        self._alike = [a == b for a, b in zip(sizes, [*sizes[1:], 0])]  # to the next frame
+        kernel = kernel_named("protocol._packing_kernel")
+        self._find_changes = find_changes if kernel is None else kernel.find_changes
         self._held: dict[int, list[bytes]] = {}
         self._pause, self._next_pause = 0, 1
 
@@ -47,37 +49,50 @@ class FramePacker:
         if self._pause:
             self._pause -= 1
             return None
-        slots = np.where(slots < self._slots, slots, NO_SLOT).astype(np.int32)
-        origins = bytearray()
-        new: list[bytes] = []
-        old: list[bytes] = []
-        row: list[bytes]
-        alike, views = self._alike, [_rows_of(frame) for frame in frames]
-        for slot, *given in zip(slots.tolist(), *views):
-            held, row, origin = self._held.get(slot, self._black), [], SHIFTED
-            for k, frame in enumerate(given):
-                # `startswith` is the one comparison of bytes with a view that uses memcmp.
-                if alike[k] and held[k + 1].startswith(frame):
-                    origin, kept = SHIFTED, held[k + 1]
-                elif origin != SHIFTED and alike[k - 1] and row[-1].startswith(frame):
-                    origin, kept = REPEATED, row[-1]
-                elif held[k].startswith(frame):
-                    origin, kept = KEPT, held[k]
-                else:
-                    origin, kept = CHANGED, frame.tobytes()
-                    new.append(kept)
-                    old.append(held[k])
-                origins.append(origin)
-                row.append(kept)
-            if slot != NO_SLOT:
-                self._held[slot] = row
-        changes = np.frombuffer(bytearray().join(new), np.uint8)
-        changes ^= np.frombuffer(b"".join(old), np.uint8)
+        ids = [slot if slot < self._slots else NO_SLOT for slot in slots.tolist()]
+        origins, changes = self._find_changes(ids, [*frames], self._held, self._black)
         data = lz4.block.compress(changes, store_size=False)
         if len(data) > _WORTHWHILE * plain:
             self._pause = self._next_pause
         self._next_pause = min(2 * self._pause, _LONGEST_PAUSE) or 1
-        return {"sizes": self._sizes, "slots": slots, "origins": bytes(origins), "data": data}
+        slots = np.array(ids, np.int32)
+        return {"sizes": self._sizes, "slots": slots, "origins": origins, "data": data}
+
+
+def find_changes(
+    slots: list[int], frames: list[Gather], held: dict[int, list[bytes]], black: list[bytes]
+) -> tuple[bytes, bytearray]:
+    """Each frame's origin, and the frames that have `CHANGED`, XORed with those they replace.
+
+    It updates `held`, which has the last row of each slot that has had one.
+    """
+    origins = bytearray()
+    new: list[bytes] = []
+    old: list[bytes] = []
+    alike = [len(a) == len(b) for a, b in zip(black, [*black[1:], b""])]  # to the next frame
+    for slot, *given in zip(slots, *map(_rows_of, frames)):
+        before, origin = held.get(slot, black), SHIFTED
+        row: list[bytes] = []
+        for k, frame in enumerate(given):
+            # `startswith` is the one comparison of bytes with a view that uses memcmp.
+            if alike[k] and before[k + 1].startswith(frame):
+                origin, kept = SHIFTED, before[k + 1]
+            elif origin != SHIFTED and alike[k - 1] and row[-1].startswith(frame):
+                origin, kept = REPEATED, row[-1]
+            elif before[k].startswith(frame):
+                origin, kept = KEPT, before[k]
+            else:
+                origin, kept = CHANGED, frame.tobytes()
+                new.append(kept)
+                old.append(before[k])
+            origins.append(origin)
+            row.append(kept)
+        if slot != NO_SLOT:
+            held[slot] = row
+    changes = bytearray().join(new)
+    as_array = np.frombuffer(changes, np.uint8)
+    as_array ^= np.frombuffer(b"".join(old), np.uint8)
+    return bytes(origins), changes
 
 
 def _rows_of(frame: Gather) -> list[memoryview]:

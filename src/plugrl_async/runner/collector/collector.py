@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 REPORT_EVERY = 0.5
 _WEIGH_EVERY = 10.0
+# A split run has many collectors. One launcher reads their reports, and each lists all processes.
+_PART_REPORTS_EVERY, _PART_WEIGHS_EVERY = 1.0, 60.0
 
 
 class Collector:
@@ -61,7 +63,7 @@ class Collector:
         self._writer: Writer | None = None  # of the dataset
         self._failure: Exception | None = None
         self._server: dict[str, Any] | None = None  # the embedded one's figures
-        self._memory, self._weighed_at = 0, -_WEIGH_EVERY
+        self._memory, self._weigh_at = 0, 0.0
 
     @property
     def seed(self) -> int | None:
@@ -202,7 +204,7 @@ class Collector:
         over = threading.Event()
 
         def keep_reporting() -> None:
-            while not over.wait(REPORT_EVERY):
+            while not over.wait(REPORT_EVERY if self.place.part is None else _PART_REPORTS_EVERY):
                 try:
                     self._server = check()
                     self._publish(self._report())
@@ -219,8 +221,9 @@ class Collector:
             thread.join()
 
     def _report(self) -> Report:
-        if time.monotonic() - self._weighed_at > _WEIGH_EVERY and self.stats.first_step:
-            self._memory, self._weighed_at = tree_memory() or self._memory, time.monotonic()
+        if self.stats.first_step and (now := time.monotonic()) >= self._weigh_at:
+            self._memory = tree_memory() or self._memory
+            self._weigh_at = now + (_WEIGH_EVERY if self.place.part is None else _PART_WEIGHS_EVERY)
         return {
             "snapshot": self.stats.snapshot(),
             "events": [self._events.popleft() for _ in range(len(self._events))],

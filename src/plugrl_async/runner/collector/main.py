@@ -21,7 +21,7 @@ def _pause_with_launcher() -> None:
     with suppress(psutil.Error):
         launcher = psutil.Process(os.getppid())
         while True:
-            time.sleep(0.2)
+            time.sleep(0.5)
             if launcher.status() == psutil.STATUS_STOPPED:
                 os.kill(os.getpid(), signal.SIGSTOP)
 

@@ -22,7 +22,7 @@ from plugrl_async.runner.launcher.start import Start
 from plugrl_async.runner.messages import Report
 from plugrl_async.runner.scores import score_table, task_table
 
-_RATE_WINDOW, _SHOW_EVERY = 5.0, 0.4  # seconds
+_RATE_WINDOW, _SHOW_EVERY = 5.0, 0.9  # seconds
 _SAVE_EVERY = 5.0  # seconds between summaries, from which a killed run is resumed
 _LONGEST_MESSAGE = 20_000
 
@@ -73,8 +73,11 @@ class Progress:
         if self._first_envs is None:
             return event | {"process": rank}
         event = event | {"process": 0, "message": f"[{self._name(rank)}] {event['message']}"}
+        first = self._first_envs[rank]
         if "env_ids" in event:
-            event["env_ids"] = [self._first_envs[rank] + i for i in event["env_ids"]]
+            event["env_ids"] = [first + i for i in event["env_ids"]]
+        if "spans" in event:
+            event["spans"] = [[first + i, *steps] for i, *steps in event["spans"]]
         return event
 
     def begin(self, stack: ExitStack) -> None:

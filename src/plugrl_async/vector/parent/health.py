@@ -48,18 +48,19 @@ class HangFinder:
     def __init__(
         self, workers: Workers, table: Table, timeouts: Mapping[str, float | None]
     ) -> None:
-        self._workers, self._table, self._rows, self._timeouts = (
-            workers,
-            table,
-            table.rows,
-            timeouts,
-        )
+        self._workers, self._timeouts = workers, timeouts
+        self._table, self._rows = table, table.rows
         self._allowed = np.array([timeouts.get(option) or np.inf for _, option in DOING])
         self._suspects: dict[int, float] = {}
         self._warned: dict[int, float] = {}
-        self._checked_at = 0.0
+        self._checked_at = self._due_at = 0.0
+        # A hang is found a little after its limit. Looking more often would only cost time.
+        self._pause = min([0.5, *(limit / 20 for limit in self._timeouts.values() if limit)])
 
     def hangs(self, now: float) -> Iterator[Hang]:
+        if now < self._due_at:
+            return
+        self._due_at = now + self._pause
         yield from self._slow_envs(now)
         if any(self._timeouts.values()):
             yield from self._silent_workers(now)
@@ -92,9 +93,8 @@ class HangFinder:
                 handle.heard_at = now
             elif limit and now - max(handle.heard_at, rows.finished_at[span].max()) > limit:
                 what = f"Worker {handle.worker_index} has not started its jobs in {limit:g} s"
-                if running[
-                    env_keys := self._workers.env_keys_of(handle)
-                ].any():  # not its successor's
+                env_keys = self._workers.env_keys_of(handle)
+                if running[env_keys].any():  # else the jobs are its successor's
                     yield Hang(handle, what, option, env_keys)
 
 

@@ -103,10 +103,8 @@ class Supervisor(Tap):
         if 0 not in (usable := usable_rewards(self._rows.reward)).tobytes():
             return
         for i in np.flatnonzero(table.finished & ~usable).tolist():
-            env_key, what = (
-                table.env_key_of(i),
-                "returned a reward that is NaN or infinite. Mend the env",
-            )
+            env_key = table.env_key_of(i)
+            what = "returned a reward that is NaN or infinite. Mend the env"
             self.tasks.setdefault(env_key, self.reject(env_key, what, "", EnvError))
 
     def reject(self, env_key: int, what: str, text: str, error: type[EnvError]) -> Task:
