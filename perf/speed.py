@@ -9,7 +9,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from perf import core, datasets, families, filling, serving, skipping
+from perf import core, datasets, families, filling, serving, skipping, tasks
 from perf.families import MAIN_JOB, envpool
 from perf.harness import ROOT, Command, compete, entry, ratio, save
 from perf.wire import cpu_share
@@ -177,6 +177,7 @@ SUITES = (
     *skipping.SUITES,
     *families.SUITES,
     *serving.SUITES,
+    tasks.tasks,
     filling.filling,
     datasets.shards,
     datasets.million,
