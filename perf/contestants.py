@@ -222,13 +222,14 @@ def polling(env, num_envs, skip):
         yield len(idle)
 
 
-def envpool(env, num_envs, batch_size):
+def envpool(env, num_envs, batch_size, episodic_life=True):
     import envpool
 
     options = {"num_envs": num_envs, "batch_size": batch_size, "num_threads": usable_cores()}
     if env == "atari":
         env = "Breakout-v5"
-        options |= {"episodic_life": True, "reward_clip": False, "repeat_action_probability": 0.0}
+        options |= {"reward_clip": False, "repeat_action_probability": 0.0}
+        options |= {"episodic_life": episodic_life}
     pool = envpool.make(env, "gymnasium", **options)
     pool.async_reset()
     for batch in actions(pool.action_space, batch_size):
@@ -237,11 +238,11 @@ def envpool(env, num_envs, batch_size):
         yield batch_size - count(terminated | truncated)
 
 
-def ale(num_envs, batch_size):
+def ale(num_envs, batch_size, episodic_life=True):
     from ale_py.vector_env import AtariVectorEnv
 
-    options = {"episodic_life": True, "reward_clipping": False, "num_threads": usable_cores()}
-    envs = AtariVectorEnv("breakout", num_envs, batch_size=batch_size, **options)
+    options = {"episodic_life": episodic_life, "reward_clipping": False, "batch_size": batch_size}
+    envs = AtariVectorEnv("breakout", num_envs, num_threads=usable_cores(), **options)
     envs.reset(seed=0)
     for batch in actions(envs.single_action_space, batch_size):
         _, _, terminated, truncated, _ = envs.step(batch)

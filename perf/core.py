@@ -3,7 +3,11 @@
 Each takes its number of rounds, so that `quick` can run them all in about three minutes.
 """
 
-from perf.harness import compete, entry, ratio
+import shutil
+import tempfile
+from functools import partial
+
+from perf.harness import ROOT, compete, entry, ratio
 
 SAME_STEP = {"autoreset_mode": "SameStep"}  # as the bare loops reset
 PARENT_CALL, PARENT_ROW = "parent_us_per_call", "parent_us_per_row"
@@ -35,11 +39,18 @@ def apart(rounds=41):
 
 
 def kernels(rounds=41):
-    work = {"env": "CartPole-v1", "num_envs": 64, **SAME_STEP}
-    portable = ["env", "PLUGRL_ASYNC_PORTABLE=1"]
-    entries = {"portable": entry("ours", **work, prefix=portable), "kernels": entry("ours", **work)}
-    results = compete(entries, 0.25, rounds)
-    return results, [ratio(results, *entries, key=key) for key in ("rate", PARENT_CALL)]
+    """The package as an install without a C compiler leaves it, and the path of other systems."""
+    ours = partial(entry, "ours", env="CartPole-v1", num_envs=64, **SAME_STEP)
+    with tempfile.TemporaryDirectory() as scratch:
+        compiled = shutil.ignore_patterns("*.so")
+        shutil.copytree(ROOT / "src" / "plugrl_async", f"{scratch}/plugrl_async", ignore=compiled)
+        others = {
+            "no compiler": ours(prefix=["env", f"PYTHONPATH={scratch}:{ROOT}"]),
+            "portable": ours(prefix=["env", "PLUGRL_ASYNC_PORTABLE=1"]),
+        }
+        results = compete({"kernels": ours()} | others, 0.25, rounds)
+    keys = ("rate", PARENT_CALL)
+    return results, [ratio(results, name, "kernels", key=key) for name in others for key in keys]
 
 
 def limits(rounds=81):

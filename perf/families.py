@@ -1,22 +1,34 @@
 """The tuned families against the C++ engines, from Python and over the wire."""
 
-import subprocess
-import sys
 import tempfile
+import time
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from perf.harness import Command, compete, entry, ratio
-from plugrl_async._base.system import tree_memory, usable_cores
+from perf.harness import ENVPOOL_PYTHON, Command, compete, entry, ratio, summarize
+from plugrl_async._base.system import tree_memory
 
 STREAMED = ("--num-envs", "256", "--skip", "0.1")
 MAIN_JOB = ("atari-v1", *STREAMED)
+MINUTE = 3.0, 20  # seconds in a round, and rounds
+FIRST_SECONDS = 4.0
 
 
-def envpool(env, num_envs):
+def envpool(env, num_envs, **options):
+    if not ENVPOOL_PYTHON.exists():
+        raise SystemExit(f"EnvPool needs its own venv at {ENVPOOL_PYTHON}. perf/run makes it.")
+    peer = partial(entry, "envpool", python=ENVPOOL_PYTHON, env=env, num_envs=num_envs, **options)
     return {
-        "EnvPool sync": entry("envpool", env=env, num_envs=num_envs, batch_size=num_envs),
-        "EnvPool async": entry("envpool", env=env, num_envs=num_envs, batch_size=num_envs // 2),
+        "EnvPool sync": peer(batch_size=num_envs),
+        "EnvPool async": peer(batch_size=num_envs // 2),
+    }
+
+
+def native_atari(**options):
+    return envpool("atari", 256, **options) | {
+        "ALE sync": entry("ale", num_envs=256, batch_size=256, **options),
+        "ALE async": entry("ale", num_envs=256, batch_size=128, **options),
     }
 
 
@@ -28,7 +40,9 @@ def mujoco(rounds=15):
             job = partial(Command, Path(scratch), "mujoco-v1", "--env.name", name, *STREAMED)
             ours = {
                 f"{name}, make_vec": entry("family", **work),
-                f"{name}, make_vec, skip 0.1": entry("family", **work, skip=0.1),
+                f"{name}, make_vec, EnvPool's MuJoCo": entry(
+                    "family", python=ENVPOOL_PYTHON, **work
+                ),
                 f"{name}, streamed": job,
             }
             natives = {f"{name}, {label}": peer for label, peer in envpool(name, 256).items()}
@@ -48,65 +62,69 @@ def exchange():
     return results, [ratio(results, *entries, key="parent_us_per_row")]
 
 
-def _rom_load_seconds():
-    """One load, while every core is loading."""
-    script = (
-        "import time, ale_py; from ale_py import roms; path = roms.get_rom_path('breakout')\n"
-        "ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error); began = time.time()\n"
-        "kept = [(ale := ale_py.ALEInterface(), ale.loadROM(path)) for _ in range(16)]\n"
-        "print((time.time() - began) / 16)"
-    )
-    command = [sys.executable, "-c", script]
-    loaders = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(usable_cores())]
-    return sum(float(loader.communicate()[0]) for loader in loaders) / len(loaders)
-
-
 def main_job():
     with tempfile.TemporaryDirectory() as scratch:
-        folder, facts = Path(scratch), {}
-
-        def first_and_alone():
-            before, job = _rom_load_seconds(), Command(folder / "a", *MAIN_JOB)
-            facts["startup_seconds"] = job.measure(3.0)["startup_seconds"]
-            facts["pss_mb"] = tree_memory(job.process.pid) / 1e6  # with no others to share pages
-            facts["rom_loads_seconds"] = (before + _rom_load_seconds()) / 2 * 256 / usable_cores()
-            return job
-
-        entries = {
-            "main job": first_and_alone,
-            "main job, recording": partial(
-                Command, folder / "b", *MAIN_JOB, "--dataset", folder / "data"
-            ),
+        ours = {
+            "main job": partial(Command, Path(scratch), *MAIN_JOB),
             "engine alone": entry("family", name="atari-v1", num_envs=256, skip=0.1),
         }
-        natives = envpool("atari", 256) | {
-            "ALE sync": entry("ale", num_envs=256, batch_size=256),
-            "ALE async": entry("ale", num_envs=256, batch_size=128),
-        }
-        results = compete(entries | natives, 3.0, 13)  # a round spans commits of the dataset
-    print(f"  {facts}")
-    ratios = [
-        *(ratio(results, name, *natives) for name in ("main job", "engine alone")),
-        ratio(results, "main job", "engine alone"),
-        *(
-            ratio(results, "main job, recording", "main job", key=key)
-            for key in ("rate", "all_us_per_row", "parent_us_per_row")
-        ),
-    ]
-    return results | {"facts": facts}, ratios
+        results = compete(ours | (natives := native_atari()), *MINUTE)
+    return results, [ratio(results, name, *natives) for name in ours]
+
+
+def whole_games():
+    """The main job with no episode for each life, on both sides."""
+    with tempfile.TemporaryDirectory() as scratch:
+        job = partial(Command, Path(scratch), *MAIN_JOB, "--env.no-episodic-life")
+        natives = native_atari(episodic_life=False)
+        results = compete({"main job": job} | natives, *MINUTE)
+    return results, [ratio(results, "main job", *natives)]
+
+
+def _start_main_job():
+    began = time.monotonic()
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        closing(Command(Path(scratch), *MAIN_JOB)) as job,
+    ):
+        while (row := job.next_row())["seconds"] < FIRST_SECONDS - 0.2:
+            pass
+        started = time.monotonic() - began - row["seconds"]
+    return {"rate": row["env_steps"] / row["seconds"], "start_seconds": started}
+
+
+def _start_native(launch):
+    began = time.monotonic()
+    with closing(launch()) as peer:
+        peer.run_for(1e-9)  # its first calls
+        started = time.monotonic() - began
+        return {"rate": peer.run_for(FIRST_SECONDS)["rate"], "start_seconds": started}
+
+
+def start(rounds=7):
+    """From launching a process to its first steps, and the rate in the seconds after them."""
+    peer = native_atari(warm_up=0)["EnvPool async"]
+    starters = {"main job": _start_main_job, "EnvPool async": partial(_start_native, peer)}
+    samples = {name: [] for name in starters}
+    for _ in range(rounds):
+        for name, measure in starters.items():
+            samples[name].append(measure())
+    results = summarize(samples)
+    return results, [ratio(results, *starters, key=key) for key in ("start_seconds", "rate")]
 
 
 def alone():
     """What needs no rival: bytes on the wire, and memory with no others to share pages."""
     facts = {}
     for label, arguments in {
+        "Breakout": MAIN_JOB,
         "HalfCheetah": ("mujoco-v1", *STREAMED),
         "Ms. Pac-Man": (*MAIN_JOB, "--env.name", "MsPacmanNoFrameskip-v4", "--num-envs", "32"),
     }.items():
         with tempfile.TemporaryDirectory() as scratch:
             job = Command(Path(scratch), *arguments)
             try:
-                facts[label] = {"bytes_per_step": job.measure(10.0)["bytes_per_step"]}
+                facts[label] = {"bytes_per_step": job.measure(20.0)["bytes_per_step"]}
                 facts[label]["pss_mb"] = tree_memory(job.process.pid) / 1e6
             finally:
                 job.close()
@@ -114,4 +132,4 @@ def alone():
     return {"facts": facts}, []
 
 
-SUITES = (mujoco, exchange, main_job, alone)
+SUITES = (mujoco, exchange, main_job, whole_games, start, alone)

@@ -44,14 +44,14 @@ class Crowded(Command):
     has_begun = False
 
     def run_for(self, seconds):
-        self._next_row()
+        self.next_row()
         if not self.has_begun:  # the other collectors may still be starting
             self.has_begun = True
             time.sleep(6.0)
-        launcher, first = psutil.Process(self.process.pid), self._next_row()
+        launcher, first = psutil.Process(self.process.pid), self.next_row()
         before = _seconds_by_role(launcher)
         time.sleep(seconds)
-        last = self._next_row()
+        last = self.next_row()
         steps, by_role = last["env_steps"] - first["env_steps"], {}
         for key, now in _seconds_by_role(launcher).items():
             by_role.setdefault(key[0], []).append(1e6 * (now - before.get(key, 0)) / steps)

@@ -25,6 +25,7 @@ from plugrl_async._base.system import tree_memory, usable_cores
 
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "perf" / "results"
+ENVPOOL_PYTHON = ROOT / ".venv-envpool" / "bin" / "python"
 START_LIMIT = 900
 _WARM_UP = 0.1  # seconds: past work that finished, and waits that ran out, while it was frozen
 _SHOWN = ("parent_us_per_call", "parent_us_per_row", "workers_us_per_row", "server_us_per_row")
@@ -81,7 +82,7 @@ class Command(Frozen):
         command = [*prefix, sys.executable, "-m", "plugrl_async", *arguments, "--exp-name", "run"]
         super().__init__([*command, "--runs-dir", str(folder)], stderr=subprocess.DEVNULL)
 
-    def _next_row(self):
+    def next_row(self):
         def rows():
             return self.timeline.read_text().split("\n")[:-1] if self.timeline.exists() else []
 
@@ -94,9 +95,9 @@ class Command(Frozen):
 
     def run_for(self, seconds):
         time.sleep(0.7)  # past the row that is written on waking
-        first, meter = self._next_row(), CpuMeter(self.process.pid)
+        first, meter = self.next_row(), CpuMeter(self.process.pid)
         time.sleep(max(0, seconds - 0.5))
-        last = self._next_row()
+        last = self.next_row()
         # A long freeze trips the server's feedback timer, but that is over by the first row.
         assert not last["restarts"] and last["reconnects"] == first["reconnects"]
         steps = last["env_steps"] - first["env_steps"]
@@ -127,11 +128,16 @@ def compete(entries, seconds=2.0, repeats=5):
                 samples[name].append(running[name].measure(seconds))
         for name in names:
             memory[name] = tree_memory(running[name].process.pid) / 1e6
+    return {name: found | {"pss_mb": memory[name]} for name, found in summarize(samples).items()}
+
+
+def summarize(samples):
+    """Print and return each contestant's medians, with the figures of its rounds."""
     results = {}
     for name, found in samples.items():
         rounds = {key: [sample[key] for sample in found] for key in found[0]}
         medians = {key: statistics.median(values) for key, values in rounds.items()}
-        results[name] = {**medians, "rounds": rounds, "pss_mb": memory[name]}
+        results[name] = {**medians, "rounds": rounds}
         cpu = [
             f"{key.replace('_us_per_', ' ')} {medians[key]:,.2f}"
             for key in _SHOWN
@@ -165,13 +171,15 @@ def machine():
         "gymnasium",
         "numpy",
         "ale-py",
-        "envpool",
         "mujoco",
         "stable-baselines3",
         "rlmesh",
     ):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
+    for path in ENVPOOL_PYTHON.parent.parent.glob("lib/*/site-packages"):
+        for found in metadata.distributions(name="envpool", path=[str(path)]):
+            versions["envpool"] = found.version
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     cpu = next((line.split(": ")[1] for line in lines if line.startswith("model name")), "")
     return {"cpu": cpu, "cores": usable_cores(), "python": platform.python_version(), **versions}

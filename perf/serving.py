@@ -45,17 +45,10 @@ class Counting(Agent):
         self.block = bytes(1 << 22)
 
     def act(self, request):
-        return self.answer(request.connections), {"log_probs": np.zeros(len(request), "f4")}
-
-    def policy(self, request):
-        self.answer(np.full(request.mask.sum(), request.connection))
-        return np.zeros(len(request.mask), int)
-
-    def answer(self, connections):
         if self.seconds:
             time.sleep(self.seconds)
-        self.rows.update(connections.tolist())
-        return np.zeros(len(connections), int)
+        self.rows.update(request.connections.tolist())
+        return np.zeros(len(request), int), {"log_probs": np.zeros(len(request), "f4")}
 
     def learn(self, transitions):
         if self.learner and (began := time.monotonic()) >= self.rested_at:
@@ -86,10 +79,10 @@ def _collect(url, delay, envs=ENVS):
     collect([lambda: wrap(gym.make("CartPole-v1"))] * envs, url, num_workers=1)
 
 
-def fleet(seconds=0.01, as_policy=False, learner=None, delay=0.0, stops=False):
+def fleet(seconds=0.01, learner=None, delay=0.0, stops=False):
     """Four collectors. `others` is the rate of the three fastest."""
     agent = Counting(seconds, learner)
-    url = _serve(policy=agent.policy) if as_policy else _serve(agent=agent)
+    url = _serve(agent=agent)
     collectors = [SPAWN.Process(target=_collect, args=(url, x)) for x in (delay, 0, 0, 0)]
     for collector in collectors:
         collector.start()
@@ -109,7 +102,6 @@ def fleet(seconds=0.01, as_policy=False, learner=None, delay=0.0, stops=False):
 
 def batching():
     entries = {
-        "--policy": entry("serving:fleet", as_policy=True),
         "agent": entry("serving:fleet"),
         "one delayed": entry("serving:fleet", delay=0.2),
         "one stopped": entry("serving:fleet", stops=True),
@@ -120,7 +112,6 @@ def batching():
     }
     results = compete(entries, 2.0, 9)
     return results, [
-        ratio(results, "agent", "--policy"),
         *(ratio(results, name, "agent", key="others") for name in ("one delayed", "one stopped")),
         *(ratio(results, name, "agent") for name in ("learner waits", "learner computes")),
         ratio(results, "instant, learner waits", "instant"),

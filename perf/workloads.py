@@ -171,8 +171,8 @@ class Springs:
 
 @cache
 def play_a_game():
-    """A process spends 0.4 s on trials of the stored starts, once, as its second game begins. In a
-    timed round, a peer with a process per env would pay that 16 times as often as we do."""
+    """A process tries out the stored starts once, as its second game begins. In a timed round, a
+    peer with a process per env would pay for that 16 times as often as we do."""
     with Atari().make(Spot()) as env:
         env.reset(seed=0)
         info = {}

@@ -122,10 +122,8 @@ def test_it_stops_on_a_signal_and_resumes_with_any_split_to_exactly_its_total(sp
     for workers in (2, 6):
         total += 41
         limit = "--num-episodes", total, "--exact-episodes"
-        summary, data = (
-            run(*STORED, "--resume", *limit, "--num-workers", workers),
-            open_dataset("set"),
-        )
+        summary = run(*STORED, "--resume", *limit, "--num-workers", workers)
+        data = open_dataset("set")
         assert about(data, "ending").count("terminated") == total
         assert len(summary["steps_by_env"]) == ENVS
     assert_whole(data)
