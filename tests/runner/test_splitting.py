@@ -49,6 +49,8 @@ def test_the_default_commands_are_split_only_on_a_large_machine(monkeypatch):
     [
         ("--server-port", 8000),
         ("--num-procs", 2),
+        ("--policy", "tests.policies.test_models:constant"),
+        ("--agent", "tests.agents:Reporter", "--hook", "builtins:print"),
         ("--backend", "thread"),
         ("--dataset", "set", "--dataset-format", "minari"),
         ("--recorder.episode-freq", 10),
@@ -63,7 +65,6 @@ def test_what_needs_one_collector_keeps_it(large_machine, words):
     "words",
     [
         ("--agent", "tests.agents:Reporter"),
-        ("--policy", "tests.policies.test_models:constant"),
         ("--inference-ms", 5),
     ],
 )

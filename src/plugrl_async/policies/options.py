@@ -70,14 +70,18 @@ class PolicyOptions:
                 raise ConfigError(f"There is no file {model} for --policy.")
             require(*_MODELS[model.suffix.lower()])
 
+    def has_functions(self) -> bool:
+        """Whether there is a hook, or a policy that is not a saved model."""
+        return bool(self.hook or (self.policy and self.model_file() is None))
+
     def has_no_shared_state(self) -> bool:
         """Whether several servers, each for some of the envs, do the same as one for all.
 
         Users' code may keep anything. A GPU, real or simulated, is one device for all collectors.
         """
-        if self.agent or self.hook or self.inference_seconds(1):
+        if self.agent or self.has_functions() or self.inference_seconds(1):
             return False
-        return not self.policy or (self.model_file() is not None and self.policy_device == "cpu")
+        return not self.policy or self.policy_device == "cpu"
 
     def inference_seconds(self, rows: int) -> float:
         return (self.inference_ms + self.inference_ms_per_row * rows) / 1000

@@ -104,6 +104,8 @@ def _fewest_envs(runner: Collect) -> int:
 def _obstacle(runner: Collect) -> str | None:
     if not runner._embedded:  # noqa: SLF001
         return "a server that is named may count its connections, as a lockstep server does"
+    if runner.has_functions():
+        return "a --policy or --hook function would see the same env ids from every collector"
     if runner.dataset is not None and format_for(runner.dataset, runner.dataset_format) == "minari":
         return "a dataset in the minari format has one writer"
     if runner.recorder.episode_freq:
