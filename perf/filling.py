@@ -21,18 +21,22 @@ JOBS = {
 }
 
 
-def _seconds_by_role(launcher):
-    """Each process's CPU time, by its role and id."""
-    found = {}
-    for process in (launcher, *launcher.children(recursive=True)):
+def _roles(launcher):
+    """Each process's role, by its id."""
+    below = launcher.children(recursive=True)
+    parents, roles = {process.ppid() for process in below}, {launcher.pid: "launcher"}
+    for process in below:
         if os.sched_getscheduler(process.pid) == os.SCHED_BATCH:
-            role = "worker"
-        elif process == launcher:
-            role = "launcher"
+            roles[process.pid] = "worker"
+        elif process.pid in parents and process.num_threads() > 2:
+            roles[process.pid] = "collector"
         else:  # a template is counted among the servers, and is idle
-            role = "collector" if process.children() and process.num_threads() > 2 else "server"
-        found[role, process.pid] = time.clock_gettime(~process.pid << 3 | 2)
-    return found
+            roles[process.pid] = "server"
+    return roles
+
+
+def _cpu_seconds(pids):
+    return {pid: time.clock_gettime(~pid << 3 | 2) for pid in pids}  # each one's own clock
 
 
 class Roomy(Command):
@@ -41,20 +45,19 @@ class Roomy(Command):
 
 
 class Crowded(Command):
-    has_begun = False
+    roles = None
 
     def run_for(self, seconds):
         self.next_row()
-        if not self.has_begun:  # the other collectors may still be starting
-            self.has_begun = True
-            time.sleep(6.0)
-        launcher, first = psutil.Process(self.process.pid), self.next_row()
-        before = _seconds_by_role(launcher)
+        if self.roles is None:
+            time.sleep(6.0)  # the other collectors may still be starting
+            self.roles = _roles(psutil.Process(self.process.pid))
+        first, before = self.next_row(), _cpu_seconds(self.roles)
         time.sleep(seconds)
-        last = self.next_row()
+        last, after = self.next_row(), _cpu_seconds(self.roles)
         steps, by_role = last["env_steps"] - first["env_steps"], {}
-        for key, now in _seconds_by_role(launcher).items():
-            by_role.setdefault(key[0], []).append(1e6 * (now - before.get(key, 0)) / steps)
+        for pid, role in self.roles.items():
+            by_role.setdefault(role, []).append(1e6 * (after[pid] - before[pid]) / steps)
         worker = statistics.median(by_role.pop("worker"))
         return {
             "rate": steps / (last["seconds"] - first["seconds"]),
