@@ -59,11 +59,14 @@ class Crowded(Command):
         for pid, role in self.roles.items():
             by_role.setdefault(role, []).append(1e6 * (after[pid] - before[pid]) / steps)
         worker = statistics.median(by_role.pop("worker"))
+        rate = steps / (last["seconds"] - first["seconds"])
+        busiest = {role: max(times) for role, times in by_role.items()}
         return {
-            "rate": steps / (last["seconds"] - first["seconds"]),
-            "collectors": len(by_role.get("collector", [0])),
-            "busiest_us_per_step": max(map(max, by_role.values())),
-            **{f"{role}_to_worker": max(times) / worker for role, times in by_role.items()},
+            "rate": rate,
+            "collectors": len(by_role["collector"]),
+            "launcher_share_of_a_core": busiest["launcher"] * rate / 1e6,
+            **{f"{role}_us_per_step": time for role, time in busiest.items()},
+            **{f"{role}_to_worker": time / worker for role, time in busiest.items()},
         }
 
 
@@ -90,10 +93,11 @@ def _measure(name, workers, extra, seconds, rounds):
             "a worker per core": partial(Roomy, folder / "a", *JOBS[name]),
         }
         crowded, roomy = compete(entries, seconds, rounds).values()
-    steps, busiest = roomy["rounds"]["workers_us_per_row"], crowded["rounds"]["busiest_us_per_step"]
-    fed = sorted(step / time for step, time in zip(steps, busiest))
     figures = {key: value for key, value in crowded.items() if key != "rounds"}
-    return figures | {"cores_fed": statistics.median(fed), "least": fed[0], "most": fed[-1]}
+    for role in ("collector", "server", "launcher"):
+        pairs = zip(roomy["rounds"]["workers_us_per_row"], crowded["rounds"][f"{role}_us_per_step"])
+        figures[f"cores_fed_by_{role}"] = statistics.median(step / time for step, time in pairs)
+    return figures
 
 
 def filling(cases=None, seconds=5.0, rounds=5):

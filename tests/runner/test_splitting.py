@@ -11,6 +11,7 @@ import pytest
 
 from plugrl_async import open_dataset
 from plugrl_async.cli.parse import parse
+from plugrl_async.policies.loading import threads_for
 from plugrl_async.runner.launcher import splitting
 from plugrl_async.runner.launcher.splitting import local_jobs, plan_split
 from tests.conftest import logged, summary_of
@@ -70,6 +71,16 @@ def test_what_needs_one_collector_keeps_it(large_machine, words):
 )
 def test_a_policy_that_may_keep_state_is_not_copied(large_machine, words):
     assert not plan_split(options("classic-v1", "--num-envs", 256, *words)).copies_policy
+
+
+def test_a_large_models_copy_gets_half_of_its_collectors_cores(tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    (small := tmp_path / "small.onnx").write_bytes(bytes(100_000))
+    (large := tmp_path / "large.onnx").write_bytes(bytes(7_000_000))
+    assert [threads_for(large, cores) for cores in (1, 2, 5)] == [1, 1, 3]
+    assert threads_for(small, 5) == 1
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    assert threads_for(large, 5) == 2
 
 
 def test_the_parts_add_up_to_the_run_and_each_can_still_skip():

@@ -1,5 +1,6 @@
 """Load the model that `--policy FILE` names, with the statistics that belong to it."""
 
+import math
 import os
 from pathlib import Path
 
@@ -12,13 +13,22 @@ from plugrl_async.policies.model import ModelAgent
 from plugrl_async.policies.options import PolicyOptions
 from plugrl_async.policies.statistics import find_statistics, load_statistics
 
+_LARGE_MODEL = 1 << 20  # bytes of its file. SB3's default CNN is above it, and its MLP far below
+
+
+def threads_for(path: Path, cores: int | None) -> int:
+    """`cores` are those that the model shares with one collector's envs, if it is a copy."""
+    if given := os.environ.get("OMP_NUM_THREADS"):
+        return int(given)
+    if cores is not None and path.is_file() and path.stat().st_size >= _LARGE_MODEL:
+        return math.ceil(cores / 2)  # a row then takes about as long as the env's step
+    return max(1, (cores or usable_cores()) // 4)  # the envs need the other cores
+
 
 def load_model(
     path: Path, options: PolicyOptions, rng: np.random.Generator, cores: int | None = None
 ) -> ModelAgent:
-    # The envs need the other cores.
-    threads = int(os.environ.get("OMP_NUM_THREADS") or max(1, (cores or usable_cores()) // 4))
-    samples = options.policy_mode != "deterministic"
+    threads, samples = threads_for(path, cores), options.policy_mode != "deterministic"
     try:
         model = _load(path, options.policy_device, threads, samples, rng)
     except ConfigError:
