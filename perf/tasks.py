@@ -8,7 +8,7 @@ NAMES = (
 )
 TASKS = [f"{name}-v{version}" for version in (5, 4) for name in NAMES]
 TASKS.remove("Pusher-v4")  # Gymnasium refuses it with MuJoCo 3
-RANDOMIZED = ("body_mass=0.8:1.2", "geom_friction=0.8:1.2", "dof_damping=0.8:1.2")
+RANDOMIZED = ("body_mass=0.8:1.2", "geom_friction=0.8:1.2", "actuator_gear=0.8:1.2")
 ENVS = 64
 
 

@@ -22,25 +22,39 @@ def owner_of(model: Any, field: str) -> Any:
 
 
 class Randomizer:
+    """Draws the values of all scaled fields at once, as one flat array."""
+
     def __init__(self, model: Any, ranges: Ranges) -> None:
-        self._ranges = ranges
-        self._nominal = {x: np.array(getattr(owner_of(model, x), x)) for x in ranges}
-        for field, values in self._nominal.items():
+        nominal = {field: np.array(getattr(owner_of(model, field), field)) for field in ranges}
+        self._places: dict[str, tuple[slice, tuple[int, ...]]] = {}
+        bounds: list[tuple[float, float]] = []  # of each factor
+        factor_of: list[int] = []  # each value
+        for field, values in nominal.items():
             if not values.any():
                 raise ConfigError(
                     f"{field} is zero throughout this model, so scaling it would change nothing. "
                     "Leave it out of --env.randomize."
                 )
-        # One factor for each body, joint or geom, which keeps an inertia's moments in proportion.
-        self._factor_shapes = {
-            field: () if field in OF_THE_WORLD else (len(values), *[1] * (values.ndim - 1))
-            for field, values in self._nominal.items()
-        }
+            self._places[field] = slice(len(factor_of), len(factor_of) + values.size), values.shape
+            # One for each body, joint or geom, which keeps an inertia's moments in proportion.
+            factors = 1 if field in OF_THE_WORLD else len(values)
+            factor_of += [len(bounds) + k * factors // values.size for k in range(values.size)]
+            bounds += [ranges[field]] * factors
+        self._nominal = np.concatenate([values.ravel() for values in nominal.values()])
+        self._least, greatest = np.array(bounds).T
+        self._width, self._factor_of = greatest - self._least, np.array(factor_of)
+        self.size = len(factor_of)
 
-    def draw(self, generator: np.random.Generator) -> Values:
+    def draw(self, generator: np.random.Generator) -> np.ndarray:
+        factors = self._least + self._width * generator.random(len(self._width))
+        return self._nominal * factors[self._factor_of]
+
+    def by_field(self, drawn: np.ndarray) -> Values:
+        """Views of one draw, or of a batch with a row for each."""
+        lead = drawn.shape[:-1]
         return {
-            field: self._nominal[field] * generator.uniform(*bounds, self._factor_shapes[field])
-            for field, bounds in self._ranges.items()
+            field: drawn[..., place].reshape(lead + shape)[()]
+            for field, (place, shape) in self._places.items()
         }
 
 
@@ -71,7 +85,7 @@ class Randomized(gymnasium.Wrapper[Any, Any, Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
             self.scale_generator = scale_generator(seed)
-        self.use_values(self._randomizer.draw(self.scale_generator))
+        self.use_values(self._randomizer.by_field(self._randomizer.draw(self.scale_generator)))
         obs, info = self.env.reset(seed=seed, options=options)
         return obs, self._with_values(info)
 

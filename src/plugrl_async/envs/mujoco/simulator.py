@@ -18,7 +18,6 @@ import mujoco
 import numpy as np
 from mujoco import mj_getState, mj_rnePostConstraint, mj_setState, mj_step
 
-from plugrl_async.envs.mujoco.randomizing import set_values
 from plugrl_async.envs.mujoco.ranges import Ranges
 from plugrl_async.envs.mujoco.task import Info, TunedTask
 from plugrl_async.envs.mujoco.variants import Variants, VariedModel
@@ -99,8 +98,8 @@ class Simulator:
         model, data = scratch.model, scratch.data
         if self.variants is not None:
             assert scales is not None and scratch.varied is not None
-            set_values(model, data, values := self.variants.randomizer.draw(scales))
-            scratch.varied.save(record)
+            scratch.varied.vary(record, data, scales)
+            values = self.variants.values_in(record)
         mujoco.mj_resetData(model, data)
         data.qpos, data.qvel = self.task.start(draw)
         mujoco.mj_forward(model, data)

@@ -10,6 +10,7 @@ from typing import Any
 
 import mujoco
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from plugrl_async.envs.mujoco.randomizing import Randomizer, Values, owner_of, set_values
 from plugrl_async.envs.mujoco.ranges import Ranges
@@ -22,7 +23,7 @@ class Variants:
 
     def __init__(self, model: Any, ranges: Ranges, start: int) -> None:
         self.randomizer = Randomizer(model, ranges)
-        self._shapes = {x: np.shape(getattr(owner_of(model, x), x)) for x in ranges}
+        self.scaled = slice(start, start + self.randomizer.size)
         names = [*ranges, *_derived_from(model, ranges), "meaninertia"]
         sizes = {name: np.size(getattr(_owner(model, name), name)) for name in names}
         ends = [*accumulate(sizes.values(), initial=start)]
@@ -31,11 +32,7 @@ class Variants:
 
     def values_in(self, records: np.ndarray) -> Values:
         """The scaled fields, of one record or of a batch."""
-        lead = records.shape[:-1]
-        return {
-            field: records[..., self.at[field]].reshape(lead + shape).copy()[()]
-            for field, shape in self._shapes.items()
-        }
+        return self.randomizer.by_field(records[..., self.scaled].copy())
 
 
 class VariedModel:
@@ -43,26 +40,52 @@ class VariedModel:
 
     def __init__(self, model: Any, variants: Variants) -> None:
         self.model = model = copy.copy(model)
-        self._arrays, self._numbers = [], []
+        self._variants, self._numbers = variants, []
+        arrays: list[np.ndarray] = []
+        places: list[int] = []
         for name, place in variants.at.items():
             owner = _owner(model, name)
             if isinstance(value := getattr(owner, name), np.ndarray):
-                self._arrays.append((value.reshape(-1).data, place))
+                arrays.append(value)
+                places += range(place.start, place.stop)
             else:
                 self._numbers.append((owner, name, place.start))
+        self._memory, self._in_memory = _one_view_of(arrays)
+        self._in_record = np.array(places, np.intp)
 
-    def save(self, record: np.ndarray) -> None:
-        for array, place in self._arrays:
-            record[place] = array
+    def vary(self, record: np.ndarray, data: Any, generator: np.random.Generator) -> None:
+        """Draw a new variant, for the model and the record. `data` is left in no useful state."""
+        self._save(record)  # `mj_setConst` must start from a valid model
+        record[self._variants.scaled] = self._variants.randomizer.draw(generator)
+        self.load(record)
+        mujoco.mj_setConst(self.model, data)
+        self._save(record)
+
+    def _save(self, record: np.ndarray) -> None:
+        record[self._in_record] = self._memory[self._in_memory]
         for owner, name, index in self._numbers:
             record[index] = getattr(owner, name)
 
     def load(self, record: np.ndarray) -> None:
-        given = record.data  # memoryviews copy a few numbers much faster than NumPy does
-        for array, place in self._arrays:
-            array[:] = given[place]
+        self._memory[self._in_memory] = record[self._in_record]
         for owner, name, index in self._numbers:
-            setattr(owner, name, given[index])
+            setattr(owner, name, record.item(index))
+
+
+def _one_view_of(arrays: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """A view from the first of these arrays in memory to the last, and where their numbers are.
+
+    One assignment then fills them all, in a fraction of the time of one for each. What lies between
+    them is not ours, so the view may be used only at those places.
+    """
+    if not arrays:
+        return np.empty(0), np.empty(0, np.intp)
+    if not all(array.dtype == float and array.flags.carray for array in arrays):
+        raise TypeError("A model's field is not a plain array of doubles.")
+    first = min(arrays, key=lambda array: array.ctypes.data)
+    starts = [(array.ctypes.data - first.ctypes.data) // first.itemsize for array in arrays]
+    places = np.concatenate([start + np.arange(x.size) for start, x in zip(starts, arrays)])
+    return as_strided(first, (int(places.max()) + 1,), (first.itemsize,)), places
 
 
 def _owner(model: Any, name: str) -> Any:
@@ -74,7 +97,8 @@ def _derived_from(model: Any, ranges: Ranges) -> list[str]:
     trials = copy.copy(model), copy.copy(model)
     wide = Randomizer(model, dict.fromkeys(ranges, (0.5, 2.0)))
     for seed, trial in enumerate(trials):
-        set_values(trial, mujoco.MjData(trial), wide.draw(np.random.default_rng(seed)))
+        values = wide.by_field(wide.draw(np.random.default_rng(seed)))
+        set_values(trial, mujoco.MjData(trial), values)
     return [
         name
         for name in dir(model)
