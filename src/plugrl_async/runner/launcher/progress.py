@@ -189,7 +189,8 @@ class Progress:
             scalars = {k: v for k, v in summary.items() if not isinstance(v, (list, dict, str))}
             scalars.pop("across_tasks", None)
             self._write(append_json, "timeline.jsonl", {"time": time.time(), **scalars})
-            self._save_at = now
+            if self._first_envs is None:  # a split run's summary may list thousands of envs
+                self._save_at = now
             if self._tensorboard is not None:
                 self._tensorboard.add(summary, snapshots)
         if now >= self._save_at:
