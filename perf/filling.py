@@ -4,6 +4,7 @@ The workers are crowded onto this machine's cores. Each process's share of the w
 machine with a core for each, but its caches are colder.
 """
 
+import json
 import os
 import statistics
 import tempfile
@@ -47,10 +48,17 @@ class Roomy(Command):
 class Crowded(Command):
     roles = None
 
+    def _has_every_env_stepped(self):
+        """Collectors begin one after another."""
+        summary, arguments = self.timeline.with_name("summary.json"), self.process.args
+        steps = json.loads(summary.read_text())["steps_by_env"] if summary.exists() else []
+        return sum(map(bool, steps)) == int(arguments[arguments.index("--num-envs") + 1])
+
     def run_for(self, seconds):
         self.next_row()
         if self.roles is None:
-            time.sleep(6.0)  # the other collectors may still be starting
+            while not self._has_every_env_stepped():
+                self.next_row()
             self.roles = _roles(psutil.Process(self.process.pid))
         first, before = self.next_row(), _cpu_seconds(self.roles)
         time.sleep(seconds)
