@@ -33,9 +33,10 @@ def apart(rounds=41):
     """Envs that need a process each, with default arguments on both sides."""
     work = {"env": "apart:CartPole-v1", "num_envs": 32}
     entries = {"ours": entry("ours", **work), "Gymnasium": entry("gymnasium", **work, kind="Async")}
+    entries["barrier"] = entry("barrier", **work, num_workers=32)
     results = compete(entries, 0.4, rounds)
     print("  MB (PSS):", {name: round(found["pss_mb"]) for name, found in results.items()})
-    return results, [ratio(results, *entries)]
+    return results, [ratio(results, name, "Gymnasium") for name in ("ours", "barrier")]
 
 
 def kernels(rounds=41):

@@ -129,3 +129,13 @@ def test_a_reset_cuts_an_episode_only_if_that_had_begun():
     counter.add(1, 2.5, 1)
     totals = counter.count(Results(np.arange(2), np.zeros(2), np.zeros(2, int), no, no, yes, no))
     assert totals == [(1, Ending.RESET, 2.5, 1)] and not counter.lengths.any()
+
+
+def test_a_counter_that_grows_keeps_its_open_episodes():
+    counter = EpisodeCounter(1)
+    counter.add(0, 1.5, 2)
+    counter.grow(3)
+    counter.grow(2)
+    counter.add(2, 4.0, 1)
+    assert counter.end(0, Ending.STOPPED)[2:] == (1.5, 2)
+    assert counter.end(2, Ending.STOPPED)[2:] == (4.0, 1)

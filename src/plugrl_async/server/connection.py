@@ -49,7 +49,7 @@ class Connection:
         self._turns, self._unpacker = Turns(self._limit), frames.FrameUnpacker(self._limit)
         self._decoder = FormDecoder()
         self._envs: ClientEnvs | None = None  # under an agent, once that has accepted the client
-        self._episodes = EpisodeCounter(messages.MAX_ENVS)  # for a client that tells no returns
+        self._episodes = EpisodeCounter(0)  # for a client that tells no returns
         self._overlaps = self._ours and service.agents is not None
         # With overlap: the answers that are being worked on, each with the indices that it is for.
         self._answering: deque[tuple[asyncio.Task[None], set[int]]] = deque()
@@ -303,8 +303,10 @@ class Connection:
         return asked
 
     def _count_returns(self, feedback: messages.Feedback, slots: np.ndarray) -> None:
-        stats = self._service.stats
-        totals = [] if self._ours else self._episodes.count(results_of(feedback, slots))
+        stats, totals = self._service.stats, []
+        if not self._ours:
+            self._episodes.grow(max(slots.tolist(), default=-1) + 1)
+            totals = self._episodes.count(results_of(feedback, slots))
         if feedback.returns is not None:
             ended = (feedback.terminated | feedback.truncated) & feedback.mask
             stats.ended(feedback.returns[ended])

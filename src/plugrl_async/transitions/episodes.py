@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from enum import StrEnum
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,10 +39,14 @@ class EpisodeCounter:
 
     def __init__(self, size: int) -> None:
         self.returns, self.lengths = np.zeros(size), np.zeros(size, np.int64)
+        self._everyone = np.arange(size).tobytes()
 
-    @cached_property
-    def _everyone(self) -> bytes:
-        return np.arange(len(self.returns)).tobytes()
+    def grow(self, size: int) -> None:
+        """Make room for at least this many envs."""
+        if (more := size - len(self.returns)) > 0:
+            self.returns = np.pad(self.returns, (0, more))
+            self.lengths = np.pad(self.lengths, (0, more))
+            self._everyone = np.arange(size).tobytes()
 
     def count(self, results: Results) -> list[EpisodeTotal]:
         """Add these results, and return the episodes that they end.

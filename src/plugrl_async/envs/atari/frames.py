@@ -41,15 +41,15 @@ def shrink(screen: np.ndarray, style: Style, side: int) -> np.ndarray:
 
 
 class PlainFrames:
-    """Keeps three screens: the two of the latest step, and the first of the step before."""
+    """Keeps the latest step's two screens, and in Gymnasium's style the first of the one before."""
 
     def __init__(self, ale: Any, protocol: Protocol) -> None:
         self._ale, self._style, self._side = ale, protocol.style, protocol.screen_size
         self._single = protocol.frame_skip == 1
-        self._kept = self._blank()
+        self._kept = self._blank(3 if self._style == "gymnasium" else 2)
 
-    def _blank(self) -> np.ndarray:
-        return np.zeros((3, *self.screen().shape), np.uint8)
+    def _blank(self, count: int) -> np.ndarray:
+        return np.zeros((count, *self.screen().shape), np.uint8)
 
     def screen(self) -> np.ndarray:
         return read_screen(self._ale, self._style)
@@ -103,8 +103,8 @@ class KernelFrames(PlainFrames):
         self._arguments = self._kept[:2], self._dirty, palette, *taps, self._frame
         self._arguments += (get_args(Style).index(self._style),)  # type: ignore[assignment]
 
-    def _blank(self) -> np.ndarray:
-        return np.zeros((3, *self._ale.getScreenDims()), np.uint8)
+    def _blank(self, count: int) -> np.ndarray:
+        return np.zeros((count, *self._ale.getScreenDims()), np.uint8)
 
     def _keep(self, k: int) -> None:
         self._ale.getScreen(screen := self._scratch.screen)
