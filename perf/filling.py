@@ -96,8 +96,10 @@ def _measure(name, workers, extra, seconds, rounds):
         folder, job = Path(scratch), JOBS[name]
         if extra is not None:
             job += extra, folder / "data" if extra == "--dataset" else _saved_policy(folder, name)
+        # On few cores, all the copies of a model take minutes to load.
+        job += "--num-workers", str(workers), "--connect-timeout", "600"
         entries = {
-            "crowded": partial(Crowded, folder / "b", *job, "--num-workers", str(workers)),
+            "crowded": partial(Crowded, folder / "b", *job),
             "a worker per core": partial(Roomy, folder / "a", *JOBS[name]),
         }
         crowded, roomy = compete(entries, seconds, rounds).values()
