@@ -83,7 +83,7 @@ def learning(figure):
 
 if __name__ == "__main__":
     (images := ROOT / "docs" / "images").mkdir(exist_ok=True)
-    for draw, size in ((peers, (11, 9)), (skips, (11, 3.6)), (learning, (11, 7))):
+    for draw, size in ((peers, (13, 9)), (skips, (11, 3.6)), (learning, (11, 7))):
         figure = Figure(figsize=size, layout="constrained")
         draw(figure)
         figure.savefig(images / f"{draw.__name__}.png", dpi=90)
