@@ -8,6 +8,10 @@ from contextlib import suppress
 import psutil
 
 
+def cpu_seconds(pid):
+    return time.clock_gettime(~pid << 3 | 2)  # the process's CPU clock
+
+
 class CpuMeter:
     """Counts from its creation. A peer's child processes all count as workers."""
 
@@ -26,7 +30,7 @@ class CpuMeter:
         seconds = Counter()
         for pid, role in self.roles.items():
             with suppress(OSError):
-                seconds[role] += time.clock_gettime(~pid << 3 | 2)  # the process's CPU clock
+                seconds[role] += cpu_seconds(pid)
         return seconds
 
     def figures(self, rows, calls=None):

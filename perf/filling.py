@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from perf.cpu import cpu_seconds
 from perf.harness import Command, compete
 
 JOBS = {
@@ -36,10 +37,6 @@ def _roles(launcher):
     return roles
 
 
-def _cpu_seconds(pids):
-    return {pid: time.clock_gettime(~pid << 3 | 2) for pid in pids}  # each one's own clock
-
-
 class Roomy(Command):
     def run_for(self, seconds):
         return super().run_for(1.0)
@@ -47,6 +44,9 @@ class Roomy(Command):
 
 class Crowded(Command):
     roles = None
+
+    def _cpu_by_process(self):
+        return {pid: cpu_seconds(pid) for pid in self.roles}
 
     def _has_every_env_stepped(self):
         """Collectors begin one after another."""
@@ -60,9 +60,9 @@ class Crowded(Command):
             while not self._has_every_env_stepped():
                 self.next_row()
             self.roles = _roles(psutil.Process(self.process.pid))
-        first, before = self.next_row(), _cpu_seconds(self.roles)
+        first, before = self.next_row(), self._cpu_by_process()
         time.sleep(seconds)
-        last, after = self.next_row(), _cpu_seconds(self.roles)
+        last, after = self.next_row(), self._cpu_by_process()
         steps, by_role = last["env_steps"] - first["env_steps"], {}
         for pid, role in self.roles.items():
             by_role.setdefault(role, []).append(1e6 * (after[pid] - before[pid]) / steps)

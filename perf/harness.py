@@ -104,7 +104,6 @@ class Command(Frozen):
         rate = steps / (last["seconds"] - first["seconds"])
         return {
             "rate": rate,
-            "startup_seconds": last["startup_seconds"],
             "bytes_per_step": (last["sent_bytes"] - first["sent_bytes"]) / steps,
             **meter.figures(steps),
         }
