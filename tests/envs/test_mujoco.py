@@ -26,7 +26,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*out of date")
 TASKS = [
     spec.id
     for spec in gym.registry.values()
-    if str(spec.entry_point).startswith("gymnasium.envs.mujoco.") and spec.id != "Pusher-v4"
+    if str(spec.entry_point).startswith("gymnasium.envs.mujoco.")
+    and spec.version >= 4  # the earlier ones need mujoco-py
+    and spec.id != "Pusher-v4"
 ]
 OTHER_VALUES = {
     "frame_skip": 3,
