@@ -65,6 +65,11 @@ def gate(tmp_path, stack):
 
 
 @pytest.fixture
+def one_core(monkeypatch):
+    monkeypatch.setattr("plugrl_async.vector.engine.usable_cores", lambda: 1)
+
+
+@pytest.fixture
 def logs():
     lines = []
     sink = logger.add(lines.append, format="{message}")

@@ -156,6 +156,17 @@ def test_descriptors_are_flat_over_restarts(engine, fault, restarts):
     assert descriptors() <= before
 
 
+@pytest.mark.parametrize("backend", ["thread", "inline"])
+def test_a_fault_that_is_never_read_keeps_nothing_open(engine, backend):
+    before = descriptors()
+    envs = engine([Faulty], backend=backend)
+    envs.reset()
+    envs.send(np.array([99]), np.array([0]))
+    until(lambda: envs.source._workers.handles[0].push() or envs.source.table.rows.replies[0])
+    envs.close()
+    assert until(lambda: descriptors() <= before)
+
+
 class Leaky(Counter):
     leaked = []
 

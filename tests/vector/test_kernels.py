@@ -1,6 +1,7 @@
 """The engine's optional C kernels give what its plain Python gives, and are used when built."""
 
 import shutil
+import sys
 from collections import OrderedDict
 from functools import partial
 
@@ -16,7 +17,7 @@ from plugrl_async.vector.parent.pool import Pool
 from plugrl_async.vector.shared.rows import Rows
 from plugrl_async.vector.tracker import Tracker
 from plugrl_async.vector.workers.env_slot import EnvSlot
-from tests.toys import Counter, until
+from tests.toys import Counter, Steered, until
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 GRID = spaces.Box(-9, 9, (2, 3), np.float32)
@@ -230,3 +231,31 @@ def test_plain_steps_need_none_of_the_general_code(engine, monkeypatch):
     assert envs.step(np.arange(4))[4]["t"].tolist() == [3] * 4
     envs.send(np.array([7]), np.array([2]))
     assert envs.recv().observations[0, 1:3].tolist() == [4, 7]
+
+
+class Keeps(Steered):
+    """Keeps each action, and fails on a negative one."""
+
+    def reset(self, **kwargs):
+        self.actions, self.callers = [], []
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        if action[0] < 0:
+            raise ZeroDivisionError
+        self.actions.append(action)
+        self.callers.append(sys._getframe(2).f_code.co_name)
+        return super().step(action)
+
+
+def test_crowded_workers_with_one_env_each_step_it_in_the_kernel(engine, one_core):
+    envs = engine([partial(Keeps, length=99)] * 3, num_workers=3)
+    envs.reset()
+    given = np.arange(18.0).reshape(6, 3, 1) / 32
+    for t, actions in enumerate(given):
+        envs.step(actions.astype(np.float32) if t % 3 else actions)  # each dtype has its own rows
+        assert envs.get_attr("t") == (t + 1,) * 3
+    assert np.array_equal(envs.get_attr("actions"), given.swapaxes(0, 1))
+    assert [callers[-3:] for callers in envs.get_attr("callers")] == [["step_alone"] * 3] * 3
+    with pytest.raises(EnvError, match=r"(?s)Env 1 raised in step.*ZeroDivisionError"):
+        envs.step(np.array([[0.0], [-1.0], [0.0]]))

@@ -268,11 +268,6 @@ def test_close_drops_the_jobs_that_have_not_begun(engine, gate, tmp_path):
     assert not (tmp_path / "stepped").exists()
 
 
-@pytest.fixture
-def one_core(monkeypatch):
-    monkeypatch.setattr("plugrl_async.vector.engine.usable_cores", lambda: 1)
-
-
 def test_workers_that_share_cores_are_forks_of_one_template(engine, one_core, logs):
     class Drawing(Faulty):
         def draw(self):

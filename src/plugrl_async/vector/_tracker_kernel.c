@@ -19,8 +19,6 @@ typedef struct {
     PyObject *everyone, *flags_array, *rewards_array, *order_array;
 } Kernel;
 
-typedef struct { uint64_t size, ticket; uint32_t region, horizon; } Command; /* of messages.py */
-
 static PyObject *ADD, *AMONG, *APPEND, *AT_LEAST, *COPY, *LEAVE, *LINE, *PATIENCE;
 
 static PyObject *copy_of(PyObject *array) {

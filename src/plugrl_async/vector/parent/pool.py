@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, cycle
 from time import monotonic
 from typing import Any
 
@@ -51,6 +51,7 @@ class Pool(Source):
         self._regions: dict[Any, tuple[int, list[np.ndarray]]] = {}
         self._kernel_region: tuple[int, memoryview] | None = None  # where it writes actions
         self._check_at, self._counts_calls = 0.0, False
+        self._directions = cycle((1, -1))
         self._helpers: list[Helper | None] = []
         by_default = settings.own_process and context is None and tuned()
         forked = by_default or (settings.own_process and context == "fork")
@@ -145,7 +146,14 @@ class Pool(Source):
             if type(tap).accepted is not Tap.accepted:
                 return False
         # Ctrl-C cannot land inside this call, so its commands are never sent twice.
-        return self.table.kernel.submit(ids, actions, self._kernel_region, self._workers.handles)
+        return self.table.kernel.submit(ids, actions, self._kernel_region, self._waking_order())
+
+    def _waking_order(self) -> list[Handle]:
+        """The workers, forwards and backwards in turn.
+
+        Where many share a core, those that ran last then run first, and are still in its cache.
+        """
+        return self._workers.handles[:: next(self._directions)]
 
     def ready(self, quorum: Quorum, timeout: float | None = None) -> bool:
         if (
@@ -169,7 +177,7 @@ class Pool(Source):
         if self.actions.opaque:
             self._post_pickled(ids, columns, horizon)
             return
-        handles, everyone = self._workers.handles, ids is self.table.everyone
+        handles, everyone = self._waking_order(), ids is self.table.everyone
         # The dtypes are the caller's because Gymnasium, too, hands float64 actions on unrounded.
         key = (1 << (horizon - 1).bit_length() if horizon else 1, *[c.dtype for c in columns])
         region, targets = self._regions.get(key) or self._add_region(key)

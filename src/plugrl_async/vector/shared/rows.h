@@ -19,6 +19,8 @@ typedef struct {
     int holding;
 } Rows;
 
+typedef struct { uint64_t size, ticket; uint32_t region, horizon; } Command; /* of messages.py */
+
 /* The memory of `owner.name`, which must have this many bytes. After an error it does nothing. */
 static void *hold(Rows *rows, PyObject *owner, const char *name, Py_ssize_t bytes) {
     if (PyErr_Occurred()) return NULL;

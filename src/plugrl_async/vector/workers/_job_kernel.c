@@ -1,5 +1,7 @@
-/* The optional fast path of a worker: `JobLoop.run`, and the writing of a step that is plain. */
+/* The optional fast path of a worker: `JobLoop.run`, the writing of a step that is plain, and a
+ * loop for a worker that has only one env. */
 #include "../shared/rows.h"
+#include <sys/socket.h>
 
 typedef struct {
     PyObject_HEAD
@@ -8,7 +10,7 @@ typedef struct {
     PyObject *ndarray;
 } Kernel;
 
-static PyObject *DTYPE, *ENV_ID, *HAS_TURN, *LATEST, *POPLEFT, *SHAPE, *WRITE;
+static PyObject *COPY, *DTYPE, *ENV_ID, *HAS_TURN, *LATEST, *POPLEFT, *SHAPE, *WRITE;
 
 /* -1 after an error. */
 static Py_ssize_t env_index(const Rows *rows, PyObject *number) {
@@ -29,17 +31,28 @@ static PyObject *take_error(void) {
 }
 
 /* 1 if the job has a result, 0 if not, and -1 if its fault must stop the loop. */
-static int run_job(PyObject *job, PyObject *report_fault) {
-    PyObject *method = PyTuple_GetItem(job, 1), *argument = PyTuple_GetItem(job, 2);
+static int run_job(PyObject *env_id, PyObject *method, PyObject *argument, PyObject *report_fault) {
     PyObject *result = argument ? PyObject_CallFunctionObjArgs(method, argument, NULL) : NULL;
     if (!result) {
         PyObject *error = take_error();
-        result = PyObject_CallFunctionObjArgs(report_fault, PyTuple_GetItem(job, 0), error, NULL);
+        result = PyObject_CallFunctionObjArgs(report_fault, env_id, error, NULL);
         Py_DECREF(error);
     }
     int outcome = result ? result == Py_True : -1;
     Py_XDECREF(result);
     return outcome;
+}
+
+/* Give the env's rows to the parent, and wake it if it has enough. 0 after an error. */
+static int finish(Rows *rows, Py_ssize_t i, double began, double now, Py_ssize_t jobs_left,
+                  PyObject *wake) {
+    rows->since[i] = 0.0, rows->seconds[i] = now - began, rows->finished_at[i] = now;
+    __atomic_store_n(&rows->done[i], 1, __ATOMIC_RELEASE);
+    if (jobs_left > *rows->slack || (fence(), !enough_done(rows))) return 1;
+    *rows->slack = -1;
+    PyObject *woken = PyObject_CallNoArgs(wake);
+    Py_XDECREF(woken);
+    return woken != NULL;
 }
 
 static int has_turn(PyObject *thread) {
@@ -60,24 +73,59 @@ static PyObject *run(Kernel *self, PyObject *const *args, Py_ssize_t count) {
         int outcome = -1;
         if (i >= 0 && !PyObject_SetAttr(thread, ENV_ID, PyTuple_GetItem(job, 0))) {
             rows->since[i] = began = now;
-            outcome = run_job(job, report_fault);
+            outcome = run_job(PyTuple_GetItem(job, 0), PyTuple_GetItem(job, 1),
+                              PyTuple_GetItem(job, 2), report_fault);
         }
         Py_XDECREF(job);
         if (outcome < 0) return NULL;
         now = monotonic();
-        if (outcome) {
-            rows->since[i] = 0.0, rows->seconds[i] = now - began, rows->finished_at[i] = now;
-            __atomic_store_n(&rows->done[i], 1, __ATOMIC_RELEASE);
-            if (PyObject_Size(jobs) <= *rows->slack && (fence(), enough_done(rows))) {
-                *rows->slack = -1;
-                PyObject *woken = PyObject_CallNoArgs(wake);
-                if (!woken) return NULL;
-                Py_DECREF(woken);
-            }
-        }
+        if (outcome && !finish(rows, i, began, now, PyObject_Size(jobs), wake)) return NULL;
         if (args[2] == Py_True || *rows->closing || !has_turn(thread)) break;
     }
     return PyErr_Occurred() ? NULL : PyFloat_FromDouble(now - began);
+}
+
+/* A private copy of the one action in this region. NULL after an error. */
+static PyObject *action_in(Kernel *self, PyObject *regions, uint32_t region) {
+    PyObject *number = PyLong_FromLong(region), *row = PyObject_GetItem(regions, number);
+    PyObject *action = row ? PySequence_GetItem(row, 0) : NULL;
+    Py_XDECREF(number);
+    Py_XDECREF(row);
+    if (!action || (PyObject *)Py_TYPE(action) != self->ndarray) return action;
+    PyObject *copy = PyObject_CallMethodObjArgs(action, COPY, NULL);
+    Py_DECREF(action);
+    return copy;
+}
+
+/* step_alone(commands, ticket, env_id, step, regions, wake, report_fault): see `JobLoop`. */
+static PyObject *step_alone(Kernel *self, PyObject *args) {
+    int commands;
+    unsigned long long ticket;
+    PyObject *env_id, *step, *regions, *wake, *report_fault;
+    if (!PyArg_ParseTuple(args, "iKOOOOO", &commands, &ticket, &env_id, &step, &regions, &wake,
+                          &report_fault))
+        return NULL;
+    Rows *rows = &self->rows;
+    Py_ssize_t i = env_index(rows, env_id), size;
+    if (i < 0) return NULL;
+    struct { Command command; char chosen[8]; } data;
+    const Command *command = &data.command;
+    for (int outcome = 1; outcome;) {
+        Py_BEGIN_ALLOW_THREADS
+        size = recv(commands, &data, sizeof data, 0);
+        Py_END_ALLOW_THREADS
+        int is_one_step = size >= (Py_ssize_t)sizeof *command && command->region &&
+                          !command->horizon && (size_t)size == sizeof *command + command->size;
+        if (!is_one_step || *rows->closing || (command->ticket && command->ticket == ticket))
+            return Py_BuildValue("Ky#", ticket, (char *)&data, size < 0 ? 0 : size);
+        ticket = command->ticket ? command->ticket : ticket;
+        double began = rows->since[i] = monotonic();
+        PyObject *action = action_in(self, regions, command->region);
+        outcome = run_job(env_id, step, action, report_fault);
+        Py_XDECREF(action);
+        if (outcome < 0 || (outcome && !finish(rows, i, began, monotonic(), 0, wake))) return NULL;
+    }
+    return Py_BuildValue("Ky", ticket, "");
 }
 
 /* The functions below return 0 for whatever is not plain, and may leave an error to clear. */
@@ -200,6 +248,7 @@ static void destroy(Kernel *self) {
 }
 
 static PyMethodDef methods[] = {{"run", (void *)run, METH_FASTCALL},
+                                {"step_alone", (void *)step_alone, METH_VARARGS},
                                 {"write_step", (void *)write_step, METH_FASTCALL},
                                 {NULL}};
 static PyType_Slot slots[] = {
@@ -210,6 +259,6 @@ static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_job_kernel", NULL, -1};
 PyMODINIT_FUNC PyInit__job_kernel(void) {
     int named = NAME(DTYPE, "dtype") && NAME(ENV_ID, "env_id") && NAME(HAS_TURN, "has_turn") &&
                 NAME(LATEST, "latest") && NAME(POPLEFT, "popleft") && NAME(SHAPE, "shape") &&
-                NAME(WRITE, "write");
+                NAME(WRITE, "write") && NAME(COPY, "copy");
     return named ? module_with(&module, &spec) : NULL;
 }

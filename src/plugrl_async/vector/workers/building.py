@@ -17,7 +17,7 @@ from plugrl_async.vector.shared.libraries import (
     unusable_in_a_fork,
 )
 from plugrl_async.vector.shared.messages import dumps
-from plugrl_async.vector.shared.raised import Raised
+from plugrl_async.vector.shared.raised import ErrorSender
 from plugrl_async.vector.shared.settings import Settings
 from plugrl_async.vector.workers.factories import Factory
 from plugrl_async.vector.workers.gl import GLContexts
@@ -27,8 +27,10 @@ from plugrl_async.vector.workers.sharing import SharingRule, declaration
 
 
 class Builder:
-    def __init__(self, settings: Settings, outbox: Outbox, gl: GLContexts) -> None:
-        self._settings, self._outbox, self._gl = settings, outbox, gl
+    def __init__(
+        self, settings: Settings, outbox: Outbox, errors: ErrorSender, gl: GLContexts
+    ) -> None:
+        self._settings, self._outbox, self._errors, self._gl = settings, outbox, errors, gl
         self.generators = GlobalGenerators(settings.by_default) if settings.own_process else None
         self.envs: dict[int, Any] = {}  # by env key, until they have slots
         self._rule = SharingRule()
@@ -68,9 +70,7 @@ class Builder:
                 # fork of a program that has started such a library, we try fresh interpreters.
                 if broken := self._settings.broken_by_fork:
                     self._give_up_fork(" or ".join(sorted({*broken.values()})))
-                self._outbox.urgent(
-                    "unbuilt", env_key, Raised.of(error, self._settings.own_process)
-                )
+                self._outbox.urgent("unbuilt", env_key, self._errors.pack(error))
                 raise
             if found.doubt:
                 return

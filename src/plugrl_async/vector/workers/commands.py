@@ -20,7 +20,7 @@ from plugrl_async._base.memory import Arena, Region
 from plugrl_async._base.spaces import Tree
 from plugrl_async._base.system import byte_locked, tuned
 from plugrl_async.vector.shared.info_layouts import Layout
-from plugrl_async.vector.shared.raised import Raised
+from plugrl_async.vector.shared.raised import ErrorSender
 from plugrl_async.vector.shared.rows import CLOSED, CLOSING, DOING, Rows
 from plugrl_async.vector.shared.settings import Settings
 from plugrl_async.vector.workers.block_slot import BlockSlot
@@ -51,8 +51,8 @@ class Worker:
         self._arena, self._settings, self._factories = arena, settings, factories
         self._slots: dict[int, Any] = {}  # an EnvSlot or BlockSlot, by its first env id
         self._actions: dict[int, list[np.ndarray]] = {}  # this worker's rows of each region
-        self._gl = GLContexts()
-        self._builder = Builder(settings, outbox, self._gl)
+        self._gl, self._errors = GLContexts(), ErrorSender(settings.own_process)
+        self._builder = Builder(settings, outbox, self._errors, self._gl)
         self._built = self._builder.envs
         self._turn: int | None = None  # with max_concurrency: which of that many this worker takes
         self._env_keys: dict[int, int] = {}  # by first env id
@@ -103,17 +103,15 @@ class Worker:
             self._on_close(0.0)
 
     def _step_alone(self) -> None:
-        """Run a worker's only env for as long as the commands are plain steps.
-
-        Many such workers take turns on a core, so each finds its caches cold. The general way
-        through `_on_step` would then cost as much as a cheap env does.
-        """
-        (slot,), plain_step, run = self._slots.values(), self._inbox.plain_step, self._jobs.run_now
-        while slot.hosted and not self._context.joint_stepper and (command := plain_step()):
-            ticket, region = command
-            if not ticket or ticket != self._ticket:
-                self._ticket = ticket or self._ticket
-                run((slot.first, slot.step, self._actions[region][0][0].copy()[0]))
+        (slot,), context = self._slots.values(), self._context
+        commands = self._inbox.free_descriptor()
+        if commands is None or not slot.hosted or context.joint_stepper:
+            return
+        regions = {number: columns[0][0] for number, columns in self._actions.items()}
+        self._ticket, unused = context.loop.step_alone(
+            commands, self._ticket, slot.first, slot.step, regions
+        )
+        self._inbox.put_back(unused)
 
     def _on_build(self) -> None:
         try:
@@ -154,6 +152,7 @@ class Worker:
             tree,
             rows,
             outbox,
+            self._errors,
             infos,
             loop,
             self.inspect,
@@ -171,7 +170,7 @@ class Worker:
         self._steps = [slot.step for slot in self._slots.values()]
         self._joint = JointSteps(self._context, self._jobs.queue, self._slots)
         plain = self._action_tree.plain and not blocks and self._turn is None
-        self._is_alone = bool(plain) and len(env_keys) == 1 and settings.own_process
+        self._is_alone = bool(plain and loop.kernel) and len(env_keys) == 1 and settings.own_process
         outbox.urgent("ready")
 
     def inspect(self, *envs: Any) -> None:
@@ -266,11 +265,8 @@ class Worker:
         setattr(self._context, name, True)
 
     def _report_fault(self, env_id: int, error: BaseException) -> None:
-        doing, raised = (
-            DOING[self._rows.phase[env_id]][0],
-            Raised.of(error, self._settings.own_process),
-        )
-        self._slots[env_id].give_up("fault", f"raised in {doing}", raised)
+        doing = DOING[self._rows.phase[env_id]][0]
+        self._slots[env_id].give_up("fault", f"raised in {doing}", self._errors.pack(error))
         self._pass_on_interrupt(error)
 
     def _pass_on_interrupt(self, error: BaseException) -> None:

@@ -88,12 +88,6 @@ class JobRunner:
         """Instead of `serve`, where there is only one thread."""
         self._work(self._main, self.queue)
 
-    def run_now(self, job: Job) -> None:
-        """On the main thread, where it is the only one and has nothing queued."""
-        if not self._rows.closing[0]:
-            self.queue.append(job)
-            self._loop.run(self._main, self.queue, True)
-
     def close(self, deadline: float) -> tuple[set[int], bool]:
         """Wait for the jobs that run. Returns the envs that are left, and if main has one."""
         self._closed = True

@@ -8,7 +8,6 @@ from time import monotonic
 from plugrl_async.vector.shared.messages import COMMAND
 
 _STAY_AWAKE = 0.0005  # seconds
-_SHORT = 256  # bytes, which Python takes from its own pools
 
 
 class Inbox:
@@ -40,20 +39,13 @@ class Inbox:
         del data[: COMMAND.size + size]
         return ticket, region, horizon, payload
 
-    def plain_step(self) -> tuple[int, int] | None:
-        """The next command's ticket and region if it is one step. Else it is left for `read`."""
-        if self._data or self.has_core:
-            return None
-        try:
-            data = self._socket.recv(_SHORT)
-        except OSError:
-            return None
-        if len(data) >= COMMAND.size:
-            size, ticket, region, horizon = COMMAND.unpack_from(data)
-            if region and not horizon and len(data) == COMMAND.size + size:
-                return ticket, region
+    def free_descriptor(self) -> int | None:
+        """The socket's, if the next command has yet to be read, and we would sleep until then."""
+        return None if self._data or self.has_core else self._socket.fileno()
+
+    def put_back(self, data: bytes) -> None:
+        """What was read from that descriptor, and is left for `read`."""
         self._data += data
-        return None
 
     def hang_up(self) -> None:
         with suppress(OSError):

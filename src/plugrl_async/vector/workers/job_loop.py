@@ -71,6 +71,30 @@ class JobLoop:
                 break
         return now - began
 
+    def step_alone(
+        self,
+        commands: int,
+        ticket: int,
+        env_id: int,
+        step: Callable[[Any], bool],
+        regions: dict[int, np.ndarray],
+    ) -> tuple[int, bytes]:
+        """Step a worker's only env for as long as the commands are single steps. Needs the kernel.
+
+        Many such workers take turns on a core, so each finds its caches cold. The general way
+        from a command to a job would then cost as much as a cheap env does.
+
+        Args:
+            commands: The descriptor of the socket to read.
+            ticket: The latest so far.
+            regions: By the number of an action region, an array of just this env's action.
+
+        Returns:
+            The latest ticket, and the bytes that it has read but not acted on.
+        """
+        hooks = self._wake, self._report_fault
+        return self.kernel.step_alone(commands, ticket, env_id, step, regions, *hooks)
+
     def finish(self, ids: np.ndarray, seconds: float) -> None:
         """For a job that has stepped several envs: what `run` does for one."""
         rows = self._rows

@@ -18,7 +18,7 @@ from gymnasium.vector import AutoresetMode
 from plugrl_async._base.spaces import Tree
 from plugrl_async.vector.shared import messages
 from plugrl_async.vector.shared.generators import GlobalGenerators
-from plugrl_async.vector.shared.raised import Raised
+from plugrl_async.vector.shared.raised import ErrorSender, Raised
 from plugrl_async.vector.shared.rows import BUILDING, CALLING, RESETTING, STEPPING, Rows
 from plugrl_async.vector.shared.settings import Settings
 from plugrl_async.vector.workers.gl import GLContexts
@@ -37,6 +37,7 @@ class Context:
     tree: Tree
     rows: Rows
     outbox: Outbox
+    errors: ErrorSender
     infos: InfoWriter
     loop: JobLoop
     inspect: Callable[[Any], None]  # notes what the env has turned out to need
@@ -101,7 +102,7 @@ class Slot:
         try:
             answer: bytes | Raised = messages.dumps(self._watch(*pickle.loads(request[1])))
         except Exception as error:
-            answer = Raised.of(error, self.context.settings.own_process)
+            answer = self.context.errors.pack(error)
         self.context.inspect(self.env)
         self.give_up("reply", request[0], answer)
         return False
