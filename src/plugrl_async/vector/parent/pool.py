@@ -51,7 +51,6 @@ class Pool(Source):
         self._regions: dict[Any, tuple[int, list[np.ndarray]]] = {}
         self._kernel_region: tuple[int, memoryview] | None = None  # where it writes actions
         self._check_at, self._counts_calls = 0.0, False
-        self._directions = cycle((1, -1))
         self._helpers: list[Helper | None] = []
         by_default = settings.own_process and context is None and tuned()
         forked = by_default or (settings.own_process and context == "fork")
@@ -88,6 +87,7 @@ class Pool(Source):
             self.close(0.5)
             raise
         self.num_workers = len(self._workers.assignments)
+        self._directions = cycle((1, -1) if self.num_workers > settings.cores else (1,))
 
     def _lay_out(self, found: Sequence[Description], settings: Settings) -> None:
         first, arena = found[0], self._launcher.arena
@@ -149,9 +149,9 @@ class Pool(Source):
         return self.table.kernel.submit(ids, actions, self._kernel_region, self._waking_order())
 
     def _waking_order(self) -> list[Handle]:
-        """The workers, forwards and backwards in turn.
+        """Workers that share cores are woken forwards and backwards in turn.
 
-        Where many share a core, those that ran last then run first, and are still in its cache.
+        Those that ran last then run first, while they are still in the processor's cache.
         """
         return self._workers.handles[:: next(self._directions)]
 
