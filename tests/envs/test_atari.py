@@ -6,6 +6,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from subprocess import check_output
+from typing import get_args
 
 import gymnasium as gym
 import numpy as np
@@ -392,3 +393,20 @@ def test_modes_and_action_sets_are_ales_own(name, settings, registered, monkeypa
 def test_a_mode_that_the_game_lacks_is_refused():
     with pytest.raises(ConfigError, match=r"mode of pong is one of \[0, 1\], not 7"):
         Atari(name=PONG, mode=7).check()
+
+
+@pytest.mark.parametrize(("style", "side"), [("plugrl", 84), ("sb3", 64), ("gymnasium", 160)])
+def test_the_kernel_redoes_every_pixel_that_a_change_reaches(kernel, style, side):
+    rng, kept = np.random.default_rng(side), np.zeros((2, 210, 160), np.uint8)
+    palette = rng.integers(1, 256, (256, 4)).astype(np.float32)
+    frame, dirty = np.zeros((side, side), np.uint8), atari_frames._all_dirty(210, 160)
+    taps = atari_frames._taps(160, side), atari_frames._taps(210, side)
+    number = get_args(atari_frames.Style).index(style)
+    for _ in range(100):
+        for k in rng.integers(2, size=3):
+            screen, (y, x) = kept[k].copy(), rng.integers(-4, (210, 160)).clip(0)
+            screen[y : y + rng.integers(1, 9), x : x + rng.integers(1, 9)] = rng.integers(256)
+            atari_frames.kernel.keep(screen, kept[k], dirty, palette)
+        atari_frames.kernel.shrink(kept, dirty, palette, *taps, frame, number)
+        pooled = atari_frames._look_up(palette, kept, style).max(axis=0)
+        assert (frame == atari_frames.shrink(pooled, style, side)).all()

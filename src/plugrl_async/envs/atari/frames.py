@@ -1,8 +1,8 @@
 """Turn the last two Atari screens of a step into one small gray frame.
 
 `PlainFrames` does that with OpenCV. `KernelFrames` gets the same bytes from the optional compiled
-kernel, which redoes only the screen rows that changed. It is used only if, in this process, it
-agrees with the installed OpenCV and NumPy on test screens.
+kernel, which redoes only the parts of the screen that changed. It is used only if, in this process,
+it agrees with the installed OpenCV and NumPy on test screens.
 """
 
 import math
@@ -97,7 +97,7 @@ class KernelFrames(PlainFrames):
         height, width = shape = tuple(ale.getScreenDims())
         self._palette, self._scratch = palette, _scratch(shape)
         self._each = list(self._kept)
-        self._dirty = np.ones(height, np.uint8)
+        self._dirty = _all_dirty(height, width)
         self._frame = np.zeros((self._side, self._side), np.uint8)
         taps = _taps(width, self._side), _taps(height, self._side)
         self._arguments = self._kept[:2], self._dirty, palette, *taps, self._frame
@@ -136,6 +136,11 @@ def _palette(game: str, style: Style) -> np.ndarray:
     return np.zeros((256, 4), np.float32)
 
 
+def _all_dirty(height: int, width: int) -> np.ndarray:
+    """For each row of the screen, where its changed columns start and stop."""
+    return np.tile(np.array([0, width], np.int32), (height, 1))
+
+
 def _look_up(palette: np.ndarray, screens: np.ndarray, style: Style) -> np.ndarray:
     colours = palette[:, 0] if style == "gymnasium" else palette[:, :3]
     return colours.astype(np.uint8).take(screens, 0)
@@ -164,7 +169,7 @@ def kernel_agrees(height: int, width: int, style: Style, side: int) -> bool:
         palette = rng.integers(0, 256, (256, 4)).astype(np.float32)
         palette[::2, :3] = palette[::2, :1]  # grays, whose luma lies at an integer's edge
         screens = rng.integers(0, colours, (2, height, width), np.uint8)
-        frame, dirty = np.zeros((side, side), np.uint8), np.ones(height, np.uint8)
+        frame, dirty = np.zeros((side, side), np.uint8), _all_dirty(height, width)
         kernel.shrink(screens, dirty, palette, *taps, frame, get_args(Style).index(style))
         expected = shrink(_look_up(palette, screens, style).max(axis=0), style, side)
         if not np.array_equal(frame, expected):
