@@ -4,6 +4,7 @@ An env takes part if its class has a `joint_stepper`, whose `step(envs, actions)
 step does, with a row for each env. Whatever is not a plain step stays a job of the env's own.
 """
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from time import monotonic
@@ -17,12 +18,13 @@ from plugrl_async.vector.workers.job_loop import Job
 from plugrl_async.vector.workers.slot import Context
 
 _MOST = 128  # envs in one job
+_WORTH_A_JOB = 0.001  # seconds of steps. A job itself costs about a fifth of that
 
 
 class JointSteps:
     def __init__(self, context: Context, queue: deque[Job], slots: dict[int, EnvSlot]) -> None:
         self._context, self._queue, self._slots = context, queue, slots
-        self._start = min(slots)
+        self._start, self._step_seconds = min(slots), math.inf
 
     def split(self, ids: Sequence[int], chunk: np.ndarray) -> tuple[list[Job], list[int]]:
         """Joint jobs, and the envs that they leave out. `chunk` has a row for each of our envs."""
@@ -30,7 +32,8 @@ class JointSteps:
         joined = [i for i in ids if slots[i].joins(stepper)]
         alone = [] if len(joined) == len(ids) else sorted(set(ids).difference(joined))
         # The envs that the parent need not wait for come last, and run while it works.
-        ahead = len(joined) - skip_count(self._context.settings.share, len(ids))
+        spare = skip_count(self._context.settings.share, len(ids))
+        ahead = len(joined) - (spare if spare * self._step_seconds >= _WORTH_A_JOB else 0)
         parts = [joined[k : min(k + _MOST, ahead)] for k in range(0, ahead, _MOST)]
         jobs: list[Job] = []
         for part in filter(None, [*parts, joined[max(0, ahead) :]]):
@@ -63,7 +66,8 @@ class JointSteps:
             ids = ids[:0]
         rows.since[first] = 0.0
         self._queue.extendleft(endings)
-        self._context.loop.finish(ids, (monotonic() - began) / count)
+        self._step_seconds = (monotonic() - began) / count
+        self._context.loop.finish(ids, self._step_seconds)
         return False
 
     def _ending(
