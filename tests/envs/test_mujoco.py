@@ -1,6 +1,7 @@
 """The tuned path of mujoco-v1, against Gymnasium's own envs."""
 
 import inspect
+import shutil
 from dataclasses import fields, replace
 from functools import partial
 from itertools import cycle
@@ -190,6 +191,23 @@ def test_randomized_episodes_equal_gymnasiums_with_the_values_in_the_info(name, 
     family = MuJoCo(name=name, randomize=words, kwargs={"max_episode_steps": 60})
     assert_same_episodes(family, plain, use_values)
     assert len(set(seen)) == 4
+
+
+def test_the_plain_loop_gives_the_records_that_the_kernel_does(monkeypatch):
+    def play():
+        monkeypatch.setattr(mujoco_env, "_shared", {})
+        family = MuJoCo(name="Ant-v5", randomize=["body_mass=0.5:2"])
+        envs, rng = [family.make(Spot(i)) for i in range(3)], np.random.default_rng(0)
+        for seed, env in enumerate(envs):
+            env.reset(seed=seed)
+        for actions in rng.normal(size=(20, 3, 8)):
+            envs[0].joint_stepper.step(envs, actions)
+        return envs[0].joint_stepper._bench._kernel, [env.record.tobytes() for env in envs]
+
+    kernel, records = play()
+    monkeypatch.setenv("PLUGRL_ASYNC_PORTABLE", "1")
+    assert play() == (None, records)
+    assert kernel or not shutil.which("cc")
 
 
 def test_a_seed_gives_the_same_values_and_steps_on_either_path_and_with_any_workers():

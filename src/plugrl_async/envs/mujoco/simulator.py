@@ -4,23 +4,20 @@ An env is only a record: one row of floats that holds MuJoCo's state, what the t
 it, the steps that are left, and any randomized fields. A record is replaced and never changed.
 """
 
-import ctypes
 import inspect
-import threading
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from itertools import accumulate, pairwise
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import mujoco
 import numpy as np
-from mujoco import mj_getState, mj_rnePostConstraint, mj_setState, mj_step
+from mujoco import mj_rnePostConstraint, mj_setState, mj_step
 
 from plugrl_async.envs.mujoco.ranges import Ranges
 from plugrl_async.envs.mujoco.task import Info, TunedTask
-from plugrl_async.envs.mujoco.variants import Variants, VariedModel
+from plugrl_async.envs.mujoco.variants import Variants
+from plugrl_async.envs.mujoco.workbench import RecordLayout, Workbench
 
 Result = tuple[np.ndarray, Any, Any, Any, Info]  # as `step` gives it, for one env or by column
 _NEVER_SET = ("qfrc_applied", "xfrc_applied")  # by any task
@@ -50,15 +47,6 @@ def _settings_of(kind: type[TunedTask], plain: Any, arguments: Mapping[str, Any]
     return SimpleNamespace(**kind.fixed | given | own)
 
 
-class _Scratch(threading.local):
-    def __init__(self, model: Any, derived: Sequence[str], variants: Variants | None) -> None:
-        self.varied = None if variants is None else VariedModel(model, variants)
-        self.model = model if self.varied is None else self.varied.model
-        self.data = data = mujoco.MjData(self.model)
-        self.derived = [getattr(data, name).reshape(-1) for name in derived]
-        _stop_timing()
-
-
 class Simulator:
     """Steps the envs of one task.
 
@@ -80,32 +68,31 @@ class Simulator:
         sizes |= {"before": size, "left": 1}
         ends = [0, *accumulate(sizes.values())]
         self._at = at = {name: slice(*span) for name, span in zip(sizes, pairwise(ends))}
-        self._width, self._state, self._left = ends[-1], slice(size), at["left"].start
-        self._derived = slice(size, at["before"].start)
-        self._needs_forces = "cfrc_ext" in kind.derived
-        self.variants = Variants(model, ranges, self._width) if ranges else None
+        width, self._left = ends[-1], at["left"].start
+        self.variants = Variants(model, ranges, width) if ranges else None
         if self.variants is not None:
             at |= self.variants.at
-            self._width = self.variants.span.stop
-        self._scratch = _Scratch(model, kind.derived, self.variants)
+            width = self.variants.span.stop
+        self._state, self._width = slice(size), width
+        derived = {name: at[name] for name in kind.derived}
+        layout = RecordLayout(width, self._parts, self._state, at["before"], derived, self.variants)
+        self._bench = Workbench(model, layout, plain.frame_skip)
         self.task = kind(model, _settings_of(kind, plain, arguments), at)
 
     def begin(
         self, draw: np.random.Generator, scales: np.random.Generator | None, steps: int
     ) -> tuple[np.ndarray, np.ndarray, Info]:
         """An episode's first record, observation and info. `scales` is for randomizing."""
-        scratch, record, values = self._scratch, np.empty(self._width), {}
-        model, data = scratch.model, scratch.data
+        bench, record, values = self._bench, np.empty(self._width), {}
+        model, data = bench.model, bench.data
         if self.variants is not None:
-            assert scales is not None and scratch.varied is not None
-            scratch.varied.vary(record, data, scales)
+            assert scales is not None and bench.varied is not None
+            bench.varied.vary(record, data, scales)
             values = self.variants.values_in(record)
         mujoco.mj_resetData(model, data)
         data.qpos, data.qvel = self.task.start(draw)
         mujoco.mj_forward(model, data)
-        mj_getState(model, data, record[self._state], self._parts)
-        if scratch.derived:
-            np.concatenate(scratch.derived, out=record[self._derived])
+        bench.save(record)
         record[self._at["before"]], record[self._left] = np.nan, steps
         return record, self.task.observe(record), self.task.reset_info(record) | values
 
@@ -115,26 +102,12 @@ class Simulator:
         start = now[..., at["before"]]
         start[...] = before[..., self._state]
         start[..., at["ctrl"]] = actions
-        self._simulate(now.reshape(-1, self._width))
+        self._bench.simulate(now)
         now.T[self._left] = left = before.T[self._left] - 1
         reward, terminated, info = task.judge(before, now, actions)
         if self.variants is not None:
             info |= self.variants.values_in(now)
         return now, (task.observe(now), reward, terminated, left <= 0, info)
-
-    def _simulate(self, rows: np.ndarray) -> None:
-        scratch, frames, parts = self._scratch, self.task.settings.frame_skip, self._parts
-        model, data, derived, varied = scratch.model, scratch.data, scratch.derived, scratch.varied
-        for k, (given, taken) in enumerate(zip(rows[:, self._at["before"]], rows[:, self._state])):
-            if varied is not None:
-                varied.load(rows[k])
-            mj_setState(model, data, given, parts)
-            mj_step(model, data, frames)
-            mj_getState(model, data, taken, parts)
-            if self._needs_forces:
-                mj_rnePostConstraint(model, data)
-            if derived:
-                np.concatenate(derived, out=rows[k, self._derived])
 
     def step(self, envs: Sequence[Any], actions: np.ndarray) -> Result:
         """Step envs that have a `record`. This makes it a worker's joint stepper."""
@@ -154,14 +127,3 @@ class Simulator:
             mj_step(model, data, self.task.settings.frame_skip)
             mj_rnePostConstraint(model, data)
         return int(record[self._left])
-
-
-def _stop_timing() -> None:
-    """MuJoCo's Python package times each stage of each step, which takes up to a sixth of it.
-
-    Its own setter cannot turn that off, but the C library's callback can be null.
-    """
-    if mujoco.get_mjcb_time() is None:  # else the user has asked for it
-        for library in Path(mujoco.__file__).parent.glob("libmujoco.*"):
-            with suppress(OSError, ValueError):
-                ctypes.c_void_p.in_dll(ctypes.CDLL(str(library)), "mjcb_time").value = None

@@ -40,17 +40,17 @@ class VariedModel:
 
     def __init__(self, model: Any, variants: Variants) -> None:
         self.model = model = copy.copy(model)
-        self._variants, self._numbers = variants, []
-        arrays: list[np.ndarray] = []
-        places: list[int] = []
+        self._variants = variants
+        self.arrays: list[tuple[np.ndarray, slice]] = []  # with their places in a record
+        self.numbers: list[tuple[Any, str, int]] = []  # each one's owner, name and place
         for name, place in variants.at.items():
             owner = _owner(model, name)
             if isinstance(value := getattr(owner, name), np.ndarray):
-                arrays.append(value)
-                places += range(place.start, place.stop)
+                self.arrays.append((value, place))
             else:
-                self._numbers.append((owner, name, place.start))
-        self._memory, self._in_memory = _one_view_of(arrays)
+                self.numbers.append((owner, name, place.start))
+        self._memory, self._in_memory = _one_view_of([array for array, _ in self.arrays])
+        places = [k for _, place in self.arrays for k in range(place.start, place.stop)]
         self._in_record = np.array(places, np.intp)
 
     def vary(self, record: np.ndarray, data: Any, generator: np.random.Generator) -> None:
@@ -63,12 +63,12 @@ class VariedModel:
 
     def _save(self, record: np.ndarray) -> None:
         record[self._in_record] = self._memory[self._in_memory]
-        for owner, name, index in self._numbers:
+        for owner, name, index in self.numbers:
             record[index] = getattr(owner, name)
 
     def load(self, record: np.ndarray) -> None:
         self._memory[self._in_memory] = record[self._in_record]
-        for owner, name, index in self._numbers:
+        for owner, name, index in self.numbers:
             setattr(owner, name, record.item(index))
 
 
