@@ -228,6 +228,11 @@ class Metadata:
                 run["setups"].append(origin.setup)
         return cls(folder, values)
 
+    def check_present(self) -> None:
+        """Raises as `reload` does, but needs no lock and parses nothing. Spaces can be large."""
+        if not self._path.exists() or self.values[ID_KEY].encode() not in self._path.read_bytes():
+            self.reload()
+
     def reload(self) -> dict[str, Any]:
         """Raises `FileNotFoundError` if the dataset is gone, or another has taken its place."""
         values = read_metadata(self._folder) if self._path.exists() else {}

@@ -5,6 +5,8 @@ by one since the row before, the cell has only the newest frame.
 """
 
 import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -34,30 +36,37 @@ def _stack_axis(shape: tuple[int, ...]) -> int | None:
     return -1 if len(shape) == 3 and 1 < shape[2] <= _MOST_FRAMES else None
 
 
-def to_arrow(leaf: Leaf, values: Any, first: np.ndarray) -> Any:
-    """`first` marks the rows that must stand alone. Row 0 always does."""
+def to_arrow(leaf: Leaf, blocks: Sequence[Any], first: np.ndarray) -> Any:
+    """`blocks` hold consecutive rows. `first` marks those that must stand alone, as row 0 does."""
     if leaf.opaque:
-        return pa.array(values, pa.string())
+        return pa.array([*chain(*blocks)], pa.string())
     if not leaf.shape:
-        return pa.array(values)
+        return pa.array(np.concatenate(blocks, dtype=leaf.dtype))
     if 0 < (size := math.prod(leaf.shape)) < _LARGE:
+        values = np.concatenate(blocks, dtype=leaf.dtype)
         return pa.FixedSizeListArray.from_arrays(values.reshape(-1), size)
-    cells, axis = [*values], _stack_axis(leaf.shape)
-    if axis is not None:
-        frames = (
-            np.moveaxis(values, -1, 1) if axis else values.reshape(len(values), leaf.shape[0], -1)
-        )
-        # As bits, so that NaN equals itself and -0.0 is not 0.0. Eight bytes at a time is faster.
-        wide = not axis and not frames[0, 0].nbytes % 8
-        bits = frames.view(f"u{8 if wide else leaf.dtype.itemsize}")
-        moved = (bits[1:, :-1] == bits[:-1, 1:]).reshape(len(bits) - 1, bits[0, 1:].size).all(1)
-        for row in (np.flatnonzero(moved & ~first[1:]) + 1).tolist():
-            cells[row] = frames[row, -1]
-    offsets = np.cumsum([0, *(cell.nbytes for cell in cells)], dtype=np.int32)
-    data = b"".join([np.ascontiguousarray(cell).data for cell in cells])
-    return pa.Array.from_buffers(
-        pa.binary(), len(cells), [None, *map(pa.py_buffer, (offsets, data))]
-    )
+    cells = [*_cells(leaf.shape, chain(*blocks), first.tolist())]
+    offsets = np.cumsum([0, *map(len, cells)], dtype=np.int32)
+    buffers = map(pa.py_buffer, (offsets, b"".join(cells)))
+    return pa.Array.from_buffers(pa.binary(), len(cells), [None, *buffers])
+
+
+def _cells(
+    shape: tuple[int, ...], rows: Iterable[np.ndarray], first: list[bool]
+) -> Iterator[bytes]:
+    axis, before = _stack_axis(shape), b""
+    if axis is None:
+        yield from map(np.ndarray.tobytes, rows)
+        return
+    for row, is_first in zip(rows, first):
+        # Compared as bytes, so that NaN equals itself and -0.0 is not 0.0.
+        frames = (row.transpose(2, 0, 1) if axis else row).tobytes()
+        frame_size = len(frames) // shape[axis]
+        if before and not is_first and frames.startswith(memoryview(before)[frame_size:]):
+            yield frames[-frame_size:]
+        else:
+            yield row.tobytes() if axis else frames
+        before = frames
 
 
 class Decoded:

@@ -6,7 +6,7 @@ when it is published. If the shard cannot be written, the journal stays.
 
 import time
 from contextlib import suppress
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,7 +50,7 @@ class ShardWriter(Writer):
         ]
         if len({*self._names}) < len(self._names):
             raise StorageError("Two parts of a space get the same column name. Rename one.")
-        layout.check_storable(lambda leaf, values: to_arrow(leaf, values, np.zeros(2, bool)))
+        layout.check_storable(lambda leaf, values: to_arrow(leaf, [values], np.zeros(2, bool)))
         self._run_id = origin.run_id
         self._lock = FileLock(folder / ".lock", thread_local=False)
         with writable(folder):
@@ -134,20 +134,20 @@ class ShardWriter(Writer):
 
     def _table(self, parts: list[_Part]) -> Any:
         layout, (episodes, abouts, starts, pieces, counts) = self.layout, zip(*parts)
-        rows = np.frombuffer(b"".join([piece.data for piece in pieces]), layout.dtype)
+        blocks = [np.frombuffer(piece.data, layout.dtype) for piece in pieces]
         first_rows = np.cumsum(counts) - counts
-        steps = np.arange(len(rows)) + np.repeat(starts - first_rows, counts)
-        objects = [row for piece in pieces for row in piece.objects]
-        observations, actions = layout.columns(rows, objects)
+        steps = np.arange(sum(counts)) + np.repeat(starts - first_rows, counts)
+        by_piece = (chain(*layout.columns(x, piece.objects)) for x, piece in zip(blocks, pieces))
         columns = {"episode": np.repeat(episodes, counts), "step": steps}
-        for name, leaf, values in zip(self._names, self._leaves, [*observations, *actions]):
+        for name, leaf, values in zip(self._names, self._leaves, zip(*by_piece)):
             columns[name] = to_arrow(leaf, values, steps == 0)
-        columns |= {name: rows[name] for name in ("reward", "terminated", "truncated")}
+        for name in ("reward", "terminated", "truncated"):
+            columns[name] = np.concatenate([block[name] for block in blocks])
         columns["last"] = steps == np.repeat([about.total_steps for about in abouts], counts)
         # Always there, so that all shards have one schema.
-        infos = [row[-1] for row in objects] if layout.infos else None
+        infos = [row[-1] for piece in pieces for row in piece.objects] if layout.infos else None
         columns["info"] = (
-            pa.array(infos, pa.string()) if infos else pa.nulls(len(rows), pa.string())
+            pa.array(infos, pa.string()) if infos else pa.nulls(len(steps), pa.string())
         )
         return pa.table(columns)
 
@@ -165,7 +165,7 @@ class ShardWriter(Writer):
 
     def _commit(self, last: bool) -> None:
         self._write_parts()
-        self._metadata.reload()  # which notices that the folder has gone
+        self._metadata.check_present()
         if self._journal is not None:
             self._journal.sync()
             self._count_as_saved()
