@@ -12,6 +12,7 @@ import torch
 from gymnasium import spaces
 from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import DQN, PPO, SAC
+from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from plugrl_async import collect
@@ -102,6 +103,29 @@ def test_a_model_gets_the_envs_own_structure_and_may_sample(algorithm, actions, 
     observations, chosen = ask("model.zip", seen, actions, policy_mode="deterministic")
     np.testing.assert_array_equal(chosen, model.predict(observations, deterministic=True)[0])
     assert (ask("model.zip", seen, actions)[1] != chosen).any()
+
+
+class Branching(FlattenExtractor):
+    def forward(self, observations):
+        return observations if observations.max() < 5 else -observations
+
+
+@pytest.mark.parametrize("mode", ["deterministic", "sample"])
+@pytest.mark.parametrize(
+    ("algorithm", "layers", "is_traced"),
+    [(PPO, {}, True), (SAC, {}, True), (PPO, {"features_extractor_class": Branching}, False)],
+)
+def test_a_traced_model_gives_the_actions_of_sb3_itself(algorithm, layers, is_traced, mode):
+    saved = algorithm("MlpPolicy", env_of(BOX, BOX), device="cpu", policy_kwargs=layers)
+    saved.save("model")
+    model = load_model(Path("model.zip"), PolicyOptions(policy_mode=mode), np.random.default_rng(0))
+    assert ("_predict" in vars(model._policy)) == is_traced
+    for rows in (1, 2, 17):
+        observations = np.random.default_rng(rows).normal(0, 9, (rows, 2)).astype(np.float32)
+        torch.manual_seed(rows)
+        expected = saved.predict(observations, deterministic=mode == "deterministic")[0]
+        torch.manual_seed(rows)
+        np.testing.assert_array_equal(model._predict(observations, None), expected)
 
 
 @pytest.mark.parametrize(

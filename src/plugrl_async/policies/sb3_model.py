@@ -12,6 +12,7 @@ from stable_baselines3.common.save_util import load_from_zip_file
 from plugrl_async._base.spaces import Misfit, Tree
 from plugrl_async.policies.agent import AgentRequest, Mismatch
 from plugrl_async.policies.model import Act, ModelAgent, describe, shapes
+from plugrl_async.policies.tracing import use_trace
 from plugrl_async.transitions.columns import Flat
 
 # Only learning needs these, and as pickled functions they often fail under another Python.
@@ -46,6 +47,8 @@ class SB3Model(ModelAgent):
         self._samples, self._rng = samples, rng
         self._draws_noise = samples and bool(data.get("use_sde"))
         self._epsilon = data.get("exploration_rate", 0.0) * samples  # DQN's way to sample
+        if not self._draws_noise:  # a trace would keep the first noise for ever
+            use_trace(policy, deterministic=not samples)
 
     def _bind(self, observations: Tree, action_space: Any) -> Act:
         trained, given = Tree(self.own_observation_space), shapes(observations)
