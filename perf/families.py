@@ -101,16 +101,19 @@ def _start_native(launch):
         return {"rate": peer.run_for(FIRST_SECONDS)["rate"], "start_seconds": started}
 
 
-def start(rounds=7):
+def start(rounds=6):
     """From launching a process to its first steps, and the rate in the seconds after them."""
-    peer = native_atari(warm_up=0)["EnvPool async"]
-    starters = {"main job": _start_main_job, "EnvPool async": partial(_start_native, peer)}
+    natives = {name: partial(_start_native, x) for name, x in native_atari(warm_up=0).items()}
+    starters = {"main job": _start_main_job} | natives
     samples = {name: [] for name in starters}
     for _ in range(rounds):
         for name, measure in starters.items():
             samples[name].append(measure())
     results = summarize(samples)
-    return results, [ratio(results, *starters, key=key) for key in ("start_seconds", "rate")]
+    return results, [
+        ratio(results, "main job", "EnvPool async", key="start_seconds"),
+        ratio(results, "main job", *natives),
+    ]
 
 
 def alone():

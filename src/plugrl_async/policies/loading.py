@@ -16,11 +16,15 @@ from plugrl_async.policies.statistics import find_statistics, load_statistics
 _LARGE_MODEL = 1 << 20  # bytes of its file. SB3's default CNN is above it, and its MLP far below
 
 
+def _is_large(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size >= _LARGE_MODEL
+
+
 def threads_for(path: Path, cores: int | None) -> int:
     """`cores` are those that the model shares with one collector's envs, if it is a copy."""
     if given := os.environ.get("OMP_NUM_THREADS"):
         return int(given)
-    if cores is not None and path.is_file() and path.stat().st_size >= _LARGE_MODEL:
+    if cores is not None and _is_large(path):
         return math.ceil(cores / 2)  # a row then takes about as long as the env's step
     return max(1, (cores or usable_cores()) // 4)  # the envs need the other cores
 
@@ -38,6 +42,7 @@ def load_model(
             f"{path} cannot be loaded on {options.policy_device}: {type(error).__name__}: {error}. "
             "--policy takes an SB3 zip, an ONNX model, or a file of torch.export or torch.jit."
         ) from None
+    model.is_small = options.policy_device == "cpu" and not _is_large(path)
     if stats := find_statistics(path, options.policy_stats, model.was_normalized):
         model.normalizer = load_statistics(stats)
         logger.info(f"Observations are normalised with {stats}.")

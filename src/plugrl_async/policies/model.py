@@ -22,6 +22,7 @@ class ModelAgent(Agent, ABC):
     own_observation_space: Any  # these two are taken for those of a client that states none
     own_action_space: Any = None
     was_normalized: bool | None = None  # whether it was trained under VecNormalize, if it says
+    is_small = False  # and on the CPU, so that a call is too brief to hold a server up
 
     def __init__(self, path: Path) -> None:
         self.path = path

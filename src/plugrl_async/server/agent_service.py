@@ -22,7 +22,7 @@ from plugrl_async.server.learner import Learner
 from plugrl_async.server.options import ServerOptions
 from plugrl_async.server.stats import ServerStats
 from plugrl_async.server.structure import Structure, check_alike
-from plugrl_async.server.user_code import Ending, Stopping, UserThread
+from plugrl_async.server.user_code import Ending, Outcome, Stopping, UserThread, outcome_of
 from plugrl_async.transitions.columns import Flat, leaves_in, nested_like, take
 
 EXTRAS = ("extras",)  # the start of their paths, in an answer
@@ -184,8 +184,7 @@ class AgentService:
     async def _answer(self, batch: list[Request]) -> None:
         sizes, flat = [len(request.env_ids) for request in batch], None
         try:
-            joined, pairing = self._join(batch, sizes), self.learner.catch_up
-            outcome, error = await self._thread.call(self._act, joined, meanwhile=pairing)
+            outcome, error = await self._call_act(self._join(batch, sizes))
             if error is not None:
                 raise self._ending.because_of(error)
             flat, seconds = outcome
@@ -194,6 +193,12 @@ class AgentService:
         finally:
             for request, size, end in zip(batch, sizes, accumulate(sizes)):
                 request.answer.set_result(flat and take(flat, slice(end - size, end)))
+
+    async def _call_act(self, request: AgentRequest) -> Outcome:
+        is_small = self.model is not None and self.model.is_small
+        if is_small and not self._options.inference_seconds(len(request)):
+            return outcome_of(self._act, request)  # the way to a thread and back takes as long
+        return await self._thread.call(self._act, request, meanwhile=self.learner.catch_up)
 
     def _join(self, batch: list[Request], sizes: list[int]) -> AgentRequest:
         rows = sum(sizes)
@@ -226,7 +231,7 @@ class AgentService:
         )
 
     def _act(self, request: AgentRequest) -> tuple[Flat, float]:
-        """On the agent's thread. Every array of the answer has its rows first."""
+        """Every array of the answer has its rows first."""
         rows, times = len(request), self._stats.times
         with times["held"]:
             self._act_lock.acquire()

@@ -52,6 +52,13 @@ Outcome = tuple[Any, BaseException | None]
 """A result and None, or None and what was raised."""
 
 
+def outcome_of(function: Callable[..., Any], *arguments: Any) -> Outcome:
+    try:
+        return function(*arguments), None
+    except BaseException as error:  # sys.exit() too
+        return None, error
+
+
 class _Call:
     __slots__ = ("arguments", "function", "future", "outcome", "running", "seconds")
 
@@ -113,11 +120,7 @@ class UserThread:
     def _run(self) -> None:
         for call in iter(self._calls.get, None):
             began = time.perf_counter()
-            outcome: Outcome
-            try:
-                outcome = call.function(*call.arguments), None
-            except BaseException as error:  # sys.exit() too
-                outcome = None, error
+            outcome = outcome_of(call.function, *call.arguments)
             call.seconds, call.outcome = time.perf_counter() - began, outcome
             call.running.release()
             if call.future is not None:
