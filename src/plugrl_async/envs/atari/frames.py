@@ -85,7 +85,7 @@ class _Scratch(threading.local):
     """A screen that all envs of a thread read into, so that it stays in the processor's cache."""
 
     def __init__(self, shape: tuple[int, int]) -> None:
-        self.screen = np.zeros(shape, np.uint8)
+        self.screen: Any = np.zeros(shape, np.uint8).data
 
 
 class KernelFrames(PlainFrames):
@@ -96,26 +96,27 @@ class KernelFrames(PlainFrames):
         super().__init__(ale, protocol)
         height, width = shape = tuple(ale.getScreenDims())
         self._palette, self._scratch = palette, _scratch(shape)
-        self._each = list(self._kept)
-        self._dirty = _all_dirty(height, width)
+        dirty, taps = _all_dirty(height, width), (_taps(x, self._side) for x in (width, height))
         self._frame = np.zeros((self._side, self._side), np.uint8)
-        taps = _taps(width, self._side), _taps(height, self._side)
-        self._arguments = self._kept[:2], self._dirty, palette, *taps, self._frame
-        self._arguments += (get_args(Style).index(self._style),)  # type: ignore[assignment]
+        # The kernel gets memoryviews, because an array describes its memory anew for every call.
+        self._for_keep = [(kept.data, dirty.data, palette.data) for kept in self._kept]
+        arrays = self._kept[:2], dirty, palette, *taps, self._frame
+        self._for_shrink = *(array.data for array in arrays), get_args(Style).index(self._style)
 
     def _blank(self, count: int) -> np.ndarray:
         return np.zeros((count, *self._ale.getScreenDims()), np.uint8)
 
     def _keep(self, k: int) -> None:
         self._ale.getScreen(screen := self._scratch.screen)
-        if not kernel.keep(screen, self._each[k], self._dirty, self._palette):
+        if not kernel.keep(screen, *self._for_keep[k]):
+            screen = np.asarray(screen)
             self._palette[screen, :3] = np.atleast_3d(self.screen())
             self._palette[screen, 3] = 1
 
     def pooled(self, with_older: bool = False) -> np.ndarray:
         if with_older:
             return super().pooled(True)
-        kernel.shrink(*self._arguments)
+        kernel.shrink(*self._for_shrink)
         return self._frame
 
     def _colours(self, screens: np.ndarray) -> np.ndarray:
