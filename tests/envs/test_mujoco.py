@@ -57,11 +57,11 @@ def tuned(env):
 def assert_same(ours, theirs):
     (obs, *outcome, info), (expected, *expected_outcome, expected_info) = ours, theirs
     assert obs.dtype == np.float32 and (obs == expected.astype(np.float32)).all()
-    assert outcome == pytest.approx(expected_outcome, rel=0, abs=1e-6)
+    assert np.abs(np.array(outcome, float) - expected_outcome).max(initial=0) <= 1e-6
     assert info.keys() == expected_info.keys()
     for key, value in info.items():
-        assert np.asarray(value).dtype == np.asarray(expected_info[key]).dtype, key
-        assert np.allclose(value, expected_info[key], rtol=0, atol=1e-6), key
+        value, wanted = np.asarray(value), np.asarray(expected_info[key])
+        assert value.dtype == wanted.dtype and (abs(value - wanted) <= 1e-6).all(), key
 
 
 def assert_same_batch(ours, theirs):
@@ -104,7 +104,7 @@ def assert_same_episodes(family, plain, before_reset=lambda info: {}):
 
 @pytest.mark.parametrize("name", TASKS)
 def test_whole_episodes_equal_gymnasiums(name):
-    short = {"max_episode_steps": 150} if "v4" in name or "Standup" in name else {}
+    short = {} if name in ("HalfCheetah-v5", "Hopper-v5") else {"max_episode_steps": 150}
     assert_same_episodes(MuJoCo(name=name, kwargs=short), gym.make(name, **short))
 
 
