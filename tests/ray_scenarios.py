@@ -37,6 +37,7 @@ def collectors():
         "plugrl_async",
         "probe-v1",
         *options.split(),
+        "--inference-ms=50",  # or it would take the cores from Ray and from other tests
         "--exp-name",
         "x",
         "--json",

@@ -73,7 +73,8 @@ def oldest_installs(suite, scratch):
     (build := scratch / "build.txt").write_text(f"setuptools=={bounds.pop('setuptools')}")
     (pins := scratch / "pins.txt").write_text("\n".join(map("==".join, bounds.items())))
     uv = ["uv", "pip", "install", "-q", "-c", pins, "--build-constraints", build]
-    uv += ["--reinstall-package", "plugrl-async"]
+    # uv's cache can hold an earlier build of the product, which has the same version.
+    installs = [*installs, ["--no-cache", "--no-deps", "--reinstall", "."]]
     return [[*PIP, "uv"], *([*uv, *arguments] for arguments in installs)], tests
 
 
