@@ -96,13 +96,9 @@ def connections_after(path, size):
 
 
 def _read_served(folder, found):
-    """By (life, episode): a bit for each step that was served, and when the last one was.
-
-    Also when the episode was first known to be over. The server misses the end of one that ends
-    while it is away, and learns of that only from the env's next episode.
-    """
-    served, last_at, over_at, latest = defaultdict(int), {}, {}, {}
-    for path in sorted(folder.glob("server-*.bin"), key=os.path.getmtime):
+    """By (life, episode): a bit for each step that was served, and when the last one was."""
+    served, last_at = defaultdict(int), {}
+    for path in folder.glob("server-*.bin"):
         lines, chains = _lines(path), {}
         for connection, env, life, episode, first, last, ended, torn, spliced, ms in lines.tolist():
             key, steps = (life, episode), (1 << last) - (1 << first)
@@ -115,12 +111,7 @@ def _read_served(folder, found):
             found["repeated"] += (steps & served[key]).bit_count()
             served[key] |= steps
             last_at[key] = max(last_at.get(key, 0), ms / 1000)
-            if latest.get(life, key) != key:
-                over_at.setdefault(latest[life], ms / 1000)
-            if ended:
-                over_at[key] = ms / 1000
-            latest[life] = key
-    return served, last_at, over_at
+    return served, last_at
 
 
 def audit(folder, dataset, events, kills):
@@ -130,7 +121,7 @@ def audit(folder, dataset, events, kills):
     attempt has said so.
     """
     found, excused, stored, missing = Counter(), defaultdict(list), set(), 0
-    served, last_at, over_at = _read_served(folder, found)
+    served, last_at = _read_served(folder, found)
     served_steps = sum(steps.bit_count() for steps in served.values())
     reported = {e["attempt"] - 1: kills[e["attempt"] - 1] for e in events if e.get("after_kill")}
     for event in events:
@@ -156,8 +147,8 @@ def audit(folder, dataset, events, kills):
                 found["missing but not reported"] += not any(step in span for span in spans)
     ages = [0.0]
     for key, steps in served.items():  # a server may work off its queue for a moment after a kill
-        kill = min((at for at in reported.values() if at > last_at[key] - 1), default=None)
-        ages.append(np.inf if kill is None else kill - over_at.get(key, kill))
+        later = [at - last_at[key] for at in reported.values() if at > last_at[key] - 1]
+        ages.append(min(later, default=np.inf))
         found["served but not stored"] += steps.bit_count() * (ages[-1] > LOST_AT_MOST)
     kinds = ("repeated", "torn", "spliced", "missing but not reported", "served but not stored")
     return {
