@@ -50,16 +50,17 @@ def load(monkeypatch, tmp_path):
     return lambda name="set-v0": minari.load_dataset(name)
 
 
+def recording(kind, envs, infos=False, folder="set-v0", **options):
+    (stats := Stats()).attach(envs)
+    layout = RowLayout(envs.source.table.tree, envs.source.actions, infos)
+    writer = open_writer(kind, Path(folder), layout, Origin())
+    tasks = ["toy"] * envs.num_envs
+    return dataset.DatasetTap(writer, envs.source, stats, tasks, ("test", 0, 0), **options)
+
+
 @pytest.fixture
 def record(kind):
-    def start(envs, infos=False, folder="set-v0", **options):
-        (stats := Stats()).attach(envs)
-        layout = RowLayout(envs.source.table.tree, envs.source.actions, infos)
-        writer = open_writer(kind, Path(folder), layout, Origin())
-        tasks = ["toy"] * envs.num_envs
-        return dataset.DatasetTap(writer, envs.source, stats, tasks, ("test", 0, 0), **options)
-
-    return start
+    return partial(recording, kind)
 
 
 def about(data, key):

@@ -61,7 +61,7 @@ class Pipeline:
         source = self._run.envs.source
         with source.watched() as failed:
             connecting = asyncio.create_task(self._keep_connected())
-            watching = asyncio.create_task(self._watch_for_stop())
+            watching = asyncio.create_task(self._watch())
             try:
                 endings: list[asyncio.Future[Any]] = [connecting, watching, failed]
                 ended, _ = await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
@@ -78,13 +78,13 @@ class Pipeline:
                 await asyncio.wait([connecting, watching])
                 self._run.connection_ended("the run ended first")
 
-    async def _watch_for_stop(self) -> None:
-        """It ends only if `should_stop` raises."""
-        while not self._stopper.check():
-            if self._link is not None:
+    async def _watch(self) -> None:
+        """Do what cannot wait for the server. It ends only if something raises."""
+        while True:
+            if not self._stopper.check() and self._link is not None:
                 self._link.warn_if_late()
+            self._run.record_waiting()
             await asyncio.sleep(_POLL)
-        await asyncio.Future()
 
     async def _keep_connected(self) -> Reason:
         run, delays = self._run, network.backoff()

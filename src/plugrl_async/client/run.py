@@ -17,6 +17,7 @@ from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.env import SkippingVectorEnv
 
 LEARNER_SECONDS = 20.0
+_DISCONNECTED = "their connection was lost"
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Run:
         self.reports = EpisodeReports(envs.num_envs, envs.metadata)
         self.owed = np.zeros(envs.num_envs, bool)
         self._warnings: set[str] = set()
+        self._last_look = envs.source.table.none, stats.steps.copy()  # of `record_waiting`
 
     def take(self, among: np.ndarray, counts_lag: bool = False) -> tuple[Delivery, np.ndarray]:
         """Deliver what has finished. Also returns the mask of the envs that owe feedback for it."""
@@ -70,11 +72,26 @@ class Run:
         fed = delivery.mask & self.owed
         self.owed ^= fed
         if fed.tobytes() != delivery.mask.tobytes():
-            self.receipts.lost(np.flatnonzero(delivery.mask ^ fed), "their connection was lost")
+            self.receipts.lost(np.flatnonzero(delivery.mask ^ fed), _DISCONNECTED)
         for i in delivery.extras:
             if delivery.restarted[i] and delivery.earlier_steps(i):
                 self.receipts.lost(np.array([i]), "their env failed during the chunk")
         return delivery, fed
+
+    def record_waiting(self) -> None:
+        """Record the results that have been waiting since the last call.
+
+        A result is taken when its group's turn comes. That can be long after its step, if the
+        server is away or learning, or if another env is slow. An episode that it ends must be in
+        the dataset all the same.
+        """
+        source, (finished_before, steps_before) = self.envs.source, self._last_look
+        source.absorb()
+        waiting = source.table.finished & finished_before & (self.stats.steps == steps_before)
+        self._last_look = source.table.finished.copy(), self.stats.steps.copy()
+        if waiting.any():
+            source.record_early(waiting)
+            self.receipts.lost(np.flatnonzero(waiting > self.owed), _DISCONNECTED)
 
     def connection_ended(self, why: str) -> None:
         self.owed[:] = False

@@ -60,6 +60,8 @@ class DatasetTap(Tap):
         first_env: The number under which the engine's env 0 is stored.
     """
 
+    keeps_records = True
+
     def __init__(
         self,
         writer: Writer,

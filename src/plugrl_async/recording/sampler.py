@@ -20,6 +20,8 @@ from plugrl_async.vector.source import Source, Tap
 class Sampler(Tap):
     """Comes after `stats` among the taps, so it knows which episodes a delivery has ended."""
 
+    keeps_records = True
+
     def __init__(
         self,
         folder: Path,

@@ -50,6 +50,8 @@ class Scores:
 
 
 class Stats(Tap):
+    keeps_records = True
+
     def __init__(self, window: int = 100) -> None:
         self.created = time.monotonic()
         self.first_step: float | None = None

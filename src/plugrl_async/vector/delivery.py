@@ -46,6 +46,14 @@ class Delivery:
             raise
         self.extras: Extras = {i: e for i, e in extras.items() if self.mask[i]} if extras else {}
 
+    def put_back(self) -> None:
+        """Undo the taking, so that the same results can be taken again."""
+        table, ids = self.table, self.mask.nonzero()[0]
+        self.rows.shown[ids] ^= 1
+        self.rows.flags[:, ids] = self.flags[:, ids]
+        table.pending[ids] = table.finished[ids] = True
+        table.extras |= self.extras
+
     def ids(self) -> np.ndarray:
         """The delivered envs, in the order they finished."""
         return self.table.tracker.in_order(self.mask)

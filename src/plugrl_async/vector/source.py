@@ -68,7 +68,13 @@ def usable_rewards(rewards: Any) -> Any:
 
 
 class Tap:
-    """Sees every action that is accepted and every result that is delivered."""
+    """Sees every action that is accepted and every result that is delivered.
+
+    Attributes:
+        keeps_records: It may be shown a result before that is taken, and then sees it only once.
+    """
+
+    keeps_records = False
 
     def accepted(self, ids: np.ndarray, columns: ActionColumns, horizon: int) -> None:
         """Called before the actions are posted. Each column has a row for each of `ids`."""
@@ -93,6 +99,7 @@ class Source(Waiting):
         super().__init__(wake_up)
         self.on_fault: Callable[[Fault], None] = lambda fault: None
         self.taps: list[Tap] = []
+        self._recorded: np.ndarray | None = None  # the envs with a result that was recorded early
         self.closed = False
         # Ctrl-C can land after a command was sent and before we noted that, so we may send it
         # again. Workers and hosts skip a command whose ticket they have already seen.
@@ -168,8 +175,10 @@ class Source(Waiting):
 
     def take(self, among: np.ndarray | None = None, counts_lag: bool = False) -> Delivery:
         """Deliver what `ready` found finished. With `counts_lag`, the rest count as skipped."""
-        table = self.table
+        table, taps = self.table, self.taps
         self.moves += 1
+        if self._recorded is not None:
+            taps = self._finish_recording(table.finished if among is None else among)
         delivery = Delivery(table, among)
         if table.tracks_ends:
             np.copyto(table.ended, delivery.ended, where=delivery.mask)
@@ -179,11 +188,34 @@ class Source(Waiting):
             waiting = table.pending if among is None else table.pending & among
             lag_before = 0 if table.lag is None else table.lag
             table.lag = (lag_before + (waiting & counts_lag)) * ~delivery.mask
-        for tap in self.taps:
+        for tap in taps:
             tap.delivered(delivery)
         if self._waiters:
             self.look_again()
         return delivery
+
+    def record_early(self, among: np.ndarray) -> None:
+        """Show these envs' finished results to the taps that keep records, and take none.
+
+        This is for results that nobody can use yet, and that a kill should not lose.
+        """
+        recorded = self.table.none if self._recorded is None else self._recorded
+        delivery = Delivery(self.table, among > recorded)
+        self._recorded = recorded | delivery.mask
+        try:
+            for tap in self.taps:
+                if tap.keeps_records:
+                    tap.delivered(delivery)
+        finally:
+            delivery.put_back()
+
+    def _finish_recording(self, among: np.ndarray) -> list[Tap]:
+        """Record the rest of what is about to be taken. Returns the taps that have not seen it."""
+        self.record_early(among)
+        assert self._recorded is not None
+        left = self._recorded > among
+        self._recorded = left if left.any() else None
+        return [tap for tap in self.taps if not tap.keeps_records]
 
     def settle(self, among: np.ndarray, timeout: float | None = None, at_least: int = 0) -> None:
         """Wait until none of these envs is running, but for those that are offline."""
