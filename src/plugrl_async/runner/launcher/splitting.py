@@ -21,7 +21,7 @@ from plugrl_async.runner.jobs import Collect
 from plugrl_async.runner.messages import Part, Place, share_of
 from plugrl_async.vector.shared.rows import skip_count
 
-_WORKERS_EACH = 5
+_WORKERS_EACH = 4
 _WORKERS_EACH_WITH_MORE_WORK = 3  # where rows are also stored, or go through a saved model
 _FEWEST_ENVS = 16  # of a collector. With fewer, nearly all of its time is per message
 
