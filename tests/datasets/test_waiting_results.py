@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
+from pprint import pformat
 
 import numpy as np
 import pytest
@@ -73,7 +74,7 @@ def test_results_that_are_recorded_early_are_delivered_and_stored_like_any(
                     envs.source.record_early(mask)
                 results.append(envs.step_wait())
         episodes = [(x.observations, x.actions, x.infos) for x in open_dataset(folder)]
-        return results, sorted(episodes, key=lambda episode: episode[0][0, 3])
+        return (*results, *sorted(episodes, key=lambda episode: episode[0][0, 3]))
 
     monkeypatch.setenv("PLUGRL_ASYNC_PORTABLE", portable)
-    assert repr(play("early-v0", 0.3)) == repr(play("usual-v0", 0))
+    assert pformat(play("early-v0", 0.3)) == pformat(play("usual-v0", 0))  # it sorts the keys
