@@ -1,58 +1,46 @@
-"""Does skipping hurt learning? `python -m perf.learning` trains examples/ppo.py six ways.
+"""Does skipping cost return? `python -m perf.learning` trains the PPO examples on MuJoCo.
 
-On average 1% of steps wait 50 ms. Seeds run in the outer loop, so that the arms are interleaved.
+Each run has one core to itself. A run that perf/results has already is not made again, so this can
+be stopped and started. Delete learning.json there to begin anew.
 """
 
+import json
+import os
+import queue
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
-from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import tyro
 
-from examples.ppo import Args, train
-from perf.harness import save
-from plugrl_async import AsyncVectorEnvWithSkipping
-from plugrl_async.envs.gym import make_gym
-from plugrl_async.runner.scores import mean_interval
+from perf.harness import RESULTS, ROOT, save
+from perf.stalls import StallsWhileRising
+from plugrl_async import make_vec
+from plugrl_async.recording.files import read_lines
+from plugrl_async.wrappers import RecordEpisodeStatistics
 
-TARGETS = {"CartPole-v1": 150, "InvertedPendulum-v5": 150}
-LEANING = {"CartPole-v1": 2, "InvertedPendulum-v5": 1}  # where the pole's angle is observed
-STEPS = 24_000
-SEEDS = range(5)
-GYMNASIUM = "Gymnasium Async"
-
-
-class Straggling(gym.Wrapper):
-    """With `angle`, only steps taken while the pole leans to one side wait, twice as often."""
-
-    def __init__(self, env_id, angle):
-        super().__init__(make_gym(env_id, False))
-        self.angle, self.chance, self.rng = angle, 0.01, np.random.default_rng()
-
-    def step(self, action):
-        if self.rng.random() < self.chance:
-            time.sleep(0.05)
-        result = self.env.step(action)
-        if self.angle is not None:
-            self.chance = 0.02 * (result[0][self.angle] > 0)
-        return result
+TASKS = ("Hopper-v4", "Walker2d-v4", "HalfCheetah-v4")
+ARMS = ("AsyncVectorEnv", "skip 0", "skipping", "dummies taken as steps")
+SERVED, SERVED_TASK = "behind the server", "Hopper-v4"
+NUM_ENVS, _POINTS = 32, 50
 
 
 class AllValid(gym.vector.VectorWrapper):
-    """Calls every row real: true of Gymnasium's own vector env, and the old mistake on ours."""
+    """Calls every row real: true of Gymnasium's own vector env, and the control's mistake on ours."""
 
-    real_steps = 0
+    rows = real_rows = 0
 
     def mark(self, infos, reset_only):
         everyone = np.ones(self.num_envs, bool)
-        return {
-            **infos,
-            "valid": everyone,
-            "reset_only": ~everyone | reset_only,
-            "restarted": ~everyone,
-        }
+        flags = {"valid": everyone, "reset_only": everyone & reset_only, "restarted": ~everyone}
+        return infos | flags
 
     def reset(self, **kwargs):
         obs, infos = self.env.reset(**kwargs)
@@ -60,62 +48,97 @@ class AllValid(gym.vector.VectorWrapper):
 
     def step(self, actions):
         *results, infos = self.env.step(actions)
-        self.real_steps += int(np.sum(infos.get("valid", np.ones(self.num_envs))))
+        self.rows += self.num_envs
+        self.real_rows += np.count_nonzero(infos["valid"]) if "valid" in infos else self.num_envs
         return *results, self.mark(infos, False)
 
 
-def make_arm(arm, env_id):
-    fns = [partial(Straggling, env_id, LEANING[env_id] if "state" in arm else None)] * 32
-    if arm == GYMNASIUM:
-        return AllValid(gym.vector.AsyncVectorEnv(fns, autoreset_mode="SameStep"))
-    skip = float(arm.split(",")[0].split()[1])
-    envs = AsyncVectorEnvWithSkipping(fns, skip=skip, autoreset_mode="SameStep")
-    return AllValid(envs) if "dummies" in arm else envs
+def make_arm(task, arm):
+    """Returns the envs, and the wrapper among them that counts the real episodes."""
+    skip = 0 if arm in ("AsyncVectorEnv", "skip 0") else "auto"
+    options = {"wrappers": [StallsWhileRising], "skip": skip, "autoreset_mode": "SameStep"}
+    envs = make_vec("mujoco-v1", NUM_ENVS, name=task, **options)
+    if arm == "AsyncVectorEnv":  # with the very same envs
+        envs.close()
+        envs = AllValid(gym.vector.AsyncVectorEnv(envs.env_fns, autoreset_mode="SameStep"))
+    episodes = RecordEpisodeStatistics(envs)
+    return AllValid(episodes) if arm == "dummies taken as steps" else episodes, episodes
 
 
-ARMS = (
-    GYMNASIUM,
-    "skip 0",
-    "skip 0.1",
-    "skip 0.25",
-    "skip 0.25, dummies taken as real",
-    "skip 0.25, delays depend on the state",
-)
+def train_here(task, arm, seed, steps, folder):
+    """Returns points of (real steps, seconds, the mean of the last 100 returns)."""
+    from examples.ppo import Args, train
+
+    envs, episodes = make_arm(task, arm)
+    args, points = Args(total_steps=steps, seed=seed, folder=folder), []
+    with closing(envs):
+        began = time.perf_counter()
+        for done, _ in train(envs, args):
+            if isinstance(envs, AllValid):  # the control gets as many real steps as the others
+                done, args.total_steps = envs.real_rows, steps * envs.rows / envs.real_rows
+            if episodes.return_queue:
+                points.append((done, time.perf_counter() - began, np.mean(episodes.return_queue)))
+    return points
 
 
-def curve(arm, env_id, seed):
-    points = []
-    with closing(make_arm(arm, env_id)) as envs:
-        for steps, seconds, mean_return in train(envs, Args(total_steps=10 * STEPS, seed=seed)):
-            points.append((getattr(envs, "real_steps", steps), seconds, mean_return))
-            # Gymnasium learns just as skip 0 does, so only its time to the target is needed.
-            if points[-1][0] >= STEPS or (arm == GYMNASIUM and mean_return >= TARGETS[env_id]):
-                return points
+def train_served(task, seed, steps, folder):
+    job = f"mujoco-v1 --env.name {task} --num-envs {NUM_ENVS} --skip auto --exp-name run --json"
+    job += f" --env.wrappers perf.stalls:StallsWhileRising --runner.seed {seed * NUM_ENVS}"
+    job += f" --agent examples/served_ppo.py:PPO --agent-kwargs seed={seed} total_steps={steps}"
+    command = [sys.executable, "-m", "plugrl_async", *job.split(), "--runs-dir", folder]
+    summary = json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+    rows = [*read_lines(folder / "run" / "timeline.jsonl"), summary]
+    return [(x["env_steps"], x["seconds"], x["recent_return"]) for x in rows if x["episodes"]]
 
 
-def digest(curves, target):
-    grid = np.linspace(1024, STEPS, 31)
-    areas = [np.interp(grid, *np.array(points).T[::2]).mean() for points in curves]
-    times = [next((t for _, t, value in points if value >= target), None) for points in curves]
-    return {
-        "mean_return_over_steps": statistics.fmean(areas),
-        "interval": mean_interval(areas),
-        "seconds_to_target": times,
-    }
+def one_run(task, arm, seed, steps, core):
+    os.sched_setaffinity(0, {core})
+    with tempfile.TemporaryDirectory() as folder:
+        if arm == SERVED:
+            points = train_served(task, seed, steps, Path(folder))
+        else:
+            points = train_here(task, arm, seed, steps, Path(folder))
+    kept = np.unique(np.linspace(0, len(points) - 1, _POINTS).round().astype(int))
+    print(json.dumps([[round(float(x), 1) for x in points[k]] for k in kept]))
+
+
+def finals(results, task, arm):
+    """The last point of each seed's curve."""
+    return [curve[-1] for name, curve in results.items() if name.startswith(f"{task}, {arm}, ")]
+
+
+def print_table(results):
+    for task in TASKS:
+        for arm in (*ARMS, SERVED):
+            if len(last := finals(results, task, arm)) > 1:
+                _, seconds, returns = zip(*last)
+                spread = f"{statistics.fmean(returns):,.0f} ± {statistics.stdev(returns):,.0f}"
+                print(f"{task}, {arm}: {spread} in {statistics.fmean(seconds):.0f} s ({len(last)})")
+
+
+def main(seeds: int = 3, steps: int = 1_000_000):
+    path, cores = RESULTS / "learning.json", queue.SimpleQueue()
+    results = json.loads(path.read_text())["curves"] if path.exists() else {}
+    for core in os.sched_getaffinity(0):
+        cores.put(core)
+
+    def in_own_process(run):
+        call = f"from perf.learning import one_run; one_run(*{(*run, steps, core := cores.get())})"
+        try:
+            return json.loads(subprocess.check_output([sys.executable, "-c", call], cwd=ROOT))
+        finally:
+            cores.put(core)
+
+    pairs = [(task, arm) for task in TASKS for arm in ARMS] + [(SERVED_TASK, SERVED)]
+    runs = {f"{x}, {arm}, seed {k}": (x, arm, k) for k in range(seeds) for x, arm in pairs}
+    with ThreadPoolExecutor(cores.qsize()) as threads:
+        names = {threads.submit(in_own_process, x): k for k, x in runs.items() if k not in results}
+        for done in as_completed(names):
+            results[names[done]] = done.result()
+            print(names[done], results[names[done]][-1], flush=True)
+            save("learning", {"curves": dict(sorted(results.items()))})
+    print_table(results)
 
 
 if __name__ == "__main__":
-    results = {"targets": TARGETS}
-    for env_id, target in TARGETS.items():
-        curves = {arm: [] for arm in ARMS}
-        for seed in SEEDS:
-            for arm in ARMS:
-                curves[arm].append(curve(arm, env_id, seed))
-                print(env_id, seed, arm, curves[arm][-1][-1], flush=True)
-        for arm in ARMS:
-            found = digest(curves[arm], target)
-            if arm == GYMNASIUM:  # its curves stop early
-                del found["mean_return_over_steps"], found["interval"]
-            print(env_id, arm, found, flush=True)
-            results[f"{env_id}: {arm}"] = {**found, "curves": curves[arm]}
-    save("learning", results)
+    tyro.cli(main)

@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from plugrl_async.remote.vector_env import RemoteVectorEnv as RemoteVectorEnv
     from plugrl_async.runner.base import Runner as Runner
     from plugrl_async.server.server import serve_agent as serve_agent
+    from plugrl_async.transitions.records import EpisodeRecord as EpisodeRecord
     from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping as AsyncVectorEnvWithSkipping
     from plugrl_async.vector.env import Batch as Batch
-    from plugrl_async.vector.episodes import EpisodeRecord as EpisodeRecord
     from plugrl_async.vector.make_vec import make_vec as make_vec
 
 __version__ = "0.1.0"
@@ -41,7 +41,7 @@ _HOMES = {
     "RemoteVectorEnv": "remote.vector_env",
     "serve_envs": "remote.host",
     "make_ray_vec": "remote.cluster",
-    "EpisodeRecord": "vector.episodes",
+    "EpisodeRecord": "transitions.records",
     "Agent": "policies.agent",
     "AgentRequest": "policies.agent",
     "AgentSteps": "policies.agent",

@@ -1,7 +1,8 @@
 """Real transitions from envs that skip: one at a time, or as rollouts with advantages."""
 
 from plugrl_async.learning.even_rollout import EvenCollector, EvenRollout
-from plugrl_async.learning.flat_rollout import Rollout, RolloutCollector
+from plugrl_async.learning.flat_rollout import RolloutCollector
+from plugrl_async.learning.rollout_buffer import Rollout, RolloutBuffer
 from plugrl_async.learning.stream import Ready, Stream
 from plugrl_async.transitions.steps import Steps
 
@@ -10,6 +11,7 @@ __all__ = [
     "EvenRollout",
     "Ready",
     "Rollout",
+    "RolloutBuffer",
     "RolloutCollector",
     "Steps",
     "Stream",

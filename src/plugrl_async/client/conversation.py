@@ -196,7 +196,8 @@ class Conversation:
         reply = await self._stopper.wait_for(link.receive(lambda: self._explain_wait(slots)))
         if self._plan.receipts and reply == STOPPING:
             raise _ServerStopping
-        chunks, seconds, settled = self._reader.read(reply, slots.indices, slots.real)
+        chunks, seconds, settled, version = self._reader.read(reply, slots.indices, slots.real)
+        self._stats.actor = None if version is None else (self._plan.policy, version)
         # A plain server's answer confirms every feedback that was sent before its infer.
         if not self._plan.receipts:
             settled = self._run.receipts.sent - len(self._asked)

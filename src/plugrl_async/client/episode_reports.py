@@ -9,6 +9,7 @@ from plugrl_async.transitions.episodes import (
     WHOLE,
     EpisodeCounter,
     EpisodeTotal,
+    TrueTotals,
     succeeded,
 )
 from plugrl_async.vector.delivery import Delivery
@@ -28,28 +29,26 @@ class EpisodeReports:
 
     def __init__(self, size: int, env_metadata: Mapping[str, Any]) -> None:
         self._counter = EpisodeCounter(size)
-        self._by_game = bool(env_metadata.get("logs_games"))  # where an episode is one life
-        self.step_ids, self.last_step_ids, self._game_steps = np.zeros((3, size), np.int64)
+        self._env_metadata, self._true_totals = env_metadata, TrueTotals(False)
+        self.step_ids, self.last_step_ids = np.zeros((2, size), np.int64)
         self.last_totals = np.zeros(size, TOTALS)
+
+    def tell(self, is_our_server: bool) -> None:
+        """Ours is always told of whole Atari games. PlugRL's may expect a total for each life."""
+        key = "scores_games" if is_our_server else "logs_games"
+        self._true_totals.by_game = bool(self._env_metadata.get(key))
 
     def note(self, delivery: Delivery) -> None:
         self.step_ids += delivery.mask
         if 1 in (fresh := delivery.reset_only).tobytes():
-            self.step_ids[fresh] = self._game_steps[fresh] = 0
+            self.step_ids[fresh] = 0
         for total in self._counter.count(delivery.results()):
             i = total.env_id
             self.last_step_ids[i], self.step_ids[i] = self.step_ids[i], 0
             self.last_totals[i] = self._totals_of(total, delivery)
 
     def _totals_of(self, total: EpisodeTotal, delivery: Delivery) -> tuple[float, int, bool, bool]:
-        i = total.env_id
-        if total.ending not in WHOLE:
-            self._game_steps[i] = 0
-            return total.episode_return, total.length, False, False
-        info = delivery.last_info(i)
-        success = bool(succeeded(info))
-        if not self._by_game:
-            return total.episode_return, total.length, success, True
-        score, length = info.get("game_score"), self._game_steps.item(i) + total.length
-        self._game_steps[i] = length if score is None else 0
-        return score or 0.0, length, success, score is not None
+        info = delivery.last_info(total.env_id) if total.ending in WHOLE else {}
+        true = self._true_totals.of(total, info)
+        told = true or total
+        return told.episode_return, told.length, bool(succeeded(info)), true is not None

@@ -12,8 +12,9 @@ from plugrl_async.client.episode_reports import TOTALS, EpisodeReports
 from plugrl_async.client.info_encoding import ShownInfos, step_infos
 from plugrl_async.client.plan import Group, Plan
 from plugrl_async.protocol import codec, frames
-from plugrl_async.protocol.messages import ENV_INFO, MAX_ENVS
+from plugrl_async.protocol.messages import ENV_INFO, MAX_ENVS, MAX_NAME, TASKS
 from plugrl_async.protocol.observation import WireFormat, picture_packer
+from plugrl_async.recording.files import as_text
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.table import Table
 
@@ -36,6 +37,11 @@ class Framer:
         self._unused_index = table.size
         self._reusable = table.none.copy()
         self._pictures, self._packer = picture_packer(table.tree, plan.packed_frames)
+        self._tasks: Any = None  # by env, as the wire has them
+        self._untold: set[int] = set()  # the indices whose task the server has yet to hear
+        if plan.tasks and table.tasks is not None:
+            self._tasks = np.array([as_text(task)[:MAX_NAME] for task in table.tasks])
+            self._untold = set(range(table.size))
         nobody = table.everyone[:0]
         self._no_observation = codec.Encoded(
             codec.encode(wire.observe(table.rows.obs, nobody, nobody))
@@ -57,6 +63,9 @@ class Framer:
     def infer(self, slots: Slots) -> bytes:
         envs, rows = slots.envs, self._table.rows
         message = self._head("infer", slots, self._reports.step_ids.take(envs))
+        if self._untold and not self._untold.isdisjoint(real := slots.indices[slots.real].tolist()):
+            self._untold.difference_update(real)
+            message[TASKS] = self._tasks.take(envs)
         if self._plan.info_keys:
             message[ENV_INFO] = self._infos.of(envs[slots.real])
         if self._plan.reuse:
@@ -94,7 +103,10 @@ class Framer:
         self.used_up = self._unused_index > max(
             MAX_ENVS - 3 * self._table.size, 2 * self._table.size
         )
-        return np.arange(self._unused_index - count, self._unused_index)
+        indices = np.arange(self._unused_index - count, self._unused_index)
+        if self._tasks is not None:
+            self._untold.update(indices.tolist())
+        return indices
 
     def _encode(self, message: dict[str, Any], obs: dict[str, Any], envs: np.ndarray) -> bytes:
         if self._packer is not None:

@@ -51,6 +51,7 @@ class Pipeline:
         run.options.check_client(run.envs.num_envs)
         check_action_space(run.envs.single_action_space)
         run.envs.source.refuse_wild_rewards(if_restarting=True)
+        run.envs.source.tell_unscaled_returns()
         self._run, self._url, self._on_metadata = run, url, on_metadata
         self._stopper = Stopper(should_stop)
         self._link: Link | None = None
@@ -148,5 +149,6 @@ class Pipeline:
         plan = make_plan(metadata, run.options, envs.num_envs, envs.skip)
         shown = network.without_secrets(self._url)
         logger.info(f"Connected to {shown} ({metadata.description}): {plan.describe()}.")
+        run.reports.tell(plan.step_info)
         run.infos.want(plan.info_keys)
         return plan, doubt

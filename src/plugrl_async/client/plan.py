@@ -44,6 +44,8 @@ class Plan:
     lockstep: bool
     auto: bool  # how many envs are skipped varies
     receipts: bool  # the server says which feedbacks it is done with
+    tasks: bool  # it wants to know each env's game or task
+    policy: str | None  # its name for what chooses the actions
 
     def describe(self) -> str:
         if self.lockstep:
@@ -123,4 +125,6 @@ def make_plan(
         metadata.lockstep,
         auto,
         messages.RECEIPTS in features,
+        messages.TASKS in features,
+        metadata.policy,
     )

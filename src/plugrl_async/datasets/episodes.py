@@ -31,6 +31,12 @@ class About(NamedTuple):
     run: str | None
     attempt: int | None
     process: int | None
+    agent: str | None = None
+    agent_version: int | None = None  # that chose its first action
+    last_agent_version: int | None = None
+
+
+AGENT_FIELDS = About._fields[-3:]
 
 
 def counts_of(episodes: Sequence[About]) -> Counter[str]:

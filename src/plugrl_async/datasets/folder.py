@@ -26,6 +26,7 @@ VERSIONS = {"minari": 3, "shards": 4}
 _FORMATS = {1: "minari", 2: "shards", 3: "minari", 4: "shards"}  # 1 and 2 have no checksums
 RUNS_KEY = "plugrl_async_runs"  # by run id: what each has stored, and its `setups`
 COUNTS = ("episodes", "whole_episodes", "steps")
+SAMPLES_FOLDER = ".samples"  # a cache, which can be deleted
 ID_KEY = "plugrl_async_id"
 UNCHECKED_KEY = "plugrl_async_unchecked"  # so many first episodes are from version 1 or 2
 PUBLISHED_KEY = "plugrl_async_published"  # by writer of shards: its first episode that is in none
@@ -143,7 +144,7 @@ def writable(folder: Path) -> Iterator[None]:
 def make_folder(folder: Path) -> None:
     """Check that it is ours to write."""
     folder.mkdir(parents=True, exist_ok=True)
-    ours = re.compile(r"data|\.lock|\.open|\.+seeds\..*|proc_\d+-v0")
+    ours = re.compile(r"data|\.lock|\.open|\.samples|\.+seeds\..*|proc_\d+-v0")
     strangers = [path.name for path in folder.iterdir() if not ours.fullmatch(path.name)]
     if strangers and not datasets_in(folder):
         raise StorageError(

@@ -22,6 +22,7 @@ def inspect_dataset(path: Path, verify: bool) -> dict[str, Any]:
     metadata, problems, damaged, unchecked = storage.metadata, [], 0, 0
     endings, envs, steps = Counter[str](), Counter[str](), 0
     returns: dict[str, list[float]] = {}  # by env: the count, sum, least and most of whole episodes
+    agents: dict[str, list[int]] = {}  # by name: its lowest and highest version
     tree = Tree(storage.observation_space)
     for number in range(metadata["total_episodes"]):
         try:
@@ -35,6 +36,9 @@ def inspect_dataset(path: Path, verify: bool) -> dict[str, Any]:
         ending, env = about.get("ending", "unknown"), about.get("env", "unknown")
         endings[ending], envs[env] = endings[ending] + 1, envs[env] + 1
         steps += about["total_steps"]
+        if (agent := about.get("agent")) is not None:
+            versions = [about["agent_version"], about["last_agent_version"], *agents.get(agent, ())]
+            agents[agent] = [min(versions), max(versions)]
         if ending in (*WHOLE, "unknown") and (x := about.get("rewards_sum")) is not None:
             count, total, least, most = returns.get(env, (0, 0.0, x, x))
             returns[env] = [count + 1, total + x, min(least, x), max(most, x)]
@@ -51,6 +55,7 @@ def inspect_dataset(path: Path, verify: bool) -> dict[str, Any]:
         "envs": dict(envs),
         "returns": {k: {"mean": x[1] / x[0], "min": x[2], "max": x[3]} for k, x in returns.items()},
         "runs": list(metadata.get(RUNS_KEY, {}).values()),
+        "agents": agents,
         "verified": verify and not problems,
         "damaged_episodes": damaged,
         "episodes_without_checksum": unchecked,
@@ -96,6 +101,8 @@ def describe_dataset(found: dict[str, Any]) -> str:
         for setup in run["setups"]:
             policy = ", ".join(f"{key} {value}" for key, value in setup["policy"].items())
             rows.append(("Run", f"{setup['run']}: {setup['family']}, {policy}"))
+    for agent, (low, high) in found["agents"].items():
+        rows.append(("Agent", f"{agent}, version {low}" + f" to {high}" * (high > low)))
     rows += [("Problem", problem) for problem in found["problems"]]
     if found["verified"] and (unchecked := found["episodes_without_checksum"]):
         rows.append(("Opened", f"every episode, but {unchecked:,} have no checksum to verify"))

@@ -81,6 +81,9 @@ class MinariReader(Reader):
     def has_checksum(self, number: int) -> bool:
         return all(self._said_in(part)[1] is not None for part in self._parts(number))
 
+    def lasting_name(self, number: int, about: dict[str, Any]) -> object:
+        return bisect_right(self._firsts, number), self._parts(number)[0].name
+
     def _about(self, number: int) -> dict[str, Any]:
         parts = [self._said_in(path)[0] for path in self._parts(number)]
         if len(parts) == 1:

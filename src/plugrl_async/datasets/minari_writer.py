@@ -17,7 +17,7 @@ import pyarrow as pa
 from gymnasium import spaces
 
 from plugrl_async._base.spaces import Leaf, Tree
-from plugrl_async.datasets.episodes import About, Episode, RowLayout, counts_of
+from plugrl_async.datasets.episodes import AGENT_FIELDS, About, Episode, RowLayout, counts_of
 from plugrl_async.datasets.folder import (
     Metadata,
     Origin,
@@ -37,7 +37,7 @@ _IPC = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 
 def checksum_of(about: Mapping[str, Any], file_checksum: int) -> int:
     """Of what we say of an episode. Minari lets people add to that."""
-    said = [about.get(key) for key in ("id", *About._fields)]
+    said = [about.get(k) for k in ("id", *About._fields) if k in about or k not in AGENT_FIELDS]
     return zlib.crc32(json.dumps([*said, file_checksum]).encode())
 
 

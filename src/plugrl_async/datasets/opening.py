@@ -10,10 +10,10 @@ from plugrl_async.datasets.folder import datasets_in, format_of, read_metadata
 from plugrl_async.errors import ConfigError
 
 if TYPE_CHECKING:
-    from minari import MinariDataset
+    from plugrl_async.datasets.dataset import Dataset
 
 
-def open_dataset(path: str | os.PathLike[str]) -> "MinariDataset":
+def open_dataset(path: str | os.PathLike[str]) -> "Dataset":
     """Open a dataset of either format for reading, with the episodes that are saved so far.
 
     Args:
@@ -24,7 +24,7 @@ def open_dataset(path: str | os.PathLike[str]) -> "MinariDataset":
         StorageError: The dataset is damaged. Reading a damaged episode raises this too.
     """
     require("dataset", "minari", "pyarrow")
-    from plugrl_async.datasets.by_task import Dataset
+    from plugrl_async.datasets.dataset import Dataset
     from plugrl_async.datasets.minari_reader import MinariReader
     from plugrl_async.datasets.reader import reading
 

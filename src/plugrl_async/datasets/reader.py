@@ -61,6 +61,10 @@ class Reader(MinariStorage):
         """Whether any damage to this episode's values would be noticed."""
 
     @abstractmethod
+    def lasting_name(self, number: int, about: dict[str, Any]) -> object:
+        """What tells this episode from all others, however the dataset grows."""
+
+    @abstractmethod
     def _episode(self, number: int) -> dict[str, Any]: ...
 
     @abstractmethod

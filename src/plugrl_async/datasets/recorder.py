@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from plugrl_async.datasets.actors import Actors
 from plugrl_async.datasets.episodes import About, Episode, Piece
 from plugrl_async.datasets.info_text import info_text
 from plugrl_async.datasets.waiting import WaitingPieces
@@ -92,6 +93,7 @@ class DatasetTap(Tap):
         self._open: dict[int, _Open] = {}
         self._is_open = np.zeros(size, bool)
         self._seeds: list[tuple[int | None, int]] = [(None, -1)] * size  # and episodes since
+        self._actors = Actors(size)
         self._chunks: dict[int, tuple[list[np.ndarray], int]] = {}
         self._jobs: deque[tuple[int, Piece | None, About | None]] = deque()
         self._unannounced = self._steps_to_save = 0
@@ -116,6 +118,7 @@ class DatasetTap(Tap):
                     f"{leaf.name('actions')} holds numbers that its space's {leaf.dtype} cannot, "
                     "so the dataset would have other actions than the env. No env was stepped."
                 )
+        self._actors.act(ids, self._stats.actor)
         if horizon:
             chunks = [np.array(column) for column in columns]
             self._chunks.update((i, (chunks, k)) for k, i in enumerate(ids.tolist()))
@@ -251,6 +254,7 @@ class DatasetTap(Tap):
         i, ending = total.env_id, total.ending
         episode, start, at = self._open.pop(i), i * self._stretch, self._at.item(i)
         self._at[i], self._is_open[i] = start, False
+        actors = self._actors.end(i, goes_on=ending is Ending.CONTINUED)
         if (
             self._to_begin is not None
             and self._to_end is not None
@@ -280,6 +284,7 @@ class DatasetTap(Tap):
             episode.first_step,
             time.time(),
             *self._source,
+            *actors,
         )
         self._queue(i, rows[start * size : end], episode.objects, about)
         rows[flags] = rows[flags + 1] = 0

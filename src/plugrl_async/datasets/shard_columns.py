@@ -15,10 +15,10 @@ import pyarrow as pa
 from plugrl_async._base.spaces import Leaf
 from plugrl_async.datasets.episodes import About
 
-_LARGE = 1024  # values
+LARGE = 1024  # values
 _MOST_FRAMES = 16
 _TYPES = {"rewards_sum": pa.float64(), "ended_at": pa.float64()}
-_TYPES |= dict.fromkeys(("ending", "env", "run"), pa.string())
+_TYPES |= dict.fromkeys(("ending", "env", "run", "agent"), pa.string())
 _TYPES |= dict.fromkeys(("seed", "env_seed"), pa.uint64())  # Minari draws them with 64 bits
 INDEX = pa.schema(
     (name, _TYPES.get(name, pa.int64()))
@@ -30,7 +30,7 @@ def column_name(root: str, leaf: Leaf) -> str:
     return ".".join([root, *map(str, leaf.path)])
 
 
-def _stack_axis(shape: tuple[int, ...]) -> int | None:
+def stack_axis(shape: tuple[int, ...]) -> int | None:
     if len(shape) >= 2 and 1 < shape[0] <= _MOST_FRAMES:
         return 0
     return -1 if len(shape) == 3 and 1 < shape[2] <= _MOST_FRAMES else None
@@ -42,7 +42,7 @@ def to_arrow(leaf: Leaf, blocks: Sequence[Any], first: np.ndarray) -> Any:
         return pa.array([*chain(*blocks)], pa.string())
     if not leaf.shape:
         return pa.array(np.concatenate(blocks, dtype=leaf.dtype))
-    if 0 < (size := math.prod(leaf.shape)) < _LARGE:
+    if 0 < (size := math.prod(leaf.shape)) < LARGE:
         values = np.concatenate(blocks, dtype=leaf.dtype)
         return pa.FixedSizeListArray.from_arrays(values.reshape(-1), size)
     cells = [*_cells(leaf.shape, chain(*blocks), first.tolist())]
@@ -54,7 +54,7 @@ def to_arrow(leaf: Leaf, blocks: Sequence[Any], first: np.ndarray) -> Any:
 def _cells(
     shape: tuple[int, ...], rows: Iterable[np.ndarray], first: list[bool]
 ) -> Iterator[bytes]:
-    axis, before = _stack_axis(shape), b""
+    axis, before = stack_axis(shape), b""
     if axis is None:
         yield from map(np.ndarray.tobytes, rows)
         return
@@ -86,7 +86,7 @@ class Decoded:
         """`start` is the first row of an episode, or of the group."""
         if not self._is_bytes:
             return self.values[start:stop].copy()
-        rows, axis = np.empty((stop - start, *self._shape), self._dtype), _stack_axis(self._shape)
+        rows, axis = np.empty((stop - start, *self._shape), self._dtype), stack_axis(self._shape)
         frames = rows if axis != -1 else np.moveaxis(rows, -1, 1)
         for k, cell in enumerate(self.values[start:stop].to_pylist()):
             values = np.frombuffer(cell, self._dtype)

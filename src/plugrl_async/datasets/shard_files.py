@@ -106,7 +106,8 @@ class Shard:
         index = pa.table([pa.array(x, field.type) for x, field in zip(columns, INDEX)], INDEX)
         before = 0
         if 0 < first - values["last_index"] < INDEX_ROWS:
-            index = pa.concat_tables([_last_index(data, values), index])
+            # An older index has fewer columns.
+            index = pa.concat_tables([_last_index(data, values), index], promote_options="default")
             before = index_path(data, values["last_index"]).stat().st_size
         else:
             values["last_index"] = first
@@ -135,7 +136,7 @@ def _last_index(data: Path, values: dict[str, Any]) -> Any:
 
 
 def _write_index(path: Path, index: Any, scratch: Path) -> int:
-    with closing(SealedWriter(scratch / "index", INDEX)) as file:
+    with closing(SealedWriter(scratch / "index", index.schema)) as file:
         file.write(index)
         file.finish()
     publish(scratch / "index", path)

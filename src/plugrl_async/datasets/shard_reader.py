@@ -56,6 +56,9 @@ class ShardReader(Reader):
     def has_checksum(self, number: int) -> bool:
         return True  # version 2 has those of Parquet's pages
 
+    def lasting_name(self, number: int, about: dict[str, Any]) -> object:
+        return about["episode"]
+
     def _read_index(self, start: int, needs_checksums: bool) -> Any:
         return SealedFile(index_path(self.data_path, start), needs_checksums).read()
 

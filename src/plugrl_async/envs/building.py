@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,23 @@ from plugrl_async.envs.family import Family, Spot, wrappers_of
 from plugrl_async.envs.wrappers import AsGymnasium, Proxy, StepLimit
 
 Wrappers = Sequence[Callable[[Any], Any]]
+_TASK = "plugrl_async_task"
+
+
+def family_factory(
+    family: Family, spot: Spot, limit: int | None, lock: Path | None, wrappers: Wrappers = ()
+) -> Callable[[], Any]:
+    """A function that builds the env, and that says the env's task."""
+    return with_task(partial(build_env, family, spot, limit, lock, wrappers), family.task(spot))
+
+
+def with_task(factory: "partial[Any]", task: object) -> Callable[[], Any]:
+    vars(factory)[_TASK] = str(task)
+    return factory
+
+
+def task_of(factory: Callable[[], Any]) -> str | None:
+    return vars(factory).get(_TASK) if isinstance(factory, partial) else None
 
 
 def build_env(

@@ -1,6 +1,6 @@
 """Rollouts of `[T, N]` arrays, in which each env fills its own column at its own pace."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +10,11 @@ from gymnasium.vector import VectorEnv
 
 from plugrl_async._base.spaces import Batched, Misfit, Tree
 from plugrl_async.errors import ConfigError
-from plugrl_async.learning.rollout_buffer import RolloutBuffer
+from plugrl_async.learning.rollout_buffer import Rollout, RolloutBuffer, as_float32, one_number_each
 from plugrl_async.learning.stream import Ready, Stream
 from plugrl_async.transitions.columns import Columns, map_columns
+from plugrl_async.transitions.infos import Infos
+from plugrl_async.transitions.records import EpisodeRecord
 from plugrl_async.transitions.steps import Steps
 from plugrl_async.vector.checks import Seed
 from plugrl_async.vector.env import SkippingVectorEnv
@@ -31,6 +33,8 @@ Value = Callable[[Any, Any], Any]
 class EvenRollout:
     """Every array is `[T, N, ...]`. Column `i` holds env `i`'s next `T` transitions.
 
+    Floats are float32, except in `states`, `extras` and `infos`.
+
     Attributes:
         first: The observation begins an episode, so its state is the initial one.
         states: The recurrent state that the policy was given. None without one.
@@ -38,6 +42,9 @@ class EvenRollout:
         extras: All that the policy returned with its actions, except `state`.
         truncated: A time limit has cut the episode here, or a restart has followed this step.
         advantages: By GAE. None without a value function, like `returns`.
+        infos: Those of `info_keys` that each step returned. `_key` says which steps have one.
+        episodes: A record of each episode that has ended, with its true return.
+        tasks: Each step's game or task. None unless the envs are a family's.
     """
 
     observations: Batched
@@ -51,6 +58,9 @@ class EvenRollout:
     truncated: np.ndarray
     advantages: np.ndarray | None
     returns: np.ndarray | None
+    infos: Infos
+    episodes: list[EpisodeRecord]
+    tasks: np.ndarray | None
 
 
 @contextmanager
@@ -77,6 +87,7 @@ class EvenCollector:
         seed: For the first reset.
         initial_state: The recurrent state at an episode's start, with a row for each env.
         mask_key: The info that holds an action mask, or None to keep no masks.
+        info_keys: The infos of each step that the rollouts should have.
 
     Raises:
         ConfigError: These envs can only be stepped all together.
@@ -91,13 +102,19 @@ class EvenCollector:
         *,
         initial_state: Batched = None,
         mask_key: str | None = "action_mask",
+        info_keys: Sequence[str] = (),
     ) -> None:
         self._stream = Stream(envs, seed)
         self._stream.check_can_hold_back()
         self._engine: Any = envs.unwrapped
         self._size = envs.num_envs
-        self._values = np.zeros(self._size)  # that came with each env's latest action
-        self._gamma, self._lambda = gamma, gae_lambda
+        self._buffer = RolloutBuffer(
+            gamma,
+            gae_lambda,
+            info_keys=info_keys,
+            observation_space=envs.single_observation_space,
+            action_space=envs.single_action_space,
+        )
         self._obs_tree = Tree(envs.single_observation_space)
         self._action_tree = Tree(envs.single_action_space)
         self._initial, self._state = (
@@ -123,8 +140,8 @@ class EvenCollector:
         """
         if num_steps < 1:
             raise ConfigError(f"num_steps must be 1 or more, not {num_steps}.")
-        stream, buffer = self._stream, RolloutBuffer(self._size, num_steps * self._size)
-        filled = np.zeros(self._size, np.intp)
+        stream, filled = self._stream, np.zeros(self._size, np.intp)
+        self._buffer.clear(num_steps * self._size)
         with own_pace(self._engine):
             # If an error ended the last rollout, some of its actions may still be running.
             while stream.in_flight.any():
@@ -132,9 +149,10 @@ class EvenCollector:
             while (wanted := filled < num_steps).any():
                 ready = stream.ready(wanted)
                 steps = self._act(policy, ready, value) if ready else stream.wait()
-                self._add(buffer, steps, filled[steps.env_ids] * self._size + steps.env_ids)
-                filled[steps.env_ids] += 1
-        return self._rollout(buffer, value)
+                ids = steps.env_ids
+                self._buffer.add_at(steps, filled[ids] * self._size + ids, self._state.take(ids))
+                filled[ids] += 1
+        return self._by_env(self._buffer.rollout_with_states(value))
 
     def _act(self, policy: Policy, ready: Ready, value: Value | None) -> Steps:
         ids, given = ready.env_ids, {"first": ready.first}
@@ -149,69 +167,47 @@ class EvenCollector:
                     "step, or pass mask_key=None."
                 )
             given["action_masks"] = ready.infos[key]
+        shown = self._obs_tree.columns(ready.observations, "observations", (len(ids),))
+        ready.observations = self._obs_tree.nest_batch([*map(as_float32, shown)])
         actions, extras = policy(ready, self._state.take(ids))
         extras = dict(extras)
         if ("state" in extras) != self._recurrent:
             raise ConfigError(
                 "A recurrent policy needs both initial_state and the extra 'state', its next one."
             )
-        if value is not None:
-            self._values[ids] = _values(extras.get("values"), len(ids), "The extra 'values'")
+        values = np.zeros(len(ids)) if value is None else extras.get("values")
+        given["values"] = one_number_each(values, len(ids), "The extra 'values'")
         if self._recurrent:
             _put(self._state, ids, len(ids), extras.pop("state"))
         return self._stream.act(actions, extras=extras, **given)
 
-    def _add(self, buffer: RolloutBuffer, steps: Steps, places: np.ndarray) -> None:
-        row, reached, lead = {}, {}, (len(steps),)
-        if len(steps):
-            row = {
-                "observations": tuple(self._obs_tree.columns(steps.observations, "obs", lead)),
-                "actions": tuple(self._action_tree.columns(steps.actions, "actions", lead)),
-                **steps.extras,
-            }
-            after = self._obs_tree.columns(steps.next_observations, "obs", lead)
-            reached = {"observations": tuple(after)}
-            if self._recurrent:
-                reached["state"] = self._state.take(steps.env_ids)
-        buffer.add(steps, places, row, self._values[steps.env_ids], reached)
-
-    def _rollout(self, buffer: RolloutBuffer, value: Value | None) -> EvenRollout:
-        def value_of(reached: dict[str, Any]) -> np.ndarray:
-            assert value is not None
-            columns = reached["observations"]
-            found = value(self._obs_tree.nest_batch(columns), reached.get("state"))
-            return _values(found, len(columns[0]), "What `value` returned")
-
+    def _by_env(self, flat: Rollout) -> EvenRollout:
         def by_env(rows: Any) -> Any:
             return map_columns(
                 lambda x: x.reshape(len(x) // self._size, self._size, *x.shape[1:]), rows
             )
 
-        advantages = returns = None
-        if value is not None:
-            advantages = buffer.advantages(value_of, self._gamma, self._lambda)
-            returns = advantages + buffer.values
-        rows = by_env(buffer.rows.columns)
+        def nested_by_env(tree: Tree, batch: Batched) -> Batched:
+            columns = tree.columns(batch, "rollout", (len(flat),))
+            return tree.nest(by_env(tuple(columns)))
+
+        given = by_env(flat.extras)
         return EvenRollout(
-            observations=self._obs_tree.nest(rows["observations"]),
-            first=rows["first"],
-            states=rows.get("states"),
-            action_masks=rows.get("action_masks"),
-            actions=self._action_tree.nest(rows["actions"]),
-            extras=rows["extras"],
-            rewards=by_env(buffer.rewards),
-            terminated=by_env(buffer.terminated),
-            truncated=by_env(buffer.truncated),
-            advantages=by_env(advantages),
-            returns=by_env(returns),
+            observations=nested_by_env(self._obs_tree, flat.observations),
+            first=given["first"],
+            states=given.get("states"),
+            action_masks=given.get("action_masks"),
+            actions=nested_by_env(self._action_tree, flat.actions),
+            extras=given["extras"],
+            rewards=by_env(flat.rewards),
+            terminated=by_env(flat.terminated),
+            truncated=by_env(flat.truncated),
+            advantages=by_env(flat.advantages),
+            returns=by_env(flat.returns),
+            infos=by_env(flat.infos),
+            episodes=flat.episodes,
+            tasks=by_env(flat.tasks),
         )
-
-
-def _values(values: Any, rows: int, what: str) -> np.ndarray:
-    array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
-    if array.size != rows or array.dtype.kind not in "fiu":
-        raise ConfigError(f"{what} must be one number for each of {rows} rows, not {values!r}.")
-    return array.reshape(rows)
 
 
 def _put(store: Columns, ids: np.ndarray, rows: int, state: Any) -> None:

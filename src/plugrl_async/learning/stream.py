@@ -8,6 +8,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from plugrl_async._base.spaces import Batched, Misfit, Tree
 from plugrl_async.errors import ConfigError, InvalidAction, NotReady
+from plugrl_async.learning.ended_episodes import EndedEpisodes
 from plugrl_async.learning.transport import (
     BySend,
     ByStep,
@@ -34,12 +35,14 @@ class Ready:
         observations: What each of them shows.
         infos: The infos that came with these observations.
         first: Whether the observation begins an episode.
+        tasks: Each row's game or task. None unless the envs are a family's.
     """
 
     env_ids: np.ndarray
     observations: Batched
     infos: Infos
     first: np.ndarray
+    tasks: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.env_ids)
@@ -77,7 +80,9 @@ class Stream:
         self._action_tree = Tree(envs.single_action_space)
         self._only_steps = only_steps(envs)
         self._transport = (
-            ByStep(envs, tree, self._action_tree) if self._only_steps else BySend(envs)
+            ByStep(envs, tree, self._action_tree)
+            if self._only_steps
+            else BySend(envs, self._action_tree)
         )
         self._ledger, self._needs = Ledger(size), Needs(size, self._mode, block_starts)
         self._infos = batching.LatestInfos(size)
@@ -87,6 +92,8 @@ class Stream:
         if self._source is not None:
             self._source.count_moving_calls()
             self._source.moving_call = None
+        self._episodes = None if engine is None else EndedEpisodes(engine, seed)
+        self._tasks = None if engine is None else engine.source.table.tasks
         self._moves = self._engine_moves()
 
     def ready(self, among: np.ndarray | None = None) -> Ready:
@@ -104,7 +111,8 @@ class Stream:
         idle = needs.idle if among is None else needs.idle & self._checked_mask(among)
         self._offered = ids = idle.nonzero()[0]
         observations = self._obs_tree.nest_batch(self._ledger.shown(ids))
-        return Ready(ids, observations, self._infos.take(ids), needs.first.take(ids))
+        tasks = None if self._tasks is None else self._tasks.take(ids)
+        return Ready(ids, observations, self._infos.take(ids), needs.first.take(ids), tasks)
 
     def act(self, actions: Batched, **extras: Batched) -> Steps:
         """Start the envs that `ready` showed, and return the transitions that have completed.
@@ -202,6 +210,10 @@ class Stream:
         steps.observations = nest(steps.observations)
         steps.next_observations = nest(steps.next_observations)
         steps.actions = steps.actions and self._action_tree.nest_batch(steps.actions)
+        if self._tasks is not None:
+            steps.tasks = self._tasks.take(steps.env_ids)
+        if self._episodes is not None:
+            steps.episodes = self._episodes.drain()
         if self._engine is not None and self._engine.uses_buffers:
             self._engine.fill_buffers(idle, steps)
         return steps

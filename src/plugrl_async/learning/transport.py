@@ -8,23 +8,24 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 
 from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import ConfigError
+from plugrl_async.learning.row_wrappers import keeps_no_state, transitions, with_send_and_recv
 from plugrl_async.transitions import infos as batching
 from plugrl_async.vector.env import Batch, SkippingVectorEnv
 from plugrl_async.vector.source import ActionColumns
-from plugrl_async.wrappers import transitions
 
 
 class BySend:
     """Any idle envs can be started, and the others held back."""
 
-    def __init__(self, envs: Any) -> None:
-        self._envs, self._source = envs, envs.unwrapped.source
-        self._wrapped = type(envs).send is not SkippingVectorEnv.send
+    def __init__(self, envs: Any, actions: Tree) -> None:
+        self._envs, self._source = with_send_and_recv(envs), envs.unwrapped.source
+        self._action_tree = actions
+        self._wrapped = type(self._envs).send is not SkippingVectorEnv.send
 
     def start(self, ids: np.ndarray | None, columns: ActionColumns) -> None:
         """With `ids` None, every env."""
         if self._wrapped:
-            self._envs.send(self._source.actions.nest_batch(columns), ids)
+            self._envs.send(self._action_tree.nest_batch(columns), ids)
         else:  # `send` would only check them again
             self._source.check_open("act").submit(ids, columns)
 
@@ -78,6 +79,8 @@ def _rows(tree: Tree, mask: np.ndarray, obs: Any, *outcome: Any) -> Batch:
 
 def only_steps(envs: Any) -> str | None:
     """The name of the outermost layer whose `step` would be left out by `send` and `recv`."""
+    if keeps_no_state(envs):
+        return only_steps(envs.env)
     for kind in type(envs).__mro__:
         if "recv" in vars(kind):
             return only_steps(envs.env) if isinstance(envs, VectorWrapper) else None

@@ -1,21 +1,49 @@
 """`Agent`: what a user writes to act and learn behind the server, and what it is given."""
 
 import threading
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from gymnasium import Space
 
 from plugrl_async._base.spaces import Batched
-from plugrl_async.errors import ProtocolError
+from plugrl_async.errors import NotReady, ProtocolError
 from plugrl_async.transitions.infos import Infos
 from plugrl_async.transitions.steps import Steps
 
-ACT_LOCKS: dict[int, threading.RLock] = {}
-"""By the id of each agent that is being served. Kept apart, so that an agent can be pickled."""
+T = TypeVar("T")
+
+
+@dataclass
+class Serving:
+    """What a server gives its agent."""
+
+    evaluating: bool
+    run_dir: Callable[[], Path]
+    log: Callable[[Mapping[str, Any], int], None]  # the values, and the agent's version
+    act_lock: threading.RLock = field(default_factory=threading.RLock)
+
+    def attach_to(self, agent: "Agent") -> None:
+        _SERVINGS[id(agent)] = self
+        weakref.finalize(agent, _SERVINGS.pop, id(agent), None)
+
+
+_SERVINGS: dict[int, Serving] = {}  # by the agent's id, so that the agent can be pickled
+
+
+class _UnlessAssigned(Generic[T]):
+    """Like `property`, but an agent that has an attribute of this name keeps its own."""
+
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, agent: Any, kind: type | None = None) -> T:
+        return self if agent is None else self._read(agent)  # type: ignore[return-value]
 
 
 class StopServing(Exception):
@@ -37,6 +65,7 @@ class AgentRequest:
         first: The observation begins an episode, or is the first of this env id.
         infos: Those of `Agent.info_keys` that came with these observations.
         connections: The number of each row's connection.
+        tasks: Each row's game or task, as text. It is empty for a client that does not say.
     """
 
     observations: Batched
@@ -45,6 +74,7 @@ class AgentRequest:
     first: np.ndarray
     infos: Infos
     connections: np.ndarray
+    tasks: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.env_ids)
@@ -60,10 +90,12 @@ class AgentSteps(Steps):
     Attributes:
         versions: The agent's `version` when it chose each action.
         connection: The connection's number.
+        horizon: The steps in each action chunk.
     """
 
     versions: np.ndarray
     connection: int
+    horizon: int = 1
 
 
 class Agent:
@@ -95,6 +127,32 @@ class Agent:
     allows_nan: bool = False
     checkpoint_seconds: float = 600.0
     version: int = 0
+
+    @_UnlessAssigned
+    def evaluating(self) -> bool:
+        """Whether it is being scored. Nothing is then learned, and it may want its best action."""
+        return id(self) in _SERVINGS and _SERVINGS[id(self)].evaluating
+
+    @_UnlessAssigned
+    def run_dir(self) -> Path:
+        """The run folder, for checkpoints. With `--resume` it is that of the earlier attempts."""
+        if id(self) not in _SERVINGS:
+            raise NotReady("An agent has a run_dir only once it is served. Use it from start() on.")
+        return _SERVINGS[id(self)].run_dir()
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Add a point to curves in the report, in Prometheus and in TensorBoard.
+
+        Either thread may call this. It does nothing while the agent is not being served.
+
+        Args:
+            values: A number for each name, such as {"loss": 0.3}. It may be a tensor of one value.
+
+        Raises:
+            ConfigError: A value is not one number, or there have been too many names.
+        """
+        if id(self) in _SERVINGS:
+            _SERVINGS[id(self)].log(values, self.version)
 
     def start(self) -> None:
         """Called before the first `act`, once the spaces are known."""
@@ -130,6 +188,7 @@ class Agent:
         Args:
             hold: No `act` runs meanwhile.
         """
-        with ACT_LOCKS.get(id(self), nullcontext()) if hold else nullcontext():
+        serving = _SERVINGS.get(id(self))
+        with serving.act_lock if serving and hold else nullcontext():
             yield
             self.version += 1

@@ -7,6 +7,7 @@ bytes equal those of one that has passed the checks is not decoded again.
 import struct
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,10 +21,13 @@ from plugrl_async.protocol.messages import expect_type, finite, read_count, read
 
 STOPPING = codec.encode({"message_type": "stopping"})  # in place of an action
 
-_SECONDS, _SETTLED = struct.Struct(">d"), struct.Struct(">Q")
+_SECONDS, _COUNT = struct.Struct(">d"), struct.Struct(">Q")
 _WIDEST = 2**64 - 1
 _BEFORE_SECONDS = codec.encode({"server_seconds": 0.0})[1 : -_SECONDS.size]
-_BEFORE_SETTLED = codec.encode({"settled": _WIDEST})[1 : -_SETTLED.size]
+# An answer ends with none of these counts, with the first, or with both. Each takes eight bytes, so
+# that the answers keep their form as it grows.
+_COUNTS = ("settled", "version")
+_BEFORE_COUNTS = [codec.encode({name: _WIDEST})[1 : -_COUNT.size] for name in _COUNTS]
 _MAX_FORMS = 16
 _MOST_REMEMBERED = 4096  # rows of an answer
 
@@ -33,48 +37,47 @@ def write_action(
     action: np.ndarray | list[np.ndarray],
     seconds: float,
     settled: int | None = None,
+    version: int | None = None,
 ) -> bytes:
-    """A Dict or Tuple action is a list, with an array for each leaf."""
+    """A Dict or Tuple action is a list, with an array for each leaf. `version` needs `settled`."""
+    counts = () if settled is None else (settled,) if version is None else (settled, version)
     if type(action) is np.ndarray and len(env_ids) <= _MOST_REMEMBERED:
-        head = _head(
-            env_ids.tobytes(), env_ids.dtype, action.dtype, action.shape, settled is not None
-        )
+        head = _head(env_ids.tobytes(), env_ids.dtype, action.dtype, action.shape, len(counts))
         parts = [head, action.tobytes()]
     else:
-        parts = [_encode_start(env_ids, action, settled is not None)]
+        parts = [_encode_start(env_ids, action, len(counts))]
     parts += _BEFORE_SECONDS, _SECONDS.pack(seconds)
-    if settled is not None:  # in eight bytes, so that the answers keep their form as it grows
-        parts += _BEFORE_SETTLED, _SETTLED.pack(settled)
+    for before, count in zip(_BEFORE_COUNTS, counts):
+        parts += before, _COUNT.pack(count)
     return b"".join(parts)
 
 
-def _encode_start(env_ids: np.ndarray, action: Any, has_settled: bool) -> bytes:
+def _encode_start(env_ids: np.ndarray, action: Any, counts: int) -> bytes:
     """An answer up to the end of its action."""
     data = {"env_ids": env_ids, "action": action, "server_seconds": 0.0}
-    data |= {"settled": _WIDEST} if has_settled else {}
-    return codec.encode({"message_type": "action", "data": data})[: -_tail_size(has_settled)]
+    data |= dict.fromkeys(_COUNTS[:counts], _WIDEST)
+    return codec.encode({"message_type": "action", "data": data})[: -_tail_size(counts)]
 
 
-def _tail_size(has_settled: bool) -> int:
+def _tail_size(counts: int) -> int:
     size = len(_BEFORE_SECONDS) + _SECONDS.size
-    return size + len(_BEFORE_SETTLED) + _SETTLED.size if has_settled else size
+    return size + sum(len(before) + _COUNT.size for before in _BEFORE_COUNTS[:counts])
 
 
 @lru_cache(maxsize=256)
 def _head(
-    env_ids: bytes, id_dtype: np.dtype, dtype: np.dtype, shape: tuple[int, ...], has_settled: bool
+    env_ids: bytes, id_dtype: np.dtype, dtype: np.dtype, shape: tuple[int, ...], counts: int
 ) -> bytes:
     """An answer up to its action's numbers."""
-    start = _encode_start(
-        np.frombuffer(env_ids, id_dtype), blank := np.zeros(shape, dtype), has_settled
-    )
+    start = _encode_start(np.frombuffer(env_ids, id_dtype), blank := np.zeros(shape, dtype), counts)
     return start[: len(start) - blank.nbytes]
 
 
 class Answer(NamedTuple):
     chunks: list[np.ndarray]  # the real rows' actions, [horizon, rows, ...] for each leaf
     seconds: Any  # that the server says it took
-    settled: int | None  # feedbacks that the server is done with, if it says
+    settled: int | None = None  # feedbacks that the server is done with, if it says
+    version: int | None = None  # of the agent that chose the actions, if it says
 
 
 class _Form(NamedTuple):
@@ -86,20 +89,23 @@ class _Form(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
 
-    def read(self, frame: bytes) -> tuple[np.ndarray, float, int | None] | None:
-        """None if the frame has another form."""
+    def read(self, frame: bytes) -> list[Any] | None:
+        """The action, the seconds and the counts. None if the frame has another form."""
         if len(frame) != self.size or not frame.startswith(self.head):
             return None
-        seconds_at = self.stop + len(_BEFORE_SECONDS)
-        rest, settled = seconds_at + _SECONDS.size, None
         if not frame.startswith(_BEFORE_SECONDS, self.stop):
             return None
-        if rest < self.size:
-            if not frame.startswith(_BEFORE_SETTLED, rest):
-                return None
-            settled = _SETTLED.unpack_from(frame, rest + len(_BEFORE_SETTLED))[0]
+        at = self.stop + len(_BEFORE_SECONDS)
         action = np.ndarray(self.shape, self.dtype, frame, len(self.head))
-        return action, _SECONDS.unpack_from(frame, seconds_at)[0], settled
+        numbers, at = [action, *_SECONDS.unpack_from(frame, at)], at + _SECONDS.size
+        for before in _BEFORE_COUNTS:
+            if at == self.size:
+                break
+            if not frame.startswith(before, at):
+                return None
+            numbers += _COUNT.unpack_from(frame, at + len(before))
+            at += len(before) + _COUNT.size
+        return numbers
 
 
 class ActionReader:
@@ -113,18 +119,19 @@ class ActionReader:
             return Answer([_real_rows(numbers[0], real, self._space)], *numbers[1:])
         data = _read_data(codec.decode(frame), env_indices)
         seconds = data.get("server_seconds")
-        settled = read_count(data, "settled") if "settled" in data else None
+        # Another server may have a "version" of its own, but none has it beside "settled".
+        counts = [read_count(data, name) for name in takewhile(data.__contains__, _COUNTS)]
         if not self._tree.bare:
-            return Answer(self._read_leaves(data.get("action"), real), seconds, settled)
+            return Answer(self._read_leaves(data.get("action"), real), seconds, *counts)
         action = _read_array(data.get("action"), len(real), self._space)
         has_room = len(self._forms) < _MAX_FORMS
         if (
             has_room
             and isinstance(seconds, float)
-            and frame == write_action(env_indices, action, seconds, settled)
+            and frame == write_action(env_indices, action, seconds, *counts)
         ):
-            self._forms[env_indices.tobytes()] = _form_of(frame, action, settled is not None)
-        return Answer([_real_rows(action, real, self._space)], seconds, settled)
+            self._forms[env_indices.tobytes()] = _form_of(frame, action, len(counts))
+        return Answer([_real_rows(action, real, self._space)], seconds, *counts)
 
     def _read_leaves(self, action: Any, real: np.ndarray) -> list[np.ndarray]:
         leaves = self._tree.leaves
@@ -139,8 +146,8 @@ class ActionReader:
         return columns
 
 
-def _form_of(frame: bytes, action: np.ndarray, has_settled: bool) -> _Form:
-    stop = len(frame) - _tail_size(has_settled)
+def _form_of(frame: bytes, action: np.ndarray, counts: int) -> _Form:
+    stop = len(frame) - _tail_size(counts)
     return _Form(frame[: stop - action.nbytes], len(frame), stop, action.shape, action.dtype)
 
 

@@ -18,6 +18,7 @@ STEP_INFO = "step-info"
 OVERLAP = "overlapping-infers"
 NESTED_ACTIONS = "nested-actions"
 RECEIPTS = "receipts"
+TASKS = "tasks"  # also the key under which an infer names its rows' tasks
 SB3 = "stable-baselines3"  # as a server's `policy_library`
 ENV_INFO = "env_info"  # the key of the infos that a server has asked for
 FEATURES_HEADER = "PlugRL-Features"  # those for which a server must know that the client has them
@@ -26,6 +27,7 @@ OBSERVATION_HEADER = "PlugRL-Observation-Structure"
 
 MAX_ENVS = 65_536
 MAX_TEXT = 4096  # characters, of a text that is not in an array
+MAX_NAME = 256  # characters, of a task or an agent
 TOO_MANY_ENVS = f"One connection may use at most {MAX_ENVS} env indices."
 
 STOP = "plugrl-server-stop"
@@ -49,6 +51,7 @@ class ServerMetadata:
     info_keys: tuple[str, ...]
     description: str
     has_sb3_model: bool = False
+    policy: str | None = None  # its name
 
 
 @dataclass(slots=True)
@@ -58,6 +61,7 @@ class Infer:
     reuse: np.ndarray
     obs: dict[str, Any]  # the rows that are not reused
     infos: dict[Any, Any] | None  # of the real rows, if the client sent any
+    tasks: np.ndarray | None = None
 
 
 @dataclass(slots=True)
@@ -72,6 +76,21 @@ class Feedback:
     steps: np.ndarray | None
     infos: dict[Any, Any]  # the envs' own, for the real rows
     returns: np.ndarray | None  # of the episodes that have ended, if the client tells them
+    lengths: np.ndarray | None = None
+
+    def scored(self) -> np.ndarray:
+        """A mask of the rows that end an episode whose return is told."""
+        told = self.returns is not None and np.isfinite(self.returns)
+        return (self.terminated | self.truncated) & self.mask & told
+
+    def scores(self, keys: np.ndarray) -> dict[int, tuple[float, int]]:
+        """The return and length of each such episode, under its row's key. 0 is no length."""
+        if self.returns is None:
+            return {}
+        rows = self.scored().nonzero()[0]
+        lengths = np.zeros_like(keys) if self.lengths is None else self.lengths
+        totals = zip(self.returns[rows].tolist(), lengths[rows].tolist())
+        return dict(zip(keys[rows].tolist(), totals))
 
 
 def read_features(data: Mapping[str, Any]) -> frozenset[str]:
@@ -101,6 +120,7 @@ def read_metadata(message: Mapping[str, Any]) -> ServerMetadata:
         info_keys=tuple(key for key in keys if isinstance(key, str)),
         description=", ".join(named),
         has_sb3_model=isinstance(library := data.get("policy_library"), str) and library == SB3,
+        policy=policy[:MAX_NAME] if isinstance(policy := data.get("policy"), str) else None,
     )
 
 
@@ -139,7 +159,17 @@ def read_infer(message: Mapping[str, Any]) -> Infer:
     reuse = _flags(message, "reuse", len(indices), False)
     obs = check_observation(message.get("data"), len(indices) - reuse.tobytes().count(1))
     infos = read_map(message[ENV_INFO], ENV_INFO) if ENV_INFO in message else None
-    return Infer(indices, mask, reuse, obs, infos)
+    tasks = _tasks(message[TASKS], len(indices)) if TASKS in message else None
+    return Infer(indices, mask, reuse, obs, infos, tasks)
+
+
+def _tasks(tasks: Any, rows: int) -> np.ndarray:
+    is_text = isinstance(tasks, np.ndarray) and tasks.dtype.kind == "U"
+    if not (is_text and tasks.shape == (rows,) and tasks.itemsize <= 4 * MAX_NAME):
+        raise ProtocolError(
+            f"{TASKS} must be {rows} strings of up to {MAX_NAME} characters, not {brief(tasks)}."
+        )
+    return tasks
 
 
 def read_feedback(message: Mapping[str, Any], extended: bool = True) -> Feedback:
@@ -162,6 +192,7 @@ def read_feedback(message: Mapping[str, Any], extended: bool = True) -> Feedback
         )
     extended = extended or "mask" in message
     ours = info if extended else {}
+    returns = _returns(info["episode"], count, extended) if "episode" in info else None
     return Feedback(
         env_indices=indices,
         mask=mask,
@@ -172,7 +203,8 @@ def read_feedback(message: Mapping[str, Any], extended: bool = True) -> Feedback
         restarted=_flags(ours, "restarted", count, False),
         steps=_column(ours, "steps", "iu", count) if "steps" in ours else None,
         infos=read_map(message.get(ENV_INFO, {}), ENV_INFO) if extended else info,
-        returns=_returns(info["episode"], count, extended) if "episode" in info else None,
+        returns=returns,
+        lengths=None if returns is None else info["episode"].get("l"),
     )
 
 

@@ -6,7 +6,8 @@ import json
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -102,6 +103,14 @@ def append_json(path: Path, value: object) -> None:
             file.seek(-1, os.SEEK_END)
         torn = file.read(1) not in (b"", b"\n")  # by a kill, or a full disk
         file.write(b"\n" * torn + json.dumps(plain(value)).encode() + b"\n")
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """What `append_json` has written, if anything."""
+    with suppress(OSError), path.open(encoding="utf-8", errors="replace") as file:
+        for line in file:
+            with suppress(ValueError):  # a killed run may leave half a line
+                yield json.loads(line)
 
 
 def append_capped(path: Path, value: object) -> None:

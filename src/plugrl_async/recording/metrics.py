@@ -117,9 +117,7 @@ class TensorBoard:
 
     def add(self, summary: Mapping[str, Any], snapshots: Sequence[Mapping[str, Any]]) -> None:
         step = summary["env_steps"]
-        for key in (*_COUNTERS, *_GAUGES):
-            if summary.get(key) is not None:
-                self._writer.add_scalar(f"plugrl/{key}", summary[key], step)
+        self.add_values("plugrl", {key: summary.get(key) for key in (*_COUNTERS, *_GAUGES)}, step)
         if summary["steps_by_env"]:
             self._writer.add_histogram(
                 "plugrl/steps_by_env", np.array(summary["steps_by_env"]), step
@@ -131,6 +129,11 @@ class TensorBoard:
             self._writer.add_histogram_raw(
                 f"plugrl/{key}", 0, bounds[-1], *moments, bounds.tolist(), counts.tolist(), step
             )
+
+    def add_values(self, group: str, values: Mapping[str, float | None], step: int) -> None:
+        for name, value in values.items():
+            if value is not None:
+                self._writer.add_scalar(f"{group}/{name}", value, step)
 
     def close(self) -> None:
         self._writer.close()

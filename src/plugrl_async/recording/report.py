@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from plugrl_async.errors import ConfigError
-from plugrl_async.recording.files import FORMAT_VERSION, older_lines, replace_text
+from plugrl_async.recording.files import FORMAT_VERSION, older_lines, read_lines, replace_text
+from plugrl_async.recording.run_folder import AGENT_VALUES, SERVER_CONFIG, SERVER_TIMELINE
 from plugrl_async.recording.tables import describe_across, task_rows
 
+_MOST_POINTS = 2000  # of one of the agent's curves
 _STYLE = """
 :root{color-scheme:light dark;--ink:#1c2330;--soft:#667085;--line:#d9dee7;
 --mark:#2563eb;--bad:#d92d20}
@@ -38,17 +40,19 @@ svg text{fill:var(--soft);font-size:12px}
 
 
 def write_report(run: Path, output: Path | None = None) -> Path:
+    is_servers = (run / SERVER_CONFIG).exists() and not (run / "client_config.json").exists()
     try:
-        config = json.loads((run / "client_config.json").read_text(encoding="utf-8"))
+        name = SERVER_CONFIG if is_servers else "client_config.json"
+        config = json.loads((run / name).read_text(encoding="utf-8"))
     except (OSError, ValueError):
         raise ConfigError(f"{run} is not a run folder. Name one under runs/.") from None
     if config.get("format_version", 0) > FORMAT_VERSION:
         raise ConfigError(f"{run} was written by a newer plugrl-async. Upgrade to read it.")
-    summary: dict[str, Any] = {}
-    with suppress(OSError, ValueError):
-        summary = json.loads((run / "summary.json").read_text(encoding="utf-8"))
-    events = _lines(older_lines(run / "events.jsonl")) + _lines(run / "events.jsonl")
-    page = _page(config, summary, _lines(run / "timeline.jsonl"), events)
+    title = escape(config["exp_name"])
+    page = f"""<!doctype html><html lang="en"><meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<title>{title}</title><style>{_STYLE}</style>
+<h1>{title}</h1>{(_of_server if is_servers else _of_collector)(run, config)}</html>"""
     output = output or run / "report.html"
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -58,22 +62,40 @@ def write_report(run: Path, output: Path | None = None) -> Path:
     return output
 
 
-def _lines(path: Path) -> list[dict[str, Any]]:
-    records = []
-    with suppress(OSError):
-        for line in path.read_text(encoding="utf-8", errors="replace").splitlines():
-            with suppress(ValueError):  # a killed run may leave half a line
-                records.append(json.loads(line))
-    return records
+def _of_server(run: Path, config: Mapping[str, Any]) -> str:
+    timeline = list(read_lines(run / SERVER_TIMELINE))
+    last = timeline[-1] if timeline else {}
+    shown = {key: _number(last.get(key)) for key in ("rows", "episodes", "version")}
+    shown["recent return"] = _number(last.get("recent_return"))
+    return f"""<p>{escape(config["agent"])}, in its latest attempt</p>{_tiles(shown)}
+<h2>Rows per second</h2>{_chart(timeline, "rows_per_second", ())}
+<h2>Return of the last 100 episodes</h2>{_chart(timeline, "recent_return", ())}
+{_agent_curves(run)}"""
 
 
-def _page(
-    config: Mapping[str, Any],
-    summary: Mapping[str, Any],
-    timeline: Sequence[Mapping[str, Any]],
-    events: Sequence[Mapping[str, Any]],
-) -> str:
-    name = escape(config["exp_name"])
+def _agent_curves(run: Path) -> str:
+    curves: dict[str, list[dict[str, Any]]] = {}
+    for line in read_lines(run / AGENT_VALUES):
+        for name, value in line["values"].items():
+            curves.setdefault(name, []).append({"time": line["time"], "value": value})
+    return "".join(
+        f"<h2>The agent's {escape(name)}</h2><p>Last: {_number(points[-1]['value'])}</p>"
+        + _chart(points[:: 1 + len(points) // _MOST_POINTS], "value", ())
+        for name, points in curves.items()
+    )
+
+
+def _tiles(shown: Mapping[str, str]) -> str:
+    tiles = "".join(f"<div><b>{value}</b>{label}</div>" for label, value in shown.items())
+    return f'<div class="tiles">{tiles}</div>'
+
+
+def _of_collector(run: Path, config: Mapping[str, Any]) -> str:
+    summary: dict[str, Any] = {}
+    with suppress(OSError, ValueError):
+        summary = json.loads((run / "summary.json").read_text(encoding="utf-8"))
+    events = [*read_lines(older_lines(run / "events.jsonl")), *read_lines(run / "events.jsonl")]
+    timeline = list(read_lines(run / "timeline.jsonl"))
     shown = {
         "env steps": _number(summary.get("env_steps")),
         "steps per second": _number(summary.get("steps_per_second")),
@@ -84,7 +106,6 @@ def _page(
         "reconnects": _number(summary.get("reconnects")),
         "possibly lost steps": _number(summary.get("possibly_lost_steps")),
     }
-    tiles = "".join(f"<div><b>{value}</b>{label}</div>" for label, value in shown.items())
     waits = summary.get("seconds_waiting_for", {})
     steps, busy = summary.get("steps_by_env", []), summary.get("seconds_by_env", [])
     costs = {
@@ -95,16 +116,13 @@ def _page(
     bottleneck = escape(summary.get("bottleneck", "unknown"))
     ending = summary.get("reason", "still running, or killed")
     about = f"{config['family']}, {len(steps)} envs, skip {config['options']['skip']}: {ending}"
-    return f"""<!doctype html><html lang="en"><meta charset="utf-8">
-<meta name="viewport" content="width=device-width">
-<title>{name}</title><style>{_STYLE}</style>
-<h1>{name}</h1><p>{escape(about)}</p><div class="tiles">{tiles}</div>
+    return f"""<p>{escape(about)}</p>{_tiles(shown)}
 <h2>Env steps per second</h2>{_chart(timeline, "current_steps_per_second", marks)}
 <h2>Return, over the metric window</h2>{_chart(timeline, "recent_return", marks)}
-{_tasks(summary)}<h2>Where the time went</h2>
+{_agent_curves(run)}{_tasks(summary)}<h2>Where the time went</h2>
 <p>What the collector waited for. The bottleneck: {bottleneck}.</p>
 {_bars(waits, "s")}<h2>Slowest envs</h2><p>Mean time per step, resets included.</p>
-{_bars(slowest, "ms")}<h2>Faults ({len(events)})</h2>{_faults(events)}</html>"""
+{_bars(slowest, "ms")}<h2>Faults ({len(events)})</h2>{_faults(events)}"""
 
 
 def _number(value: float | None) -> str:

@@ -63,6 +63,9 @@ class Stats(Tap):
         self.saved_episodes = self.saved_steps = self.saved_whole_episodes = self.unsaved_steps = 0
         self.env_wait = self.network = self.server_wait = self.disk_wait = 0.0
         self.num_workers = 0
+        self.actor: tuple[str | None, int] | None = (
+            None  # the agent that acted last, and its version
+        )
         self.faults: Counter[str] = Counter()
         self.scores = Scores(window)
         self.recent_successes: deque[bool] = deque(maxlen=window)

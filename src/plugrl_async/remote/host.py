@@ -27,6 +27,7 @@ from plugrl_async.errors import (
 from plugrl_async.protocol import codec, frames
 from plugrl_async.protocol.messages import read_features
 from plugrl_async.protocol.spaces import describe
+from plugrl_async.recording.files import as_text
 from plugrl_async.remote import wire
 from plugrl_async.remote.results import ResultPacker
 from plugrl_async.vector import checks
@@ -129,6 +130,8 @@ class EnvHost:
         self._wheel = asyncio.Lock()  # held by the driver's handler until it has let go
         envs.source.forgive_resets()
         self.stop = asyncio.Event()
+        tasks = envs.source.table.tasks
+        envs.source.tell_unscaled_returns()
         self._hello = {
             "type": "hello",
             "version": wire.VERSION,
@@ -137,6 +140,7 @@ class EnvHost:
             "action_space": describe(envs.single_action_space),
             "autoreset_mode": envs.autoreset_mode.value,
             "metadata": wire.to_data(envs.metadata),
+            "tasks": None if tasks is None else [*map(as_text, tasks)],
             "render_mode": envs.render_mode,
             "heads": envs.source.table.block_starts,
         }

@@ -120,6 +120,7 @@ class RemoteSource(Source):
         blocks = any(hello["heads"] is not None for hello in hellos)
         rows = Rows(tree, [np.zeros(*field) for field in Rows.fields(tree, size)])
         self.table = Table(tree, rows, self.mode, np.concatenate(block_starts) if blocks else None)
+        self.table.set_tasks([task for hello in hellos for task in _tasks_of(hello)])
         self._offline, self._cut, self._open = np.zeros((3, size), bool)
         self.table.offline = self._offline
         self._results = ResultReader(self.table)
@@ -349,6 +350,14 @@ class RemoteSource(Source):
 
     def _close(self, timeout: float | None) -> None:
         self._links.close(3.0 if timeout is None else timeout)
+
+
+def _tasks_of(hello: dict[str, Any]) -> list[str | None]:
+    if (tasks := hello.get("tasks")) is None:
+        return [None] * hello["num_envs"]
+    if type(tasks) is not list or [*map(type, tasks)] != [str] * hello["num_envs"]:
+        raise ValueError("tasks must have a text for each env")
+    return tasks
 
 
 def _block_starts_of(hello: dict[str, Any]) -> np.ndarray:

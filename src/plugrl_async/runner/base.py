@@ -12,6 +12,7 @@ from plugrl_async._base.flags import check_above
 from plugrl_async._base.loading import require
 from plugrl_async.errors import ConfigError
 from plugrl_async.recording.options import RecorderOptions
+from plugrl_async.recording.run_folder import check_run_name
 from plugrl_async.runner.options import EnvOptions
 from plugrl_async.runner.options import RunnerOptions as RunnerOptions
 
@@ -71,11 +72,7 @@ class Runner(EnvOptions):
     def check(self) -> None:
         """Raise `ConfigError` for options that cannot work. Extend it for your own fields."""
         check_above(0, self, "", "num_episodes", "num_steps", "duration", "num_procs")
-        name = self.exp_name
-        if name is not None and (name in ("", ".", "..") or any(c in name for c in "/\\\0")):
-            raise ConfigError(
-                f"--exp-name {name!r} must be a folder's name. Use --runs-dir for a path."
-            )
+        check_run_name(self.exp_name, self._resumes())
         self.recorder.check()
         self._check_dataset()
         if self.tensorboard:
@@ -189,7 +186,7 @@ class Runner(EnvOptions):
     def _main(self) -> Any:
         return self.run()
 
-    def _services(self, stack: "ExitStack") -> "Check":
+    def _services(self, stack: "ExitStack", folder: Path) -> "Check":
         """Start what this machine's processes share. Returns a health check to call often."""
         return lambda: None
 

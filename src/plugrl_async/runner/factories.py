@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from copy import copy
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from plugrl_async.envs.building import build_env
+from plugrl_async.envs.building import family_factory
 from plugrl_async.envs.family import Spot, suited_engine_options
 from plugrl_async.runner.messages import Place
 from plugrl_async.runner.options import EnvOptions
@@ -32,7 +31,7 @@ def spots_at(options: EnvOptions, place: Place) -> list[Spot]:
 def factory(options: EnvOptions, spot: Spot, lock: Path | None = None) -> Callable[[], Any]:
     limit = options.runner.max_episode_steps or options.env.max_episode_steps
     locking = options.runner.use_env_lock
-    return partial(build_env, options.env, spot, limit, lock if locking else None)
+    return family_factory(options.env, spot, limit, lock if locking else None)
 
 
 def check_arguments(options: EnvOptions) -> dict[str, Any]:

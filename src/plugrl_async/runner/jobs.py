@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from copy import copy
 from dataclasses import fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from plugrl_async._base import network
@@ -48,8 +49,6 @@ class Collect(PolicyOptions, ClientOptions, Runner):
         super().check()
         self.check_client(self.num_envs)
         self.check_policy()
-        if self.resume and self.exp_name is None:
-            raise ConfigError("--resume needs --exp-name NAME, in the first attempt too.")
         if self._embedded:
             self.reconnect_on_server_stop = False  # no other run will come
             if self.is_sb3_model():
@@ -80,7 +79,7 @@ class Collect(PolicyOptions, ClientOptions, Runner):
             return self.describe_policy()
         return {"name": "remote", "server": network.without_secrets(self._url).rstrip("/")}
 
-    def _services(self, stack: "ExitStack") -> Check:
+    def _services(self, stack: "ExitStack", folder: Path) -> Check:
         if not self._embedded:
             return lambda: None
         from plugrl_async.server.embedded import EmbeddedServer
@@ -93,7 +92,9 @@ class Collect(PolicyOptions, ClientOptions, Runner):
         # Our own client is trusted with any size, and a frozen one is not the server's to end.
         options = ServerOptions(**given, seed=seed, max_message_mb=2**14)
         options.max_connections = max(options.max_connections, 2 * self.num_procs)
-        server = stack.enter_context(EmbeddedServer(options, cores=cores))
+        options.tensorboard = self.tensorboard and bool(self.agent)
+        options.evaluating = isinstance(self, Evaluate) and bool(self.agent)
+        server = stack.enter_context(EmbeddedServer(options, cores=cores, run_dir=folder))
         self._url = server.url
         return server.check
 

@@ -10,6 +10,7 @@ from plugrl_async.policies.agent import AgentSteps, Mismatch
 from plugrl_async.protocol.messages import Feedback, Infer
 from plugrl_async.protocol.turns import HELD_MESSAGES, check_size
 from plugrl_async.server import info_keys
+from plugrl_async.server.agent_episodes import AgentEpisodes
 from plugrl_async.server.agent_service import AgentService
 from plugrl_async.server.batcher import Request
 from plugrl_async.server.client_envs import ClientEnvs, results_of
@@ -26,6 +27,8 @@ class AgentEnvs(ClientEnvs):
         self._loop = asyncio.get_running_loop()  # asking for it takes a system call
         self._ids = np.zeros(0, np.int64)  # by slot; -1 until its env asks, and after a restart
         self._goes_on = np.zeros(0, bool)  # its next observation is of the same episode
+        self._tasks = np.zeros(0, object)
+        self._records = AgentEpisodes(service.episode_ids)
         # The last feedback's infos, for a client that sends none with an infer.
         self._last_infos = Columns("infos")
         self._unlearned: deque[int] = deque()  # the numbers of the feedbacks that are in the queue
@@ -49,7 +52,11 @@ class AgentEnvs(ClientEnvs):
             obs, slots = take(obs, mask), slots[mask]
         if not len(slots):
             return service.actions.blank(len(mask))
+        self._make_room(slots)
+        if infer.tasks is not None:
+            self._tasks[slots] = infer.tasks[mask]
         answer = await self._ask(slots, obs, infer.infos)
+        self.version = answer["version"].item(0)
         if service.learns:
             service.learner.later(self._note_action, slots, self._ids.take(slots), obs, answer)
         chunks = [answer["action", k].swapaxes(0, 1) for k in service.actions.parts]
@@ -75,6 +82,7 @@ class AgentEnvs(ClientEnvs):
     async def _ask(self, slots: np.ndarray, obs: Flat, sent_infos: Any) -> Flat:
         ids, most = self._ids_of(slots), self._service.batcher.max_rows
         first, told = ~self._goes_on.take(slots), {}
+        tasks = self._tasks.take(slots)
         if self._service.infos.keys and sent_infos is not None:
             told = self._read_infos(sent_infos, len(slots))
         elif self._service.infos.keys:
@@ -83,10 +91,10 @@ class AgentEnvs(ClientEnvs):
         if self._service.model is not None:
             self._service.model.check_infos(told)
         if len(slots) <= most:
-            answer = await self._request(ids, first, obs, told)
+            answer = await self._request(ids, first, tasks, obs, told)
         else:
             parts = [slice(start, start + most) for start in range(0, len(slots), most)]
-            futures = [self._request(*take((ids, first, obs, told), part)) for part in parts]
+            futures = [self._request(*take((ids, first, tasks, obs, told), x)) for x in parts]
             answers = [await future for future in futures]
             answer = answers[-1] and concatenate(answers)
         if answer is None:
@@ -94,19 +102,23 @@ class AgentEnvs(ClientEnvs):
         return answer
 
     def _request(
-        self, ids: np.ndarray, first: np.ndarray, obs: Flat, infos: Flat
+        self, ids: np.ndarray, first: np.ndarray, tasks: np.ndarray, obs: Flat, infos: Flat
     ) -> asyncio.Future[Flat | None]:
         answer: asyncio.Future[Flat | None] = self._loop.create_future()
-        self._service.ask(Request(self._connection, ids, first, obs, infos, answer))
+        self._service.ask(Request(self._connection, ids, first, tasks, obs, infos, answer))
         return answer
 
-    def _ids_of(self, slots: np.ndarray) -> np.ndarray:
+    def _make_room(self, slots: np.ndarray) -> None:
         if (more := max(slots.tolist()) + 1 - len(self._ids)) > 0:
             self._ids = np.append(self._ids, np.full(more, -1))
             self._goes_on = np.append(self._goes_on, np.zeros(more, bool))
+            self._tasks = np.append(self._tasks, np.full(more, "", object))
+
+    def _ids_of(self, slots: np.ndarray) -> np.ndarray:
         ids = self._ids.take(slots)
         if 1 in (new := ids < 0).tobytes():
             ids[new] = self._ids[slots[new]] = self._service.new_ids(int(new.sum()))
+            self._records.begin(slots[new])
         return ids
 
     def _read_infos(self, sent: dict[Any, Any], rows: int) -> Flat:
@@ -120,7 +132,7 @@ class AgentEnvs(ClientEnvs):
     async def fed_back(self, feedback: Feedback, slots: np.ndarray, number: int) -> None:
         service = self._service
         results = results_of(feedback, slots, unsaid_steps=int(service.actions.horizon == 1))
-        slots, rows = results.env_ids, len(results.env_ids)
+        feedback_slots, slots, rows = slots, results.env_ids, len(results.env_ids)
         if not rows:
             return
         after = self._leaves(feedback.obs)
@@ -133,15 +145,18 @@ class AgentEnvs(ClientEnvs):
             results.infos, ended = told, int(over.sum())
             self._last_infos.put(slots, rows, told)
             self._last_infos.put(slots[over], ended, service.infos.filled({}, ended))
+            if service.infos.wanted.missing:
+                service.report_missing_infos(bool(ended and feedback.scores(feedback_slots)))
         restarts = results.restarted.tobytes()
         if 1 in restarts:  # under a new id, no learner can splice the two episodes
             self._forget(slots[results.restarted])
         if service.learns and 0 in restarts:
+            scores = feedback.scores(feedback_slots) if 1 in over.tobytes() else {}
             self._unlearned.append(number)
             service.learner.expect(restarts.count(0))
-            service.learner.later(self._pass_on, results)
+            service.learner.later(self._pass_on, results, scores)
 
-    def _pass_on(self, results: Results) -> None:
+    def _pass_on(self, results: Results, scores: dict[int, tuple[float, int]]) -> None:
         service, steps = self._service, self._ledger.settle(results)
         chunks = [leaf.swapaxes(0, 1) for leaf in steps.actions]
         actions = [chunk[0] for chunk in chunks] if service.actions.horizon == 1 else chunks
@@ -159,7 +174,11 @@ class AgentEnvs(ClientEnvs):
             restarted_env_ids=NO_ENVS,  # an agent hears of them in `envs_gone`
             versions=steps.extras["version"],
             connection=self._connection,
+            horizon=service.actions.horizon,
+            tasks=self._tasks.take(steps.env_ids),
         )
+        if scores:
+            transitions.episodes = self._records.of(transitions, steps.env_ids, scores)
         held = steps.observations, steps.next_observations, steps.infos, steps.extras
         size = sum(column.nbytes for flat in held for column in flat.values())
         size += sum(chunk.nbytes for chunk in chunks)

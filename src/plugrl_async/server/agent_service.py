@@ -1,7 +1,7 @@
 """Run one agent for all connections: start it, have it act on joined requests, and stop it."""
 
 import asyncio
-import threading
+import itertools
 import time
 from collections.abc import Mapping
 from itertools import accumulate
@@ -12,11 +12,12 @@ from gymnasium import spaces
 
 from plugrl_async._base.spaces import Misfit, Tree, to_numpy
 from plugrl_async.errors import ConfigError
-from plugrl_async.policies.agent import ACT_LOCKS, Agent, AgentRequest, Mismatch
+from plugrl_async.policies.agent import Agent, AgentRequest, Mismatch, Serving
 from plugrl_async.policies.model import ModelAgent
 from plugrl_async.protocol.spaces import check_action_space
 from plugrl_async.server import info_keys
 from plugrl_async.server.actions import Actions
+from plugrl_async.server.agent_run import AgentRun
 from plugrl_async.server.batcher import Batcher, Request
 from plugrl_async.server.learner import Learner
 from plugrl_async.server.options import ServerOptions
@@ -24,7 +25,9 @@ from plugrl_async.server.stats import ServerStats
 from plugrl_async.server.structure import Structure, check_alike
 from plugrl_async.server.user_code import Ending, Outcome, Stopping, UserThread, outcome_of
 from plugrl_async.transitions.columns import Flat, leaves_in, nested_like, take
+from plugrl_async.transitions.wanted_infos import are_info_keys
 
+_ROWS_FOR_AN_INFO = 10_000  # after which a key that has not come is reported
 EXTRAS = ("extras",)  # the start of their paths, in an answer
 
 
@@ -34,7 +37,7 @@ def check_agent(agent: Any) -> None:
     name = type(agent).__name__
     if getattr(agent.act, "__func__", None) is Agent.act:
         raise ConfigError(f"{name} needs a method act(self, request).")
-    if isinstance(agent.info_keys, str) or not all(isinstance(k, str) for k in agent.info_keys):
+    if not are_info_keys(agent.info_keys):
         raise ConfigError(f'{name}.info_keys must be a list of names, such as ["action_mask"].')
     listed = isinstance(agent.batch_sizes, (list, tuple, range))
     for key, counts in {
@@ -61,6 +64,7 @@ class AgentService:
         self,
         agent: Agent,
         options: ServerOptions,
+        run: AgentRun,
         rng: np.random.Generator,
         thread: UserThread,
         ending: Ending,
@@ -72,12 +76,14 @@ class AgentService:
         self._sizes = sorted(agent.batch_sizes)
         self.batcher = Batcher(min([agent.max_batch, *self._sizes[-1:]]), agent.max_wait)
         self.learner = Learner(agent, ending, stats, self.batcher.wake)
-        self.learns = options.learn and getattr(agent.learn, "__func__", None) is not Agent.learn
+        self.learns = options.learns and getattr(agent.learn, "__func__", None) is not Agent.learn
         self.infos = info_keys.InfoColumns(agent.info_keys)
         self.started = self._closed = False
         self._starting = asyncio.Lock()
         self._unused_id = 0
-        self._act_lock = ACT_LOCKS[id(agent)] = threading.RLock()
+        self.episode_ids = itertools.count()
+        (serving := Serving(options.evaluating, run.folder, run.log)).attach_to(agent)
+        self._act_lock = serving.act_lock
         self._extras: Any = None  # as `act` first gave them
         self._extra_shapes: dict[Any, Any] = {}
 
@@ -115,6 +121,10 @@ class AgentService:
             raise error if isinstance(error, Mismatch) else self._ending.because_of(error)
         self.started = True
 
+    def report_missing_infos(self, has_an_episode_ended: bool) -> None:
+        if has_an_episode_ended or self._stats.rows >= _ROWS_FOR_AN_INFO:
+            self.infos.wanted.report(self._stats.rows)
+
     def new_ids(self, count: int) -> np.ndarray:
         self._unused_id += count
         return np.arange(self._unused_id - count, self._unused_id)
@@ -151,19 +161,20 @@ class AgentService:
         """Once the connections have closed."""
         agent = self.agent
         await self.learner.wait_for(bool)
-        saves = self.started and self._options.learn and self._ending.failure is None
+        if self._stats.rows:
+            self.infos.wanted.report(self._stats.rows)
+        saves = self.started and self._options.learns and self._ending.failure is None
         last_calls = [agent.checkpoint] if saves else []
         if self.started:
             last_calls.append(agent.stop)
         await self.learner.finish(*last_calls)
-        ACT_LOCKS.pop(id(agent), None)
 
     async def _wake_at_end(self) -> None:
         await self._ending.event.wait()
         self.batcher.wake()
 
     async def _checkpoints(self) -> None:
-        while self._options.learn and 0 < (seconds := self.agent.checkpoint_seconds or 0) < np.inf:
+        while self._options.learns and 0 < (seconds := self.agent.checkpoint_seconds or 0) < np.inf:
             await asyncio.sleep(seconds)
             if self.started:
                 await self.learner.wait_for(self.agent.checkpoint)
@@ -228,6 +239,7 @@ class AgentService:
             first=joined([request.first for request in batch]),
             infos=infos,
             connections=np.array(connections + [-1] * padding),
+            tasks=joined([request.tasks for request in batch]),
         )
 
     def _act(self, request: AgentRequest) -> tuple[Flat, float]:
@@ -237,12 +249,15 @@ class AgentService:
             self._act_lock.acquire()
         try:
             began, version = time.perf_counter(), self.agent.version
+            if not (isinstance(version, (int, np.integer)) and 0 <= version < 2**63):
+                raise ConfigError(f"An agent's version counts its updates. It is {version!r}.")
             with times["act"]:
                 actions, extras = self._split(self.agent.act(request))
                 chunks = self.actions.read(actions, rows, exact=True)
                 flat: Flat = {("action", k): x.swapaxes(0, 1).copy() for k, x in enumerate(chunks)}
                 if self.learns:
-                    flat |= self._read_extras(extras, rows) | {"version": np.full(rows, version)}
+                    flat |= self._read_extras(extras, rows)
+                flat["version"] = np.array([version]).repeat(rows)
                 self._options.simulate_inference(rows)
             return flat, time.perf_counter() - began
         finally:

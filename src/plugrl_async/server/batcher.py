@@ -26,6 +26,7 @@ class Request:
     connection: int
     env_ids: np.ndarray
     first: np.ndarray
+    tasks: np.ndarray
     observations: Flat
     infos: Flat
     answer: asyncio.Future[Flat | None]  # None if the server is ending

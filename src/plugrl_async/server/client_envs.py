@@ -32,6 +32,7 @@ class ClientEnvs(ABC):
     """Envs are known by their slots, which `protocol/turns.py` gives out densely from 0."""
 
     busy_seconds = 0.0  # that the client has waited for the user's code since its last action
+    version: int | None = None  # of the agent, as it chose what `act` has just returned
 
     def __init__(self) -> None:
         self._ledger = Ledger()

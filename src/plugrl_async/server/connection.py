@@ -56,6 +56,8 @@ class Connection:
         self._deadline, self._awaits_feedback = Deadline(service.options.feedback_timeout), False
         features = ",".join(client.request.headers.get_all(messages.FEATURES_HEADER))
         self._takes_receipts = messages.RECEIPTS in map(str.strip, features.split(","))
+        has_users_agent = service.agents is not None and service.agents.model is None
+        self._tells_versions = self._takes_receipts and has_users_agent
         self._feedbacks = 0  # that have been passed on
         self._is_leaving = False  # it has sent its last feedback
         self._told_of_unasked = False
@@ -181,13 +183,15 @@ class Connection:
     ) -> None:
         try:
             actions = self._actions.on_the_wire(await self._act(infer, slots))
+            version = self._envs.version if self._tells_versions and self._envs else None
         except Stopping:
             await self._answer_with_stop(before)
             return
         if before is not None:
             await before
         settled = self._settled() if self._takes_receipts else None
-        answer = write_action(infer.env_indices, actions, time.perf_counter() - began, settled)
+        seconds = time.perf_counter() - began
+        answer = write_action(infer.env_indices, actions, seconds, settled, version)
         if not network.send_now(self._client, [answer]):
             await self._client.send(answer)
         is_last = not self._answering or self._answering[-1][0] is asyncio.current_task()
@@ -235,6 +239,7 @@ class Connection:
         if space is not None:
             metadata["action_dim"] = self._actions.width
         if agents is not None:
+            metadata["features"].append(messages.TASKS)
             metadata["info_keys"] = agents.infos.keys
             if self._stated_observations or agents.started:
                 await self._admit(None)
@@ -303,15 +308,17 @@ class Connection:
         return asked
 
     def _count_returns(self, feedback: messages.Feedback, slots: np.ndarray) -> None:
-        stats, totals = self._service.stats, []
+        """If the client tells no totals, the feedback gets those of our own count."""
         if not self._ours:
             self._episodes.grow(max(slots.tolist(), default=-1) + 1)
             totals = self._episodes.count(results_of(feedback, slots))
+            if totals and feedback.returns is None:
+                ended = (feedback.terminated | feedback.truncated) & feedback.mask
+                feedback.returns, feedback.lengths = np.zeros(len(slots)), np.zeros(len(slots), int)
+                feedback.returns[ended] = [total.episode_return for total in totals]
+                feedback.lengths[ended] = [total.length for total in totals]
         if feedback.returns is not None:
-            ended = (feedback.terminated | feedback.truncated) & feedback.mask
-            stats.ended(feedback.returns[ended])
-        elif totals:
-            stats.ended(np.array([total.episode_return for total in totals]))
+            self._service.stats.ended(feedback.returns[feedback.scored()])
 
     def _decode(self, frame: str | bytes) -> dict[str, Any]:
         if isinstance(frame, str):

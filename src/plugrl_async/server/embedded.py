@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Self
 
 from loguru import logger
@@ -54,8 +55,9 @@ class EmbeddedServer:
         policy: Callable[..., Any] | None = None,
         hook: Callable[..., None] | None = None,
         cores: int | None = None,
+        run_dir: Path | None = None,
     ) -> None:
-        self._payload = pickling.dumps((options, policy, hook, None, cores))
+        self._payload = pickling.dumps((options, policy, hook, None, cores, run_dir))
         # We keep the port, so clients can queue on it before the server is up, or up again.
         self._listener = network.listen("127.0.0.1", 0)
         self.url = f"ws://127.0.0.1:{self._listener.getsockname()[1]}"

@@ -11,6 +11,7 @@ import numpy as np
 from plugrl_async.policies.agent import Mismatch
 from plugrl_async.protocol.codec import brief
 from plugrl_async.transitions.columns import Flat
+from plugrl_async.transitions.wanted_infos import WantedInfos
 
 MAX_ROW_BYTES = 1 << 18  # of all the keys together
 _MAX_COLUMNS, _MAX_DEPTH = 256, 8
@@ -19,7 +20,7 @@ _MAP = np.zeros(0, "V1")  # stands for a nested map
 
 class InfoColumns:
     def __init__(self, keys: Sequence[str]) -> None:
-        self.keys = list(keys)
+        self.keys, self.wanted = list(keys), WantedInfos(keys)
         self.row_bytes = 0
         self._blanks: Flat = {}  # by path: an array without rows
 
@@ -41,6 +42,8 @@ class InfoColumns:
         if size > MAX_ROW_BYTES or len(blanks) > _MAX_COLUMNS:
             raise Mismatch(f"The infos {self.keys} exceed {MAX_ROW_BYTES:,} bytes for each env.")
         self._blanks, self.row_bytes = blanks, size
+        if self.wanted.missing:
+            self.wanted.note([path[0] for path in flat])
         return self.filled(flat, rows)
 
     def _collect(

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from plugrl_async._base.flags import check_above
+from plugrl_async._base.loading import require
 from plugrl_async.policies.options import PolicyOptions
+from plugrl_async.recording.run_folder import check_run_name
 
 
 @dataclass(kw_only=True)
@@ -40,8 +42,25 @@ class ServerOptions(PolicyOptions):
     metrics_port: int | None = None
     """Serve Prometheus metrics on this port. 0 picks a free one."""
     metrics_host: str = "127.0.0.1"
+    evaluating: bool = False
+    """Tell the agent that it is being scored. It then does not learn."""
+    exp_name: str | None = None
+    """The name of the agent's run folder, which no other run may have. Default: a new one."""
+    runs_dir: Path = Path("runs")
+    """Where run folders go."""
+    resume: bool = False
+    """Give the agent the run folder named by --exp-name, even if it has had it before."""
+    tensorboard: bool = False
+    """Write what the agent logs as TensorBoard events, into its run folder."""
+
+    @property
+    def learns(self) -> bool:
+        return self.learn and not self.evaluating
 
     def check_server(self) -> None:
         self.check_policy()
+        check_run_name(self.exp_name, self.resume)
+        if self.tensorboard:
+            require("tensorboard", "tensorboardX")
         limits = ("max_message_mb", "max_connections", "feedback_timeout", "ping_timeout")
         check_above(0, self, "", "action_dim", "discrete_actions", *limits)

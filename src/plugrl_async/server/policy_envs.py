@@ -63,6 +63,7 @@ class PolicyEnvs(ClientEnvs):
             self._ledger.show(slots[mask], take(flat, mask))
         if self._under_agent is not None:
             chunks = await self._under_agent.act(infer, slots)
+            self.version = self._under_agent.version
         else:
             chunks = await self._ask_policy(infer, flat, real)
         if service.hook is not None and real:

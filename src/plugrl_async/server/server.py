@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ from plugrl_async.errors import ConfigError, ServerError
 from plugrl_async.policies.agent import Agent
 from plugrl_async.policies.functions import PolicyRequest, Transitions, load_agent, load_code
 from plugrl_async.policies.loading import load_model
+from plugrl_async.policies.model import ModelAgent
+from plugrl_async.server.agent_run import AgentRun
 from plugrl_async.server.agent_service import AgentService, check_agent
 from plugrl_async.server.connection import Connection
 from plugrl_async.server.options import ServerOptions
@@ -38,8 +41,12 @@ class PolicyServer:
         hook: Callable[[Transitions], None] | None = None,
         agent: Agent | None = None,
         cores: int | None = None,
+        run_dir: Path | None = None,
     ) -> None:
-        """`cores` is what this server and its envs may use of the machine. Default: all."""
+        """`cores` is what this server and its envs may use of the machine. Default: all.
+
+        `run_dir` is that of the command which has embedded this server.
+        """
         options.check_server()
         self._options, self._access = options, _access(options)
         self._rng = np.random.default_rng(options.seed)
@@ -52,7 +59,11 @@ class PolicyServer:
             policy = load_code(options.policy, keywords)
         if agent is not None or options.agent:
             check_agent(agent)
-        self._policy, self._agent = policy, agent
+        has_users_agent = agent is not None and not isinstance(agent, ModelAgent)
+        for name in ("evaluating", "exp_name", "tensorboard"):
+            if getattr(options, name) and not has_users_agent:
+                raise ConfigError(f"--{name.replace('_', '-')} is for an --agent.")
+        self._policy, self._agent, self._run_dir = policy, agent, run_dir
         self._hook = hook or (load_callable(options.hook) if options.hook else None)
         unnamed = "random" if policy is None else "custom"
         self.name = (
@@ -78,9 +89,10 @@ class PolicyServer:
                 page = ServerMetrics(options.metrics_host, options.metrics_port, stats)
                 logger.info(f"Metrics: {stack.enter_context(closing(page)).url}")
             shared = self._rng, stack.enter_context(closing(UserThread("act"))), ending, stats
-            agents = None if agent is None else AgentService(agent, options, *shared)
+            run = stack.enter_context(closing(AgentRun(options, self.name, stats, self._run_dir)))
+            agents = None if agent is None else AgentService(agent, options, run, *shared)
             service = Service(options, self.name, self._policy, self._hook, agents, *shared)
-            counting = asyncio.create_task(stats.keep_current(logs))
+            counting = asyncio.create_task(stats.keep_current(logs, run.each_second))
             try:
                 await self._serve_clients(service, sock)
                 if agents is not None:

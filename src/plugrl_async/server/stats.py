@@ -54,6 +54,7 @@ class ServerStats:
     def __init__(self, version: Callable[[], int | None]) -> None:
         self.connections = self.refused_clients = self.rows = self.episodes = 0
         self.transitions = self.learned = self.lag = 0  # the last two on the learner's thread
+        self.logged: dict[str, float] = {}  # the latest of each value that the agent logs
         self.batches = [0] * (len(_BATCH_BUCKETS) + 1)
         self.times = {use: Stopwatch() for use in _USES}
         self._version, self._returns = version, deque[float](maxlen=100)
@@ -69,9 +70,8 @@ class ServerStats:
         self.batches[bisect_left(_BATCH_BUCKETS, rows)] += 1
 
     def ended(self, returns: np.ndarray) -> None:
-        counted = returns[np.isfinite(returns)].tolist()
-        self.episodes += len(counted)
-        self._returns.extend(counted)
+        self.episodes += len(returns)
+        self._returns.extend(returns.tolist())
 
     def _look(self, before: dict[str, Any] | None) -> dict[str, Any]:
         """In the event loop. Rates and means are for the time since `before`."""
@@ -80,6 +80,7 @@ class ServerStats:
         seconds["network"] = time.thread_time() - self._cpu_before
         now |= {"at": time.monotonic(), "seconds": seconds, "batches": list(self.batches)}
         now |= {"lag": self.lag, "learned": self.learned, "version": self._version()}
+        now["logged"] = self.logged
         before = before or now
         span, calls = now["at"] - before["at"], sum(self.batches) - sum(before["batches"])
         rows, learned = now["rows"] - before["rows"], now["learned"] - before["learned"]
@@ -93,12 +94,13 @@ class ServerStats:
             "shares": {k: span and (seconds[k] - before["seconds"][k]) / span for k in seconds},
         }
 
-    async def keep_current(self, logs: bool) -> None:
+    async def keep_current(self, logs: bool, each_second: Callable[[], None]) -> None:
         logged = first = self.latest
         try:
             while True:
                 await asyncio.sleep(1.0)
                 self.latest = now = self._look(self.latest)
+                each_second()
                 due = now["at"] - logged["at"] >= progress_pause(now["at"] - first["at"])
                 if due and logs and (now["connections"] or now["rows"] > logged["rows"]):
                     logger.info(_line(self._look(logged)))
@@ -109,7 +111,8 @@ class ServerStats:
                 logger.info(f"In all: {self.rows:,} rows | {_line(self.latest)}")
 
     def summary(self) -> dict[str, Any]:
-        return {key: self.latest[key] for key in (*_COUNTERS, *_GAUGES, "batch_rows", "seconds")}
+        keys = *_COUNTERS, *_GAUGES, "batch_rows", "seconds", "logged"
+        return {key: self.latest[key] for key in keys}
 
 
 def _line(now: dict[str, Any]) -> str:
@@ -146,10 +149,15 @@ def server_metrics(labels: list[str], servers: Mapping[Any, Mapping[str, Any]]) 
                 yield metric
     seconds = CounterMetricFamily("plugrl_server_seconds", "Time, by use.", labels=[*labels, "use"])
     rows = HistogramMetricFamily("plugrl_server_batch_rows", "Real rows in a batch.", labels=labels)
+    logged = GaugeMetricFamily("plugrl_agent_value", "The agent's own.", labels=[*labels, "name"])
     for values, now in servers.items():
+        for name, number in now["logged"].items():
+            logged.add_metric([*values, name], np.nan if number is None else number)
         for use, total in now["seconds"].items():
             seconds.add_metric([*values, use], total)
         buckets = zip([*map(str, _BATCH_BUCKETS), "+Inf"], np.cumsum(now["batches"]).tolist())
         rows.add_metric(values, list(buckets), now["rows"])
     if servers:
         yield from (seconds, rows)
+    if logged.samples:
+        yield logged

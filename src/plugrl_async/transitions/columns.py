@@ -63,6 +63,10 @@ class Columns:
             return self.take(index)
         return tuple(parts) if self._keys is None else dict(zip(self._keys, parts))
 
+    def reserve(self, rows: int) -> None:
+        """Make room for this many rows at once, in columns that grow."""
+        self._make_room(np.array([rows - 1]))
+
     def _replace(self, columns: Any) -> None:
         self.columns, self._flat = columns, None
         if not isinstance(columns, (dict, tuple)):

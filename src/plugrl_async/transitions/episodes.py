@@ -26,6 +26,9 @@ class Ending(StrEnum):
 WHOLE = (Ending.TERMINATED, Ending.TIME_LIMIT)
 """The endings of an episode that ran its course."""
 
+UNSCALED_RETURN = "unscaled_return"
+"""In an episode's last info: its return beneath the env's own wrappers that scale rewards."""
+
 
 class EpisodeTotal(NamedTuple):
     env_id: int
@@ -77,6 +80,32 @@ class EpisodeCounter:
         """Close an env's episode, and begin its next at zero."""
         total = EpisodeTotal(env_id, ending, self.returns.item(env_id), self.lengths.item(env_id))
         self.returns[env_id] = self.lengths[env_id] = 0
+        return total
+
+
+class TrueTotals:
+    """What a learner should be told of an episode, whatever was done to its rewards.
+
+    Args:
+        by_game: An episode may be one life of an Atari game. Only whole games are then told of.
+    """
+
+    def __init__(self, by_game: bool) -> None:
+        self.by_game = by_game
+        self._game_steps: dict[int, int] = {}  # by env, those of its game's earlier lives
+
+    def of(self, total: EpisodeTotal, last_info: Mapping[str, Any]) -> EpisodeTotal | None:
+        """None for an episode that was cut short, or after which its game goes on."""
+        length = self._game_steps.pop(total.env_id, 0) + total.length
+        if total.ending not in WHOLE:
+            return None
+        if "game_score" in last_info and self.by_game:
+            return total._replace(episode_return=last_info["game_score"], length=length)
+        if self.by_game:
+            self._game_steps[total.env_id] = length
+            return None
+        if UNSCALED_RETURN in last_info:
+            return total._replace(episode_return=last_info[UNSCALED_RETURN])
         return total
 
 

@@ -9,6 +9,7 @@ from plugrl_async._base.spaces import Batched
 from plugrl_async.transitions import infos as batching
 from plugrl_async.transitions.columns import concatenate
 from plugrl_async.transitions.infos import Infos
+from plugrl_async.transitions.records import EpisodeRecord
 
 NO_ENVS = np.zeros(0, np.intp)
 
@@ -60,6 +61,8 @@ class Steps:
         extras: What was given together with these actions.
         steps: The env steps behind each row. It is 1, unless the action was a chunk.
         restarted_env_ids: A fault has ended these envs' episodes after their last transition.
+        tasks: Each row's game or task. None unless the envs are a family's.
+        episodes: A record of each episode that these steps end, with its true return.
     """
 
     env_ids: np.ndarray
@@ -73,6 +76,8 @@ class Steps:
     extras: dict[str, Batched]
     steps: np.ndarray
     restarted_env_ids: np.ndarray
+    tasks: np.ndarray | None = field(default=None, kw_only=True)
+    episodes: Sequence[EpisodeRecord] = field(default=(), kw_only=True)
 
     def __len__(self) -> int:
         return len(self.env_ids)
@@ -84,9 +89,11 @@ def join_steps(parts: Sequence[Steps]) -> Steps:
         return parts[0]
     ends = np.cumsum([len(part) for part in parts])
     places = [(np.arange(end - len(part), end), part.infos) for part, end in zip(parts, ends)]
-    by_row = [name for name in Steps.__slots__ if name not in ("infos", "restarted_env_ids")]
+    not_by_row = "infos", "restarted_env_ids", "episodes"
+    by_row = [name for name in Steps.__slots__ if name not in not_by_row]
     return Steps(
         **{name: concatenate([getattr(part, name) for part in parts]) for name in by_row},
         infos=batching.join(int(ends[-1]), places),
         restarted_env_ids=np.unique(np.concatenate([x.restarted_env_ids for x in parts])),
+        episodes=[record for part in parts for record in part.episodes],
     )

@@ -126,6 +126,8 @@ class Delivery:
         """Gymnasium's batched infos, with a row for every env or for each of `ids`."""
         table = self.table
         infos = self._batched(self.mask, ids, False) if table.schemas or self.extras else {}
+        if table.has_several_tasks:
+            self._add_tasks(infos, table.all, ids)
         if self.any_ended and table.same_step:
             mask = self.ended if ids is None else self.ended.take(ids)
             envs = table.everyone if ids is None else ids
@@ -144,7 +146,15 @@ class Delivery:
             )
             any_infos = table.schemas or self.extras
             infos["final_info"] = self._batched(self.ended, ids, True) if any_infos else {}
+            if table.has_several_tasks:
+                self._add_tasks(infos["final_info"], self.ended, ids)
         return infos
+
+    def _add_tasks(self, infos: dict[str, Any], having: np.ndarray, ids: np.ndarray | None) -> None:
+        """Envs that say their own "task" keep it."""
+        if "task" not in infos and (tasks := self.table.tasks) is not None:
+            ids = self.table.everyone if ids is None else ids
+            infos["task"], infos["_task"] = tasks.take(ids), having.take(ids)
 
     def _batched(self, having: np.ndarray, ids: np.ndarray | None, final: bool) -> dict[str, Any]:
         table, parts = self.table, []

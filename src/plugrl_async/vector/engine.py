@@ -11,6 +11,7 @@ from gymnasium.vector.utils import batch_differing_spaces
 
 from plugrl_async._base.spaces import Batched
 from plugrl_async._base.system import usable_cores
+from plugrl_async.envs.building import task_of
 from plugrl_async.errors import CallTimeout, ConfigError
 from plugrl_async.vector.drop_in.stand_ins import EnvPipe, EnvProcess
 from plugrl_async.vector.env import SkippingVectorEnv, State, nothing_pending
@@ -111,6 +112,7 @@ class AsyncVectorEnvWithSkipping(SkippingVectorEnv, AsyncVectorEnv):  # type: ig
             same_spaces=observation_mode == "same",
         )
         pool = Pool(factories, workers, settings, context, progress)
+        pool.table.set_tasks([*map(task_of, factories)])
         self.num_workers = pool.num_workers
         super().__init__(pool, chosen.skip, chosen.max_lag, dummy, copy, record_episodes)
         if isinstance(observation_mode, tuple):

@@ -1,11 +1,11 @@
 """The skipping vector env, whatever its source: masks, dummies, `step`, `send` and `recv`."""
 
 import os
-import time
 import warnings
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -28,12 +28,13 @@ from plugrl_async.errors import (
     WrongCount,
 )
 from plugrl_async.transitions.infos import Infos
+from plugrl_async.transitions.records import EpisodeRecord
 from plugrl_async.transitions.steps import Results, Steps
 from plugrl_async.vector import checks
 from plugrl_async.vector.auto_skip import AutoSkip
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.drop_in.exceptions import also, also_its_cause
-from plugrl_async.vector.episodes import EpisodeLog, EpisodeRecord
+from plugrl_async.vector.episodes import EpisodeLog, OpenEpisodes
 from plugrl_async.vector.options import Skip
 from plugrl_async.vector.shared.rows import count, skip_count
 from plugrl_async.vector.source import Source, Unreadable
@@ -119,7 +120,7 @@ class SkippingVectorEnv(VectorEnv):
         self._state = State.NEW
         self._was_reset = False
         self._resetting = source.table.all
-        self._log = EpisodeLog(self.num_envs) if record_episodes else None
+        self._log = EpisodeLog(self.num_envs, source.table.tasks) if record_episodes else None
 
     @property
     def skip(self) -> Skip:
@@ -205,7 +206,7 @@ class SkippingVectorEnv(VectorEnv):
         self._state = _INTERRUPTED
         source.reset(mask, seeds, options)
         if self._log is not None:
-            self._log.next_seeds |= {i: seeds[i] for i in np.flatnonzero(mask).tolist()}
+            self._log.open.next_seeds |= {i: seeds[i] for i in np.flatnonzero(mask).tolist()}
         self._resetting, self._state = mask, State.RESETTING
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Batched, Infos]:
@@ -470,7 +471,7 @@ class SkippingVectorEnv(VectorEnv):
             ours["offline"] = table.offline.copy() if ids is None else table.offline[ids]
             ours["_offline"] = everywhere()
         if self._log is not None:
-            episode_ids = self._log.advance(delivery, time.time())
+            episode_ids = self._log.advance(delivery)
             ours["episode_id"] = episode_ids if ids is None else episode_ids[ids]
             ours["_episode_id"] = everywhere()
         if table.schemas or delivery.extras:
@@ -488,6 +489,15 @@ class SkippingVectorEnv(VectorEnv):
         if self._log is None:
             raise NotReady("Episodes are not being recorded. Pass record_episodes=True.")
         return self._log.drain()
+
+    def episodes_after_reset(self, seed: checks.Seed) -> OpenEpisodes:
+        """Not public. For a `Stream` to count on its own, with the same numbers as ours."""
+        if self._log is not None:
+            return deepcopy(self._log.open)
+        episodes = OpenEpisodes(self.num_envs, self.source.table.tasks)
+        episodes.next_seeds = dict(enumerate(checks.seed_list(seed, self.num_envs)))
+        episodes.begin(list(range(self.num_envs)))
+        return episodes
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, or read an attribute. Steps in flight are waited for first.
@@ -547,7 +557,7 @@ class SkippingVectorEnv(VectorEnv):
             self.close_extras(**kwargs)
         finally:
             self.closed = True
-        return self._log.close(time.time()) if self._log is not None else []
+        return self._log.open.close() if self._log is not None else []
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False, **_: Any) -> None:
         self._finalizer.detach()

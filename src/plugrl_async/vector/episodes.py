@@ -1,95 +1,62 @@
-"""Number an engine's episodes, and keep a record of each, for `record_episodes=True`."""
+"""Number an engine's episodes, and make a record of each."""
 
-import itertools
+import time
 from collections import deque
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from plugrl_async.transitions.episodes import Ending, EpisodeCounter, EpisodeTotal
+from plugrl_async.transitions.records import EpisodeRecord
 from plugrl_async.vector.delivery import Delivery
 
-_KEPT = 100_000  # records that nobody has fetched; the oldest go first
+KEPT_RECORDS = 100_000  # that nobody has fetched; the oldest go first
 
 
-@dataclass(frozen=True)
-class EpisodeRecord:
-    """One episode of one env.
+class OpenEpisodes:
+    """Each env's open episode.
 
     Attributes:
-        id: Its number, as in `infos["episode_id"]`.
-        seed: What `reset` was given, or None after an autoreset.
-        env_index: The env that played it.
-        steps: Its length.
-        episode_return: The sum of its rewards.
-        terminated: The env has ended it.
-        truncated: A time limit, a fault or a `reset` has cut it. If neither flag is true, it was
-            still open at `close`.
-        start: The Unix time at which its first row was delivered.
-        end: The Unix time at which its last row was.
-        final_info: The info of its last step.
+        ids: By env, the number of that episode.
+        next_seeds: By env, the seed of a reset that has not been delivered yet.
     """
 
-    id: int
-    seed: int | None
-    env_index: int
-    steps: int
-    episode_return: float
-    terminated: bool
-    truncated: bool
-    start: float
-    end: float
-    final_info: dict[str, Any]
-
-    @property
-    def duration(self) -> float:
-        """In seconds."""
-        return self.end - self.start
-
-
-class EpisodeLog:
-    def __init__(self, size: int) -> None:
-        self._ids, self._counter = np.full(size, -1, np.int64), EpisodeCounter(size)
+    def __init__(self, size: int, tasks: np.ndarray | None) -> None:
+        self.ids, self._counter = np.full(size, -1, np.int64), EpisodeCounter(size)
+        self._tasks, self._begun = tasks, 0
         self._open: dict[int, tuple[int | None, float]] = {}  # each env's seed and start
-        self._numbers = itertools.count()
-        self._finished: deque[EpisodeRecord] = deque(maxlen=_KEPT)
         self.next_seeds: dict[int, int | None] = {}
 
-    def advance(self, delivery: Delivery, now: float) -> np.ndarray:
-        """Count delivered rows in. Returns, by env, the episode that its row belongs to."""
+    def begin(self, env_ids: list[int]) -> None:
+        now = time.time()
+        for i in env_ids:
+            self.ids[i], self._begun = self._begun, self._begun + 1
+            self._open[i] = self.next_seeds.pop(i, None), now
+
+    def count(self, delivery: Delivery) -> list[tuple[EpisodeTotal, EpisodeRecord]]:
+        """Count delivered rows in. Returns the episodes that they end."""
+        ended = []
         for total in self._counter.count(delivery.results()):
             i = total.env_id
             if total.ending is Ending.RESET:
-                self._finished.append(self._record(total, False, True, now, {}))
+                ended.append((total, self._record(total, False, True, {})))
             else:
                 flags = bool(delivery.terminated[i]), bool(delivery.truncated[i])
-                self._finished.append(self._record(total, *flags, now, delivery.last_info(i)))
-        # In same-step mode a row ends one episode and begins the next. It belongs to the first.
-        ended_ids = self._ids.copy()
-        for i in np.flatnonzero(delivery.begun()).tolist():
-            self._ids[i] = next(self._numbers)
-            self._open[i] = self.next_seeds.pop(i, None), now
-        return np.where(delivery.ended, ended_ids, self._ids)
+                ended.append((total, self._record(total, *flags, delivery.last_info(i))))
+        if ended or 1 in delivery.reset_only.tobytes():
+            self.begin(delivery.begun().nonzero()[0].tolist())
+        return ended
 
-    def drain(self) -> list[EpisodeRecord]:
-        return [self._finished.popleft() for _ in range(len(self._finished))]
-
-    def close(self, now: float) -> list[EpisodeRecord]:
+    def close(self) -> list[EpisodeRecord]:
         totals = [self._counter.end(i, Ending.STOPPED) for i in sorted(self._open)]
-        return [self._record(total, False, False, now, {}) for total in totals]
+        return [self._record(total, False, False, {}) for total in totals]
 
     def _record(
-        self,
-        total: EpisodeTotal,
-        terminated: bool,
-        truncated: bool,
-        now: float,
-        info: dict[str, Any],
+        self, total: EpisodeTotal, terminated: bool, truncated: bool, info: dict[str, Any]
     ) -> EpisodeRecord:
         seed, start = self._open.pop(total.env_id)
         return EpisodeRecord(
-            id=self._ids.item(total.env_id),
+            id=self.ids.item(total.env_id),
             seed=seed,
             env_index=total.env_id,
             steps=total.length,
@@ -97,6 +64,25 @@ class EpisodeLog:
             terminated=terminated,
             truncated=truncated,
             start=start,
-            end=now,
+            end=time.time(),
             final_info=info,
+            task=None if self._tasks is None else self._tasks[total.env_id],
         )
+
+
+class EpisodeLog:
+    """For `record_episodes=True`: it keeps the records until they are fetched."""
+
+    def __init__(self, size: int, tasks: np.ndarray | None) -> None:
+        self.open = OpenEpisodes(size, tasks)
+        self._finished: deque[EpisodeRecord] = deque(maxlen=KEPT_RECORDS)
+
+    def advance(self, delivery: Delivery) -> np.ndarray:
+        """Count delivered rows in. Returns, by env, the episode that its row belongs to."""
+        # In same-step mode a row ends one episode and begins the next. It belongs to the first.
+        ids_before = self.open.ids.copy()
+        self._finished.extend(record for _, record in self.open.count(delivery))
+        return np.where(delivery.ended, ids_before, self.open.ids)
+
+    def drain(self) -> list[EpisodeRecord]:
+        return [self._finished.popleft() for _ in range(len(self._finished))]

@@ -275,6 +275,9 @@ class Source(Waiting):
     def count_moving_calls(self) -> None:
         """From now on, a call that changes an env's state counts among the `moves`."""
 
+    def tell_unscaled_returns(self) -> None:
+        """From now on, envs with wrappers that scale rewards end episodes with that info."""
+
     def check_options(self, options: ResetOptions) -> None:
         """Raise for reset options that this kind of source cannot carry."""
 

@@ -41,10 +41,20 @@ class Table:
         self.ended = np.zeros(self.size, bool)  # delivered a done row, and has not reset since
         self.autoresets = mode is not AutoresetMode.DISABLED
         self.tracks_ends = not self.autoresets  # whether anything reads `ended`
+        self.tasks: np.ndarray | None = None  # each env's game or task, if it is a family's
+        self.has_several_tasks = False
         self.extras: Extras = {}
         self.schemas: dict[Layout, tuple[int, Sequence[np.ndarray]]] = {}  # number, columns
         self.blank_records = np.full(self.size, 2 * self.size)
         rows.shown[:], rows.slack[0] = 2 * self.everyone, -1
+
+    def set_tasks(self, tasks: Sequence[str | None]) -> None:
+        """There is one for each env, or for each block."""
+        if None in tasks:
+            return
+        self.tasks, self.has_several_tasks = np.array(tasks, object), len(set(tasks)) > 1
+        if len(tasks) < self.size and self.block_starts is not None:
+            self.tasks = self.tasks[np.unique(self.block_starts, return_inverse=True)[1]]
 
     def env_key_of(self, env_id: int) -> int:
         return env_id if self.block_starts is None else int(self.block_starts[env_id])

@@ -182,7 +182,7 @@ class Collector:
         try:
             with self._stack:
                 if self.place.alone:
-                    check = self.runner._services(self._stack)
+                    check = self.runner._services(self._stack, self._folder)
                 self._write_files()
                 with self._reporting(check):
                     final["result"] = plain(self.runner._main())

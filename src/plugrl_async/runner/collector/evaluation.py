@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from plugrl_async.envs.building import with_task
 from plugrl_async.learning.stream import Stream
 from plugrl_async.runner import factories
 from plugrl_async.runner.base import Runner
@@ -38,8 +39,8 @@ class Evaluation(Tap):
             if watched:
                 viewing = (render, fps, place.folder.resolve() / "gifs")
             make = factories.factory(runner, replace(spot, render=watched), place.env_lock)
-            self.env_fns.append(partial(with_quota, make, seeds, viewing))
-            self._tasks.append(runner.env.task(spot))
+            self._tasks.append(task := runner.env.task(spot))
+            self.env_fns.append(with_task(partial(with_quota, make, seeds, viewing), task))
             self._left.append(len(seeds))
         self.wanted = np.ones(len(self.env_fns), bool)
 

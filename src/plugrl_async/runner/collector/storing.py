@@ -19,7 +19,6 @@ from plugrl_async.datasets.writer import Writer
 from plugrl_async.envs.gym import Classic
 from plugrl_async.recording.files import as_text, plain
 from plugrl_async.recording.stats import Stats
-from plugrl_async.runner import factories
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.messages import Place, share_of
 from plugrl_async.runner.same_env import check_dataset_runs, env_options
@@ -43,8 +42,7 @@ def start_dataset(
     check = partial(check_dataset_runs, runner, attempt.family, folder)
     origin = Origin(attempt.run_id, plain(setup), about, None, attempt.dataset_id, check)
     writer = open_writer(kind, folder, layout, origin)
-    spots, size = factories.spots_at(runner, place), pool.table.size
-    tasks = [as_text(str(runner.env.task(spot))) or attempt.family for spot in spots]
+    assert pool.table.tasks is not None
     exactly = None
     if runner.exact_episodes and runner.num_episodes is not None:
         exactly = share_of(runner.num_episodes, place.rank, place.world)
@@ -52,7 +50,7 @@ def start_dataset(
         writer,
         pool,
         stats,
-        [tasks[i * len(tasks) // max(size, len(tasks))] for i in range(size)],  # also for blocks
+        [as_text(task) or attempt.family for task in pool.table.tasks],
         (name, attempt.number, place.rank),
         exactly,
         (lambda info: info.get("evaluated", {}).get("seed")) if evaluating else None,

@@ -9,6 +9,7 @@ from typing import Any
 
 from plugrl_async.errors import ConfigError
 from plugrl_async.recording.files import FORMAT_VERSION
+from plugrl_async.recording.run_folder import SERVER_CONFIG
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.same_env import env_changes
 
@@ -78,7 +79,8 @@ def holds_a_run(folder: Path) -> bool:
     except ConfigError:
         return True
     if previous is None:
-        return any((folder / name).exists() for name in ("summary.json", "evaluation.json"))
+        names = "summary.json", "evaluation.json", SERVER_CONFIG
+        return any((folder / name).exists() for name in names)
     summary = previous.summary
     return previous.was_killed or bool(summary.get("env_steps")) or not summary.get("error")
 

@@ -14,6 +14,7 @@ from typing import Any
 from loguru import logger
 
 from plugrl_async.recording.files import FORMAT_VERSION, append_capped, append_json, write_json
+from plugrl_async.recording.run_folder import timeline_pause
 from plugrl_async.recording.summary import snapshot_from, summarize, summarize_tasks
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.launcher.disk import DiskWatch
@@ -185,7 +186,7 @@ class Progress:
         summary, snapshots = self.view()
         self._display.status(progress_line(summary))
         if now >= self._note_at:
-            self._note_at = now + min(60.0, max(1.0, (now - self._began) / 300))
+            self._note_at = now + timeline_pause(now - self._began)
             scalars = {k: v for k, v in summary.items() if not isinstance(v, (list, dict, str))}
             scalars.pop("across_tasks", None)
             self._write(append_json, "timeline.jsonl", {"time": time.time(), **scalars})

@@ -1,24 +1,22 @@
 """Run a `Runner` from start to summary."""
 
 import json
-import secrets
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from loguru import logger
 
 from plugrl_async._base.limits import check_fits
 from plugrl_async._base.logs import log_to_stderr
 from plugrl_async._base.signals import stopping_on_signals
 from plugrl_async._base.streams import forgive_streams
-from plugrl_async.errors import ConfigError, PlugRLAsyncError, ServerError, StorageError
+from plugrl_async.errors import PlugRLAsyncError, ServerError
 from plugrl_async.recording.files import plain, write_json
+from plugrl_async.recording.run_folder import claim, new_run_name, writing
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.launcher.display import Display, summary_text
 from plugrl_async.runner.launcher.local import launch_local
@@ -41,8 +39,7 @@ def execute(runner: Runner, family: str) -> None:
         workers = min(runner.num_workers or 1, runner.num_envs) * (runner.backend == "process")
         check_fits(runner.num_envs, workers, runner.num_procs)
     stop, interrupted = threading.Event(), threading.Event()
-    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
-    name = runner.exp_name or f"{family}-nenv{runner.num_envs}-{stamp}"
+    name = runner.exp_name or new_run_name(f"{family}-nenv{runner.num_envs}")
     folder = runner.runs_dir / (name if mpi is None else mpi.agree(name))
     with ExitStack() as stack:
         display = stack.enter_context(closing(Display()))
@@ -54,12 +51,12 @@ def execute(runner: Runner, family: str) -> None:
             return
         _open_folder(stack, runner, folder)
         world = mpi.size if mpi else runner.num_procs
-        with _writing(folder):
+        with writing(folder):
             start = plan_start(runner, family, folder, world)
         progress = Progress(runner, folder, world, display, stop, start)
         orders = None if start.is_done or progress.no_room else start.orders()
         if orders is not None or not start.config["attempt"]:
-            with _writing(folder):
+            with writing(folder):
                 write_json(folder / "client_config.json", start.config, durable=True)
         if mpi is not None:
             mpi.agree(orders)
@@ -92,7 +89,7 @@ def _launch_here(runner: Runner, folder: Path, progress: Progress, stop: threadi
         with ExitStack() as stack:
             split = plan_split(runner)
             has_copies = split is not None and split.copies_policy
-            check = (lambda: None) if has_copies else runner._services(stack)
+            check = (lambda: None) if has_copies else runner._services(stack, folder)
             jobs = local_jobs(runner, folder, split)  # only now does the runner know its server
             if split is not None:
                 progress.split_at([job.place.first_env for job in jobs])
@@ -112,25 +109,9 @@ def _process_files(runner: Runner, folder: Path, progress: Progress) -> Iterator
     write(progress.live_snapshots())
 
 
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StorageError(
-            f"{folder} cannot be written: {error}. Pass another --runs-dir or --exp-name."
-        ) from None
-
-
 def _open_folder(stack: ExitStack, runner: Runner, folder: Path) -> None:
-    with _writing(folder):
-        (folder / "logs").mkdir(parents=True, exist_ok=True)
-        _lock(stack, runner, folder)
-        if not runner._resumes() and holds_a_run(folder):
-            raise ConfigError(
-                f"{folder} holds another run, whose record would be replaced. Choose another "
-                "--exp-name, or delete that folder. A collecting run goes on with --resume."
-            )
+    claim(stack, folder, runner._resumes(), holds_a_run)
+    with writing(folder):
         # loguru fills {time} into a path, so braces in a name must be doubled.
         path = str(folder / "logs" / "client.log").replace("{", "{{").replace("}", "}}")
         text: Any = {"encoding": "utf-8", "errors": "backslashreplace"}
@@ -151,20 +132,6 @@ def _open_folder(stack: ExitStack, runner: Runner, folder: Path) -> None:
 def _remove_sink(sink: int) -> None:
     with suppress(OSError):  # its last lines, on a full disk
         logger.remove(sink)
-
-
-def _lock(stack: ExitStack, runner: Runner, folder: Path) -> None:
-    """Two jobs in one folder would replace each other's counts."""
-    try:
-        # The processes of an attempt that was just killed may hold the lock for a moment longer.
-        wait = 3 if runner._resumes() else 0
-        stack.enter_context(FileLock(folder / "logs" / ".lock", timeout=wait))
-    except Timeout:
-        raise StorageError(
-            f"The run in {folder} is still going. End it first, or choose another --exp-name."
-        ) from None
-    except (OSError, NotImplementedError):  # a file system without locks
-        pass
 
 
 def _announce(summary: dict[str, Any], display: Display, as_json: bool) -> None:

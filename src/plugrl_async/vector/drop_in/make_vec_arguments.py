@@ -10,7 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from plugrl_async._base.limits import check_fits
 from plugrl_async.envs import Spot, configure_family
-from plugrl_async.envs.building import Wrappers, build_env, wrap
+from plugrl_async.envs.building import Wrappers, family_factory, wrap
 from plugrl_async.envs.family import suited_engine_options
 from plugrl_async.envs.gym import find_spec
 from plugrl_async.errors import ConfigError
@@ -35,7 +35,7 @@ def arguments_for_family(
     family = configure_family(name, kwargs)
     family.check_env_count(count)
     factories: list[Any] = [
-        partial(build_env, family, Spot(i, count, i), family.max_episode_steps, None, wrappers)
+        family_factory(family, Spot(i, count, i), family.max_episode_steps, None, wrappers)
         for i in range(count)
     ]
     suited = suited_engine_options(family, count, bool(wrappers))

@@ -50,7 +50,7 @@ class Pool(Source):
         self.mode, self._restarts = settings.mode, settings.restarts is not None
         self._regions: dict[Any, tuple[int, list[np.ndarray]]] = {}
         self._kernel_region: tuple[int, memoryview] | None = None  # where it writes actions
-        self._check_at, self._counts_calls = 0.0, False
+        self._check_at, self._switches = 0.0, set[str]()
         self._helpers: list[Helper | None] = []
         by_default = settings.own_process and context is None and tuned()
         forked = by_default or (settings.own_process and context == "fork")
@@ -127,14 +127,20 @@ class Pool(Source):
 
     def trace(self, infos: bool = False) -> None:
         """From now on, results carry the earlier steps of their chunks."""
-        self._workers.tell_all("switch_on", "tracing")
+        self._switch_on("tracing")
         if infos:
-            self._workers.tell_all("switch_on", "tracing_infos")
+            self._switch_on("tracing_infos")
 
     def count_moving_calls(self) -> None:
-        if not self._counts_calls:
-            self._counts_calls = True
-            self._workers.tell_all("switch_on", "reports_moves")
+        self._switch_on("reports_moves")
+
+    def tell_unscaled_returns(self) -> None:
+        self._switch_on("tells_unscaled_returns")
+
+    def _switch_on(self, name: str) -> None:
+        if name not in self._switches:
+            self._switches.add(name)
+            self._workers.tell_all("switch_on", name)
 
     def refuse_wild_rewards(self, if_restarting: bool = False) -> None:
         self.refuses_wild_rewards |= self._restarts or not if_restarting

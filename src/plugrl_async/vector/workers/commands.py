@@ -263,6 +263,8 @@ class Worker:
 
     def _on_switch_on(self, name: str) -> None:
         setattr(self._context, name, True)
+        for slot in self._slots.values():
+            slot.follow_switches()
 
     def _report_fault(self, env_id: int, error: BaseException) -> None:
         doing = DOING[self._rows.phase[env_id]][0]

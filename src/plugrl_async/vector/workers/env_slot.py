@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from plugrl_async.transitions.episodes import UNSCALED_RETURN
 from plugrl_async.vector.shared.rows import STEPPING
 from plugrl_async.vector.workers.slot import Context, Slot
+from plugrl_async.vector.workers.unscaled import RewardSum, sum_beneath_scaling
 
 
 class EnvSlot(Slot):
@@ -29,6 +31,7 @@ class EnvSlot(Slot):
         self._aim: Callable[[Any], None] | None = None
         self._kernel, self._infos = context.loop.kernel, context.infos
         self._may_join = False
+        self._unscaled: RewardSum | None = None
 
     def install(self, env: Any) -> None:
         super().install(env)
@@ -38,6 +41,11 @@ class EnvSlot(Slot):
         self._may_join = hasattr(type(env), "joint_stepper")
         if self._may_join:
             self.context.joint_stepper = env.joint_stepper or self.context.joint_stepper
+        self.follow_switches()
+
+    def follow_switches(self) -> None:
+        if self.context.tells_unscaled_returns:
+            self._unscaled = sum_beneath_scaling(self.env)
 
     def joins(self, stepper: Any) -> bool:
         return self._may_join and not self._detour and self.env.joint_stepper is stepper
@@ -110,12 +118,16 @@ class EnvSlot(Slot):
             raise TypeError(f"reset() must return (observation, info), not {type(result)}.")
         self._write(row, result[0], self.first, result[1])
         self._ended = False
+        if self._unscaled is not None:
+            self._unscaled.total = 0.0
         self._end_reset(bool(given))
         return True
 
     def end_episode(self, outcome: tuple[Any, Any, Any, Any]) -> bool:
         """File an episode's last step, whose reward is in the rows already."""
         (obs, terminated, truncated, info), i, context = outcome, self.first, self.context
+        if self._unscaled is not None:
+            info = {**info, UNSCALED_RETURN: self._unscaled.total}
         if self._same_step:
             self._write(self._final, obs, context.rows.size + i, info)
         else:

@@ -49,6 +49,7 @@ class Context:
     tracing: bool = False  # report every step of a chunk
     tracing_infos: bool = False  # with its info
     reports_moves: bool = False  # calls that change an env's state
+    tells_unscaled_returns: bool = False  # in the last info of an episode
     draining: bool = False  # give envs up at their next reset
 
 
@@ -80,6 +81,9 @@ class Slot:
         if self.context.settings.options.handover:
             self.context.untried.discard(self.first)
         self.context.inspect(env)
+
+    def follow_switches(self) -> None:
+        """One of the context's switches has been turned on."""
 
     def adopt(self, seed: int, ended: np.ndarray) -> None:
         """Take on an env whose last instance is gone or broken. It is built when first needed."""
