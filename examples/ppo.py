@@ -10,7 +10,7 @@ The same command goes on from the checkpoint in that folder. To evaluate it, or 
         --agent examples/ppo.py:Trained --agent-kwargs folder=runs/hopper
 
 The defaults suit MuJoCo. For Atari, start from `--family atari-v1 --name PongNoFrameskip-v4
---rollout-steps 4096 --epochs 4 --minibatches 4 --learning-rate 2.5e-4 --clip 0.1 --entropy 0.01`.
+--rollout-steps 4096 --epochs 4 --learning-rate 2.5e-4 --clip 0.1 --entropy 0.01`.
 """
 
 import time
@@ -39,8 +39,8 @@ class Settings:
     rollout_steps: int = 2048
     """Of all envs together."""
     epochs: int = 10
-    minibatches: int = 8
-    learning_rate: float = 6e-4
+    minibatches: int = 4
+    learning_rate: float = 1e-3
     """It falls to 0 over the run."""
     gamma: float = 0.99
     gae_lambda: float = 0.95
@@ -141,7 +141,7 @@ class Learner:
 
     def update(self, rollout, actions):
         """`actions` are as they were sampled, before they were clipped. Returns values to log."""
-        settings, network = self.settings, self.network
+        settings, network, weights = self.settings, self.network, [*self.network.parameters()]
         left = max(0.0, 1 - self.steps / settings.total_steps)
         self.optimizer.param_groups[0]["lr"] = left * settings.learning_rate
         arrays = rollout.observations, actions, rollout.log_probs, rollout.advantages
@@ -159,7 +159,7 @@ class Learner:
                 value_loss = 0.5 * ((values - returns) ** 2).mean()
                 self.optimizer.zero_grad()
                 (0.5 * value_loss - gain).backward()
-                nn.utils.clip_grad_norm_(network.parameters(), 0.5, foreach=True)
+                nn.utils.clip_grad_norm_(weights, 0.5, foreach=True)
                 self.optimizer.step()
         self.steps, self.updates = self.steps + len(rollout), self.updates + 1
         return {"value_loss": value_loss.item(), "kl": (ratio - 1 - ratio.log()).mean().item()}

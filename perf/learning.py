@@ -7,7 +7,6 @@ be stopped and started. Delete learning.json there to begin anew.
 import json
 import os
 import queue
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -27,13 +26,18 @@ from plugrl_async.recording.files import read_lines
 from plugrl_async.wrappers import RecordEpisodeStatistics
 
 TASKS = ("Hopper-v4", "Walker2d-v4", "HalfCheetah-v4")
-ARMS = ("AsyncVectorEnv", "skip 0", "skipping", "dummies taken as steps")
-SERVED, SERVED_TASK = "behind the server", "Hopper-v4"
-NUM_ENVS, _POINTS = 32, 50
+ARMS = PLAIN, SKIPPING, GYMNASIUM, CONTROL, SERVED = (
+    "skip 0",
+    "skip 0.1",
+    "AsyncVectorEnv",
+    "dummies taken as steps",
+    "behind the server",
+)
+NUM_ENVS, SKIP, _POINTS = 32, 0.1, 50
 
 
 class AllValid(gym.vector.VectorWrapper):
-    """Calls every row real: true of Gymnasium's own vector env, and the control's mistake on ours."""
+    """Calls every row real. That is true of Gymnasium's vector env, and the control's mistake."""
 
     rows = real_rows = 0
 
@@ -55,14 +59,15 @@ class AllValid(gym.vector.VectorWrapper):
 
 def make_arm(task, arm):
     """Returns the envs, and the wrapper among them that counts the real episodes."""
-    skip = 0 if arm in ("AsyncVectorEnv", "skip 0") else "auto"
-    options = {"wrappers": [StallsWhileRising], "skip": skip, "autoreset_mode": "SameStep"}
-    envs = make_vec("mujoco-v1", NUM_ENVS, name=task, **options)
-    if arm == "AsyncVectorEnv":  # with the very same envs
+    options = {"autoreset_mode": "SameStep", "skip": 0 if arm in (PLAIN, GYMNASIUM) else SKIP}
+    # Without skipping, stalls change only the time. Gymnasium's arm has them, and the same returns.
+    wrappers = [] if arm == PLAIN else [StallsWhileRising]
+    envs = make_vec("mujoco-v1", NUM_ENVS, name=task, wrappers=wrappers, **options)
+    if arm == GYMNASIUM:  # with the very same envs
         envs.close()
         envs = AllValid(gym.vector.AsyncVectorEnv(envs.env_fns, autoreset_mode="SameStep"))
     episodes = RecordEpisodeStatistics(envs)
-    return AllValid(episodes) if arm == "dummies taken as steps" else episodes, episodes
+    return AllValid(episodes) if arm == CONTROL else episodes, episodes
 
 
 def train_here(task, arm, seed, steps, folder):
@@ -82,7 +87,7 @@ def train_here(task, arm, seed, steps, folder):
 
 
 def train_served(task, seed, steps, folder):
-    job = f"mujoco-v1 --env.name {task} --num-envs {NUM_ENVS} --skip auto --exp-name run --json"
+    job = f"mujoco-v1 --env.name {task} --num-envs {NUM_ENVS} --skip {SKIP} --exp-name run --json"
     job += f" --env.wrappers perf.stalls:StallsWhileRising --runner.seed {seed * NUM_ENVS}"
     job += f" --agent examples/served_ppo.py:PPO --agent-kwargs seed={seed} total_steps={steps}"
     command = [sys.executable, "-m", "plugrl_async", *job.split(), "--runs-dir", folder]
@@ -109,14 +114,19 @@ def finals(results, task, arm):
 
 def print_table(results):
     for task in TASKS:
-        for arm in (*ARMS, SERVED):
-            if len(last := finals(results, task, arm)) > 1:
+        for arm in ARMS:
+            if last := finals(results, task, arm):
                 _, seconds, returns = zip(*last)
-                spread = f"{statistics.fmean(returns):,.0f} ± {statistics.stdev(returns):,.0f}"
-                print(f"{task}, {arm}: {spread} in {statistics.fmean(seconds):.0f} s ({len(last)})")
+                spread = f"{np.mean(returns):,.0f} ± {np.std(returns):,.0f}"
+                print(f"{task}, {arm}: {spread}, of {returns}, in {seconds} s")
 
 
-def main(seeds: int = 3, steps: int = 1_000_000):
+def main(
+    arms: tuple[str, ...] = ARMS,
+    tasks: tuple[str, ...] = TASKS,
+    seeds: int = 3,
+    steps: int = 1_000_000,
+):
     path, cores = RESULTS / "learning.json", queue.SimpleQueue()
     results = json.loads(path.read_text())["curves"] if path.exists() else {}
     for core in os.sched_getaffinity(0):
@@ -129,7 +139,7 @@ def main(seeds: int = 3, steps: int = 1_000_000):
         finally:
             cores.put(core)
 
-    pairs = [(task, arm) for task in TASKS for arm in ARMS] + [(SERVED_TASK, SERVED)]
+    pairs = [(task, arm) for arm in arms for task in tasks]
     runs = {f"{x}, {arm}, seed {k}": (x, arm, k) for k in range(seeds) for x, arm in pairs}
     with ThreadPoolExecutor(cores.qsize()) as threads:
         names = {threads.submit(in_own_process, x): k for k, x in runs.items() if k not in results}

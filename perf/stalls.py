@@ -5,7 +5,7 @@ import time
 import gymnasium as gym
 import numpy as np
 
-CHANCE, SECONDS = 0.02, 0.02
+CHANCE, SECONDS = 0.02, 0.05
 
 
 class StallsWhileRising(gym.Wrapper):
