@@ -109,6 +109,12 @@ class Command(Frozen):
         }
 
 
+def run_command(folder, *words):
+    """The real command line, to its end, with its run folder in `folder`. Returns its summary."""
+    command = [sys.executable, "-m", "plugrl_async", *map(str, words), "--runs-dir", folder]
+    return json.loads(subprocess.check_output([*command, "--json"], stderr=subprocess.DEVNULL))
+
+
 def entry(target, **arguments):
     return partial(Contestant, target if ":" in target else f"contestants:{target}", **arguments)
 

@@ -19,7 +19,7 @@ import gymnasium as gym
 import numpy as np
 import tyro
 
-from perf.harness import RESULTS, ROOT, save
+from perf.harness import RESULTS, ROOT, run_command, save
 from perf.stalls import StallsWhileRising
 from plugrl_async import make_vec
 from plugrl_async.recording.files import read_lines
@@ -87,11 +87,10 @@ def train_here(task, arm, seed, steps, folder):
 
 
 def train_served(task, seed, steps, folder):
-    job = f"mujoco-v1 --env.name {task} --num-envs {NUM_ENVS} --skip {SKIP} --exp-name run --json"
+    job = f"mujoco-v1 --env.name {task} --num-envs {NUM_ENVS} --skip {SKIP} --exp-name run"
     job += f" --env.wrappers perf.stalls:StallsWhileRising --runner.seed {seed * NUM_ENVS}"
     job += f" --agent examples/served_ppo.py:PPO --agent-kwargs seed={seed} total_steps={steps}"
-    command = [sys.executable, "-m", "plugrl_async", *job.split(), "--runs-dir", folder]
-    summary = json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+    summary = run_command(folder, *job.split())
     rows = [*read_lines(folder / "run" / "timeline.jsonl"), summary]
     return [(x["env_steps"], x["seconds"], x["recent_return"]) for x in rows if x["episodes"]]
 

@@ -4,18 +4,11 @@ import asyncio
 import hashlib
 import multiprocessing
 import os
-import re
 import signal
-import subprocess
-import sys
-import tempfile
 import threading
 import time
 from collections import Counter
-from contextlib import ExitStack
-from pathlib import Path
 from queue import SimpleQueue
-from urllib.request import ProxyHandler, build_opener
 
 import gymnasium as gym
 import numpy as np
@@ -24,7 +17,7 @@ from loguru import logger
 from websockets.asyncio.client import connect
 
 from perf.cpu import CpuMeter
-from perf.harness import ROOT, compete, entry, ratio
+from perf.harness import compete, entry, ratio
 from plugrl_async import Agent, collect
 from plugrl_async._base.system import run_loop
 from plugrl_async.protocol import codec
@@ -162,52 +155,4 @@ def connections():
     return results, [ratio(results, "200", "4", key="parent_us_per_row")]
 
 
-def _train(seed, folder, stack):
-    """Until the server's recent return is at the target. A collector is killed on the way."""
-
-    def start(*words, **options):
-        command = [sys.executable, "-m", "plugrl_async", *map(str, words)]
-        process = stack.enter_context(subprocess.Popen(command, cwd=folder, text=True, **options))
-        stack.callback(process.kill)
-        return process
-
-    def collector(number):
-        job = "classic-v1", "--num-envs", ENVS, "--skip", 0.25, "--num-workers", 1
-        seeding = "--runner.seed", 1000 * seed + ENVS * number
-        return start(*job, *seeding, "--server-host", url, stderr=subprocess.DEVNULL)
-
-    def wait_for(condition):
-        while server.poll() is None:
-            with build_opener(ProxyHandler({})).open(page) as response:
-                found = re.findall(r"^plugrl_server_(\w+) (\S+)", response.read().decode(), re.M)
-            if condition(now := Counter({name: float(value) for name, value in found})):
-                return now
-            time.sleep(0.1)
-        raise OSError("The server's run ended first.")
-
-    agent = "--agent", f"{ROOT}/examples/served_ppo.py:PPO", "--agent-kwargs", f"seed={seed}"
-    options = "total_steps=200000", "--port", 0, "--metrics-port", 0
-    server = start("serve-policy", *agent, *options, stderr=subprocess.PIPE)
-    url, page = (re.search(r"(ws|http)://[\w.:/]+\w", next(server.stderr))[0] for _ in range(2))
-    first, *_ = map(collector, range(3))
-    killed = wait_for(lambda now: now["version"] >= 3 and now["connections"] == 3)
-    first.kill()
-    wait_for(lambda now: now["connections"] == 2)
-    collector(3)
-    last = wait_for(lambda now: now["connections"] == 3 and now["recent_return"] >= TARGET)
-    return {"return_at_kill": killed["recent_return"], "steps": last["transitions_total"]}
-
-
-def served_ppo():
-    results = {}
-    for seed in range(5):
-        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-            try:
-                results[f"seed {seed}"] = {"reached": True} | _train(seed, Path(folder), stack)
-            except OSError as error:
-                results[f"seed {seed}"] = {"reached": False, "why": str(error)}
-        print(f"  seed {seed}: {results[f'seed {seed}']}", flush=True)
-    return results, []
-
-
-SUITES = (batching, connections, served_ppo)
+SUITES = (batching, connections)

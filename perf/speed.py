@@ -9,7 +9,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from perf import core, datasets, families, filling, serving, skipping, tasks
+from perf import cloning, core, datasets, families, filling, sampling, serving, skipping, tasks
 from perf.families import MAIN_JOB, envpool
 from perf.harness import ROOT, Command, compete, entry, ratio, save
 from perf.wire import cpu_share
@@ -181,6 +181,8 @@ SUITES = (
     filling.filling,
     datasets.shards,
     datasets.million,
+    sampling.sampling,
+    cloning.cloning,
     atari,
 )
 

@@ -19,6 +19,7 @@ from plugrl_async.protocol import codec, messages
 from plugrl_async.protocol.spaces import to_header
 from plugrl_async.remote import wire
 from plugrl_async.remote.host import EnvHost
+from plugrl_async.server.agent_run import AgentRun
 from plugrl_async.server.agent_service import AgentService
 from plugrl_async.server.connection import Connection
 from plugrl_async.server.options import ServerOptions
@@ -121,7 +122,8 @@ async def talk_to_policy_server(frames, with_agent):
     agent = Keeper(lambda x: (answer(x, len(x)), {"id": x.env_ids}), info_keys=["mask", "goal"])
     agent.max_wait, agent.max_batch = 0, 64
     shared = np.random.default_rng(0), UserThread("act"), Ending("It"), ServerStats(bool)
-    agents = AgentService(agent, options, *shared) if with_agent else None
+    run = AgentRun(options, "fuzzed", shared[-1], None)
+    agents = AgentService(agent, options, run, *shared) if with_agent else None
     code = (None, None) if with_agent else (lambda x: answer(x, len(x.mask)), bool)
     service = Service(options, "fuzzed", *code, agents, *shared)
     clients = Scripted(frames[1:], headers), Scripted(frames[:0:-1], headers[:1])

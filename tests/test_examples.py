@@ -1,38 +1,64 @@
-"""The training examples learn."""
+"""The training examples learn, go on from their checkpoints, and can be evaluated."""
 
 import runpy
 import sys
+from pathlib import Path
 
-from examples import dqn, recurrent_ppo
-from examples.ppo import Args, train
+import numpy as np
+import pytest
+import torch
+
+from examples import dqn, ppo
 from plugrl_async import make_vec
-from tests.conftest import ROOT, logged, summary_of
+from tests.conftest import ROOT
+
+QUICK = {"rollout_steps": 1024, "epochs": 6, "minibatches": 2, "learning_rate": 4e-3}
+TRAINED = "--agent", f"{ROOT}/examples/ppo.py:Trained", "--agent-kwargs"
+SERVED = "--agent", f"{ROOT}/examples/served_ppo.py:PPO", "--agent-kwargs"
 
 
-def test_the_ppo_example_learns():
-    with make_vec("CartPole-v1", 16, skip=0.25) as envs:
-        assert any(mean_return > 60 for _, _, mean_return in train(envs, Args(total_steps=40_000)))
+def score(run, *job):
+    summary = run("eval", *job, "--num-episodes", 8, "--num-envs", 8)
+    return summary["evaluation"]["overall"]["mean_return"]
 
 
-def test_the_served_example_learns(spawn):
-    example = ROOT / "examples/served_ppo.py"
-    server = spawn("serve-policy", "--port", 0, "--agent", f"{example}:PPO")
-    port = logged(server, r"ws://127.0.0.1:(\d+)")[1]
-    summary = summary_of(
-        spawn("classic-v1", "--num-envs", 64, "--skip", 0.1, "--server-port", port, "--json")
-    )
-    assert (
-        summary["reason"] == "server stopped"
-        and summary["recent_return"] > 60
-        and server.wait(30) == 0
-    )
+@pytest.mark.keeps_descriptors
+def test_ppo_learns_and_resumes_and_a_clone_of_it_learns_too(run, monkeypatch):
+    with make_vec("CartPole-v1", 32, skip=0.25) as envs:
+        *_, (first, _) = ppo.train(envs, ppo.Args(total_steps=12_000, **QUICK))
+        (second, _), *_ = ppo.train(envs, ppo.Args(total_steps=16_000, **QUICK))
+    assert 12_000 <= first < second < 16_000
+    collecting = "--num-envs", 16, "--num-steps", 4000, "--dataset", "set-v0"
+    assert run("classic-v1", *collecting, *TRAINED, "folder=runs/ppo")["mean_return"] > 45
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(sys, "argv", ["clone.py", "set-v0", "--updates", "300"])
+    runpy.run_path(str(ROOT / "examples/clone.py"), run_name="__main__")
+    assert score(run, "classic-v1", *TRAINED, "folder=runs/clone") > 60  # a random policy gets 22
 
 
-def test_the_recurrent_example_learns_what_needs_memory():
-    """Without velocities, a policy that has no memory stays below a return of 50."""
-    args = recurrent_ppo.Args()
-    with recurrent_ppo.make_envs(args) as envs:
-        assert any(mean_return > 70 for _, mean_return in recurrent_ppo.train(envs, args))
+def test_served_ppo_learns_continuous_actions_and_resumes(run):
+    envs = "mujoco-v1", "--env.name", "InvertedPendulum-v5"
+    job = *envs, "--num-envs", 64, "--skip", 0.1, "--exp-name", "x", "--resume", *SERVED
+    settings = [f"{name}={value}" for name, value in QUICK.items()]
+    first = run(*job, *settings, "total_steps=20000", "--num-steps", 3000)
+    whole = run(*job, *settings, "total_steps=20000")
+    assert first["reason"] == "finished" and whole["reason"] == "server stopped"
+    assert 20_000 <= whole["env_steps"] < 23_000
+    assert score(run, *envs, *SERVED, "load=runs/x") > 30  # a random policy gets 5
+
+
+@pytest.mark.parametrize("shape", [(4, 84, 84), (64, 64, 3)])
+def test_ppo_takes_pixels(shape):
+    def pictures(env):
+        space = type(env.observation_space)(0, 255, shape, np.uint8)
+        return ppo.gym.wrappers.TransformObservation(env, lambda _: space.sample(), space)
+
+    args = ppo.Args(total_steps=16, rollout_steps=16, epochs=1)
+    with make_vec("CartPole-v1", 4, wrappers=[pictures], backend="inline") as envs:
+        list(ppo.train(envs, args))
+        untrained = ppo.Learner(envs.single_observation_space, envs.single_action_space, args, {})
+    saved = torch.load(Path("runs/ppo/checkpoint.pt"))["network"]["features.layers.0.weight"]
+    assert 0 < (saved - untrained.network.features.layers[0].weight).abs().max() < 0.01
 
 
 def test_the_dqn_example_learns():

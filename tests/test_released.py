@@ -15,6 +15,7 @@ from plugrl_async.cli.main import main
 from tests.agents import Keeper
 from tests.conftest import ROOT, logged
 from tests.datasets.test_dataset import UNEVEN, assert_no_repeats, assert_whole, load  # noqa: F401
+from tests.datasets.test_sampling import assert_samples_are_the_steps
 from tests.skips import NO_HISTORY
 from tests.toys import Changeable, Film, until
 from tests.vector.test_contract import assert_same
@@ -92,6 +93,7 @@ def test_a_released_dataset_takes_more_and_its_run_folder_opens(first_release, r
     assert_whole(load())
     assert spawn("report", "runs/old").wait(60) == 0 and os.path.getsize("runs/old/report.html")
     assert_whole(open_dataset("set-v0"))
+    assert_samples_are_the_steps(open_dataset("set-v0"))
 
 
 @pytest.mark.parametrize("kind", ["minari", "shards"])
@@ -105,8 +107,12 @@ def test_a_dataset_without_checksums_opens_unchanged_and_its_run_goes_on(run, ca
     assert main(["inspect", "set-v0"]) == 0
     assert ("no checksum" in capsys.readouterr().out) == (kind == "minari")
     assert files == {x: x.read_bytes() for x in Path("set-v0").rglob("*") if x.is_file()}
+    assert_samples_are_the_steps(open_dataset("set-v0"))
     Path("set-v0").rename("moved-v0")
-    whole = run(*job, "moved-v0", "--num-steps", 400)
+    whole = run(*job, "moved-v0", "--num-steps", 400, "--agent", "tests.agents:Keeper")
+    assert_samples_are_the_steps(grown := open_dataset("moved-v0"))
+    first, last = grown.storage.get_episode_metadata([0, len(grown) - 1])
+    assert "agent" not in first and last["agent"] == "tests.agents:Keeper"
     assert 400 <= whole["saved_steps"] == open_dataset("moved-v0").total_steps < 450
     assert_whole(open_dataset("moved-v0"))
 

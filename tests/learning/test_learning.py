@@ -52,7 +52,7 @@ def test_gae_equals_a_plain_loop_over_each_env(engine, mode):
     for version in range(12):
         outcomes = [[] for _ in range(6)]
         r = collector.collect(policy, 40)
-        assert len(r) >= 40 and (r.log_probs == r.actions / 100 + r.versions).all()
+        assert len(r) >= 40 and (r.log_probs == np.float32(r.actions / 100 + r.versions)).all()
         assert (r.values == value_of(r.observations)).all() and (
             r.returns == r.advantages + r.values
         ).all()
@@ -67,10 +67,10 @@ def test_gae_equals_a_plain_loop_over_each_env(engine, mode):
                 if r.terminated[k] or r.truncated[k]:
                     ahead = 0.0
                 else:
-                    assert next_obs is None or (after == next_obs).all()
+                    assert next_obs is None or (np.float32(after) == next_obs).all()
                 delta = r.rewards[k] + 0.9 * value_of(after) * (not r.terminated[k]) - r.values[k]
                 ahead, next_obs = delta + 0.9 * 0.8 * ahead, r.observations[k]
-                assert r.advantages[k] == pytest.approx(ahead)
+                assert r.advantages[k] == pytest.approx(ahead, abs=1e-4)
         totals = np.bincount(r.env_ids, r.equal_share_weights())
         assert np.allclose(totals[totals > 0], totals.max()) and r.equal_share_weights(1).max() <= 1
     assert carried and cut
@@ -170,7 +170,7 @@ def plain_rollouts(fns, length, count):
         for _ in range(length):
             for part, initial in zip(state, initial_state(size)):
                 part[first] = initial[first]
-            masks = infos["action_mask"]
+            obs, masks = np.float32(obs), infos["action_mask"]
             actions, extras = policy.act(range(size), obs, masks, state)
             row = {"observations": obs, "first": first, "action_masks": masks, "actions": actions}
             row |= {"h": state[0], "n": state[1], "values": extras["values"]}
@@ -178,8 +178,12 @@ def plain_rollouts(fns, length, count):
             state, first, after = extras["state"], terminated | truncated, obs.copy()
             for i in first.nonzero()[0]:
                 after[i] = infos["final_obs"][i]
-            row |= {"rewards": rewards, "terminated": terminated, "truncated": truncated}
-            rows.append(row | {"next_values": policy.value(after, state) * ~terminated})
+            row |= {
+                "rewards": np.float32(rewards),
+                "terminated": terminated,
+                "truncated": truncated,
+            }
+            rows.append(row | {"next_values": policy.value(np.float32(after), state) * ~terminated})
         r = {key: np.stack([row[key] for row in rows]) for key in rows[0]}
         ahead, r["advantages"] = 0, np.zeros((length, size))
         for t in reversed(range(length)):
@@ -201,7 +205,10 @@ def even_rollouts(envs, length, count):
         batches.append(len(ready))
         return policy(ready, state)
 
-    return [vars(collector.collect(watched, length, policy.value)) for _ in range(count)], batches
+    rollouts = [vars(collector.collect(watched, length, policy.value)) for _ in range(count)]
+    for rollout in rollouts:  # their order and their times depend on the stalls
+        rollout["episodes"] = sorted((x.env_index, x.episode_return) for x in rollout["episodes"])
+    return rollouts, batches
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
@@ -230,8 +237,8 @@ def test_even_rollouts_are_the_same_at_any_skip_and_equal_a_plain_loop(make, mod
         np.testing.assert_equal(
             ours["extras"], {"values": plain["values"], "draws": {"half": plain["actions"] / 2}}
         )
-        np.testing.assert_allclose(ours["advantages"], plain["advantages"], rtol=1e-12, atol=1e-12)
-        np.testing.assert_equal(ours["returns"], ours["advantages"] + plain["values"])
+        np.testing.assert_allclose(ours["advantages"], plain["advantages"], atol=1e-5)
+        np.testing.assert_equal(ours["returns"], ours["advantages"] + np.float32(plain["values"]))
 
 
 def test_a_stall_delays_only_its_own_column(engine, gate):

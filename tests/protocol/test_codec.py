@@ -122,17 +122,18 @@ def test_malformed_actions_are_named(message, space, says):
         ActionReader(space).read(codec.encode(message), np.arange(2), np.ones(2, bool))
 
 
-def test_an_answer_of_a_known_form_gets_the_same_checks(monkeypatch):
+@pytest.mark.parametrize("counts", [(), (7,), (7, 3)])
+def test_an_answer_of_a_known_form_gets_the_same_checks(monkeypatch, counts):
     reader, ids, real = ActionReader(BOX), np.arange(2), np.ones(2, bool)
     values = np.ones((1, 2, 2), np.float32)
-    reader.read(write_action(ids, values, 0.5), ids, real)
+    reader.read(write_action(ids, values, 0.5, *[0] * len(counts)), ids, real)
     with monkeypatch.context() as patch:
         patch.delattr(codec, "decode")
-        (actions,), seconds, _ = reader.read(write_action(ids, 2 * values, 0.25), ids, real)
-        assert (actions == 2).all() and seconds == 0.25
+        (actions,), *numbers = reader.read(write_action(ids, 2 * values, 0.25, *counts), ids, real)
+        assert (actions == 2).all() and numbers == [0.25, *counts, None, None][:3]
         with pytest.raises(ProtocolError, match="NaN"):
-            reader.read(write_action(ids, values * np.nan, 0.5), ids, real)
-    frame = write_action(ids, values, 0.5)
+            reader.read(write_action(ids, values * np.nan, 0.5, *counts), ids, real)
+    frame = write_action(ids, values, 0.5, *counts)
     for k in range(len(frame)):  # whatever byte differs, a reader that has seen nothing agrees
         changed, outcomes = frame[:k] + bytes([frame[k] ^ 1]) + frame[k + 1 :], []
         for each in (reader, ActionReader(BOX)):

@@ -311,7 +311,7 @@ class Connection:
         """If the client tells no totals, the feedback gets those of our own count."""
         if not self._ours:
             self._episodes.grow(max(slots.tolist(), default=-1) + 1)
-            totals = self._episodes.count(results_of(feedback, slots))
+            totals = self._episodes.count(results_of(feedback, slots, unsaid_steps=1))
             if totals and feedback.returns is None:
                 ended = (feedback.terminated | feedback.truncated) & feedback.mask
                 feedback.returns, feedback.lengths = np.zeros(len(slots)), np.zeros(len(slots), int)

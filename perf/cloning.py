@@ -1,0 +1,59 @@
+"""Clone a scripted player of two Atari games from one dataset, and score both by `eval`."""
+
+import subprocess
+import sys
+import tempfile
+
+import numpy as np
+
+from perf.harness import ROOT, run_command
+from plugrl_async import Agent
+
+GAMES = "atari-v1", "--env.name", "PongNoFrameskip-v4", "BreakoutNoFrameskip-v4"
+FIRE, RIGHT_AND_FIRE, LEFT_AND_FIRE = 1, 11, 12
+
+
+def _middle(brightness):
+    """Along the last axis, where the bright pixels are. NaN if there are none."""
+    is_bright = brightness > 15
+    with np.errstate(invalid="ignore"):
+        return is_bright @ np.arange(brightness.shape[-1]) / is_bright.sum(-1)
+
+
+class Follower(Agent):
+    """Moves the paddle to where the ball is going. In Pong, right is up."""
+
+    def act(self, request):
+        frames = request.observations[:, -2:].astype(int)
+        is_pong = np.array(["Pong" in task for task in request.tasks])
+        pong = frames[:, :, 76:14:-1] - 87  # upside down, and without the background
+        balls = _middle(pong[..., 12:72].max(3)), _middle(frames[:, :, 39:74, 5:79].max(2))
+        paddles = _middle(pong[:, 1, :, 74]), _middle(frames[:, 1, 76, 5:79])
+        (before, ball), paddle = np.where(is_pong[:, None], *balls).T, np.where(is_pong, *paddles)
+        gap = ball + np.nan_to_num(ball - before) - paddle
+        return np.select([gap > 3.5, gap < -3.5], [RIGHT_AND_FIRE, LEFT_AND_FIRE], FIRE)
+
+
+def _scores(folder, *agent):
+    limit = "--env.max-frames", 18_000  # a player that never misses would take half an hour
+    job = "eval", *GAMES, *limit, "--env.no-episodic-life", "--num-episodes", 10, "--num-envs", 10
+    return run_command(folder, *job, *agent)["evaluation"]["tasks"]
+
+
+def cloning(steps=100_000, updates=1000):
+    with tempfile.TemporaryDirectory() as folder:
+        dataset, job = f"{folder}/games-v0", (*GAMES, "--num-envs", 16, "--runner.seed", 100)
+        player = "--agent", "perf.cloning:Follower"
+        run_command(
+            folder, *job, *player, "--epsilon", 0.05, "--dataset", dataset, "--num-steps", steps
+        )
+        options = ["--folder", f"{folder}/clone", "--updates", str(updates), "--batch-size", "128"]
+        subprocess.run([sys.executable, ROOT / "examples/clone.py", dataset, *options], check=True)
+        clone = f"{ROOT}/examples/ppo.py:Trained", "--agent-kwargs", f"folder={folder}/clone"
+        facts = {
+            "random": _scores(folder),
+            "scripted": _scores(folder, *player),
+            "clone": _scores(folder, "--agent", *clone),
+        }
+    print(f"  {facts}")
+    return {"facts": facts}, []
