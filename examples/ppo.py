@@ -10,7 +10,7 @@ The same command goes on from the checkpoint in that folder. To evaluate it, or 
         --agent examples/ppo.py:Trained --agent-kwargs folder=runs/hopper
 
 The defaults suit MuJoCo. For Atari, start from `--family atari-v1 --name PongNoFrameskip-v4
---rollout-steps 4096 --epochs 4 --learning-rate 2.5e-4 --clip 0.1 --entropy 0.01`.
+--rollout-steps 4096 --learning-rate 2.5e-4 --clip 0.1 --entropy 0.01`.
 """
 
 import time
@@ -38,9 +38,9 @@ class Settings:
     total_steps: int = 1_000_000
     rollout_steps: int = 2048
     """Of all envs together."""
-    epochs: int = 10
-    minibatches: int = 4
-    learning_rate: float = 1e-3
+    epochs: int = 4
+    minibatches: int = 16
+    learning_rate: float = 1.5e-3
     """It falls to 0 over the run."""
     gamma: float = 0.99
     gae_lambda: float = 0.95

@@ -125,6 +125,16 @@ def test_gymnasiums_stateless_wrappers_work_under_both_collectors(engine, mode):
         assert {(x.steps, x.episode_return) for x in r.episodes} <= {(2, 3), (3, 6)} and r.episodes
 
 
+def test_a_wrapper_that_converts_the_arrays_is_named(engine):
+    class AsLists(gym.vector.VectorWrapper):
+        def reset(self, **kwargs):
+            obs, infos = self.env.reset(**kwargs)
+            return obs, {key: column.tolist() for key, column in infos.items()}
+
+    with pytest.raises(ConfigError, match="NumpyToTorch"):
+        Stream(AsLists(engine([Counter], backend="inline")))
+
+
 def scaled_inside(length):
     env = gym.wrappers.NormalizeReward(Faulty(length=99))
     return gym.wrappers.TimeLimit(gym.wrappers.ClipReward(env, 0, 0.1), length)

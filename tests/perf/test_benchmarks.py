@@ -3,6 +3,7 @@
 from contextlib import closing
 from importlib import import_module
 
+import gymnasium
 import pytest
 
 from perf import workloads
@@ -43,7 +44,11 @@ def test_a_contestant_makes_steps(name):
         assert contestant.measure(0.3)["rate"] > 0
 
 
-def test_the_learning_runs_env_steps():
-    with import_module("perf.learning").Straggling("CartPole-v1", 2) as env:
+def test_the_learning_runs_stall_by_the_torsos_upward_speed():
+    env = import_module("perf.stalls").StallsWhileRising(gymnasium.make("Walker2d-v5"))
+    with env:
         env.reset(seed=0)
-        assert env.step(0)[1] == 1
+        env.action_space.seed(0)
+        for _ in range(15):
+            env.step(env.action_space.sample())
+            assert env._is_rising == (env.unwrapped.data.qvel[1] > 0)

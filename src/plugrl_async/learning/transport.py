@@ -65,6 +65,11 @@ def reset_rows(tree: Tree, obs: Any, infos: Any) -> Batch:
             "These envs do not give infos['valid']. Make them with plugrl_async, and use no "
             "wrapper that drops or reshapes infos."
         )
+    if not isinstance(infos["valid"], np.ndarray):
+        raise ConfigError(
+            "A Stream gives NumPy arrays, so leave out wrappers such as NumpyToTorch. It takes "
+            "tensors as actions and extras, and torch.as_tensor converts the rest without a copy."
+        )
     nobody = np.zeros(len(infos["valid"]), bool)
     return _rows(tree, infos["reset_only"], obs, nobody * 0.0, nobody, nobody, infos)
 
