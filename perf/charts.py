@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from perf.harness import RESULTS, ROOT
-from plugrl_async.runner.scores import mean_interval
+from perf.learning import ARMS, CONTROL, GYMNASIUM, PLAIN, TASKS
 
 
 def load(name):
@@ -65,25 +65,26 @@ def skips(figure):
 
 
 def learning(figure):
-    results = load("learning")
-    for row, (env, target) in zip(figure.subplots(2, 2), results["targets"].items()):
-        arms = {k.split(": ")[1]: v["curves"] for k, v in results.items() if k.startswith(env)}
-        for column, (axes, unit) in enumerate(zip(row, ("env steps", "seconds"))):
-            for number, (arm, curves) in enumerate(arms.items()):
-                curves = [np.array(curve) for curve in curves]
-                grid = np.linspace(0, min(curve[-1, column] for curve in curves), 40)
-                values = np.array([np.interp(grid, c[:, column], c[:, 2]) for c in curves])
-                band = np.array([mean_interval(list(point)) for point in values.T]).T
-                axes.plot(grid, values.mean(0), label=arm, color=f"C{number}")
-                axes.fill_between(grid, *band, alpha=0.12, color=f"C{number}")
-            axes.axhline(target, color="gray", linestyle=":")
-            axes.set(title=env, xlabel=unit, ylabel="return (mean, 95% band)")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    curves = load("learning")["curves"]
+    for task, (by_steps, by_time) in zip(TASKS, figure.subplots(2, 3).T):
+        for number, arm in enumerate(ARMS):
+            seeds = [np.array(x) for k, x in curves.items() if k.startswith(f"{task}, {arm}, ")]
+            for k, (steps, seconds, returns) in enumerate(x.T for x in seeds):
+                style = {"color": f"C{number}", "label": None if k else arm, "linewidth": 1.2}
+                if arm != GYMNASIUM:  # it has the returns of skip 0
+                    by_steps.plot(steps / 1e6, returns, **style)
+                if arm not in (PLAIN, CONTROL):
+                    by_time.plot(seconds, returns, **style)
+        by_steps.set(title=task, xlabel="million env steps", ylabel="mean of the last 100 returns")
+        by_time.set(xlabel="seconds", ylabel="mean of the last 100 returns")
+    lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+    named = {arm: lines[arm] for arm in ARMS if arm in lines}
+    figure.legend(named.values(), named, loc="outside upper center", ncols=5)
 
 
 if __name__ == "__main__":
     (images := ROOT / "docs" / "images").mkdir(exist_ok=True)
-    for draw, size in ((peers, (13, 9)), (skips, (11, 3.6)), (learning, (11, 7))):
+    for draw, size in ((peers, (13, 9)), (skips, (11, 3.6)), (learning, (13, 7))):
         figure = Figure(figsize=size, layout="constrained")
         draw(figure)
         figure.savefig(images / f"{draw.__name__}.png", dpi=90)

@@ -20,6 +20,11 @@ def _middle(brightness):
         return is_bright @ np.arange(brightness.shape[-1]) / is_bright.sum(-1)
 
 
+def _ahead(places, steps):
+    """From where something was in the last two frames to where it will be."""
+    return places[:, 1] + steps * np.nan_to_num(places[:, 1] - places[:, 0])
+
+
 class Follower(Agent):
     """Moves the paddle to where the ball is going. In Pong, right is up."""
 
@@ -28,10 +33,10 @@ class Follower(Agent):
         is_pong = np.array(["Pong" in task for task in request.tasks])
         pong = frames[:, :, 76:14:-1] - 87  # upside down, and without the background
         balls = _middle(pong[..., 12:72].max(3)), _middle(frames[:, :, 39:74, 5:79].max(2))
-        paddles = _middle(pong[:, 1, :, 74]), _middle(frames[:, 1, 76, 5:79])
-        (before, ball), paddle = np.where(is_pong[:, None], *balls).T, np.where(is_pong, *paddles)
-        gap = ball + np.nan_to_num(ball - before) - paddle
-        return np.select([gap > 3.5, gap < -3.5], [RIGHT_AND_FIRE, LEFT_AND_FIRE], FIRE)
+        paddles = _middle(pong[..., 74]), _middle(frames[:, :, 76, 5:79])
+        ball, paddle = (np.where(is_pong[:, None], *places) for places in (balls, paddles))
+        gap = _ahead(ball, 1) - _ahead(paddle, 0.5)
+        return np.select([gap > 2.5, gap < -2.5], [RIGHT_AND_FIRE, LEFT_AND_FIRE], FIRE)
 
 
 def _scores(folder, *agent):
@@ -40,7 +45,7 @@ def _scores(folder, *agent):
     return run_command(folder, *job, *agent)["evaluation"]["tasks"]
 
 
-def cloning(steps=100_000, updates=1000):
+def cloning(steps=50_000, updates=1000):
     with tempfile.TemporaryDirectory() as folder:
         dataset, job = f"{folder}/games-v0", (*GAMES, "--num-envs", 16, "--runner.seed", 100)
         player = "--agent", "perf.cloning:Follower"

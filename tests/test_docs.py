@@ -15,7 +15,8 @@ from tests.manual import PAGES, ROOT, blocks, python_of
 COMMAND = re.compile(
     r"^(?: {4}|.*&& |(?:mpirun|srun) .*? )?(?:\.venv/bin/)?plugrl-async ([^#\n]*)", re.M
 )
-ROAD = ROOT / "docs/offline.md"  # its Python needs what its commands make
+# The Python of these two needs what their commands make.
+ROAD, SAMPLING = ROOT / "docs/offline.md", ROOT / "docs/sampling.md"
 
 
 def commands():
@@ -44,7 +45,9 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if p != ROAD and python_of([p], ray=False)], ids=lambda p: p.name
+    "page",
+    [p for p in PAGES if p not in (ROAD, SAMPLING) and python_of([p], ray=False)],
+    ids=lambda p: p.name,
 )
 def test_the_python_runs(page, policy_server, env_host):
     """Blocks that start Ray run in test_cluster.py. Servers of ours stand in for the local ones."""
@@ -73,3 +76,11 @@ def test_the_road_from_a_model_to_a_clone(run):
             x["evaluation"]["overall"]["mean_return"] for x in summaries if "evaluation" in x
         ]
     assert len(scores) == 2 and min(scores) > 50  # a random policy gets 22
+
+
+@pytest.mark.keeps_descriptors
+def test_sampling_from_several_games(run):
+    (command,) = COMMAND.findall(SAMPLING.read_text())
+    run(*shlex.split(command.replace("100000", "500")))
+    exec(python_of([SAMPLING], ray=False), names := {})
+    assert len(names["dataset"].tasks) == 5 and 0 < len(names["windows"]) < len(names["rows"]) / 4

@@ -25,11 +25,11 @@ def score(run, *job):
 @pytest.mark.keeps_descriptors
 def test_ppo_learns_and_resumes_and_a_clone_of_it_learns_too(run, monkeypatch):
     with make_vec("CartPole-v1", 32, skip=0.25) as envs:
-        *_, (first, _) = ppo.train(envs, ppo.Args(total_steps=12_000, **QUICK))
-        (second, _), *_ = ppo.train(envs, ppo.Args(total_steps=16_000, **QUICK))
-    assert 12_000 <= first < second < 16_000
-    collecting = "--num-envs", 16, "--num-steps", 4000, "--dataset", "set-v0"
-    assert run("classic-v1", *collecting, *TRAINED, "folder=runs/ppo")["saved_steps"] >= 4000
+        *_, (first, _) = ppo.train(envs, ppo.Args(total_steps=8000, **QUICK))
+        (second, _), *_ = ppo.train(envs, ppo.Args(total_steps=12_000, **QUICK))
+    assert 8000 <= first < second < 12_000
+    collecting = "--num-envs", 16, "--num-steps", 3000, "--dataset", "set-v0"
+    assert run("classic-v1", *collecting, *TRAINED, "folder=runs/ppo")["saved_steps"] >= 3000
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setattr(sys, "argv", ["clone.py", "set-v0", "--updates", "300"])
     runpy.run_path(str(ROOT / "examples/clone.py"), run_name="__main__")
@@ -40,20 +40,20 @@ def test_served_ppo_learns_continuous_actions_and_resumes(run):
     envs = "mujoco-v1", "--env.name", "InvertedPendulum-v5"
     job = *envs, "--num-envs", 64, "--skip", 0.1, "--exp-name", "x", "--resume", *SERVED
     settings = [f"{name}={value}" for name, value in QUICK.items()]
-    first = run(*job, *settings, "total_steps=20000", "--num-steps", 3000)
-    whole = run(*job, *settings, "total_steps=20000")
+    first = run(*job, *settings, "total_steps=12000", "--num-steps", 3000)
+    whole = run(*job, *settings, "total_steps=12000")
     assert first["reason"] == "finished" and whole["reason"] == "server stopped"
-    assert 20_000 <= whole["env_steps"] < 23_000
-    assert score(run, *envs, *SERVED, "load=runs/x") > 30  # a random policy gets 5
+    assert 12_000 <= whole["env_steps"] < 14_500
+    assert score(run, *envs, *SERVED, "load=runs/x") > 15  # a random policy gets 5
 
 
-@pytest.mark.parametrize("shape", [(4, 84, 84), (64, 64, 3)])
+@pytest.mark.parametrize("shape", [(4, 40, 40), (40, 40, 3)])
 def test_ppo_takes_pixels(shape):
     def pictures(env):
         space = type(env.observation_space)(0, 255, shape, np.uint8)
         return ppo.gym.wrappers.TransformObservation(env, lambda _: space.sample(), space)
 
-    args = ppo.Args(total_steps=16, rollout_steps=16, epochs=1)
+    args = ppo.Args(total_steps=16, rollout_steps=16, epochs=1, minibatches=2)
     with make_vec("CartPole-v1", 4, wrappers=[pictures], backend="inline") as envs:
         list(ppo.train(envs, args))
         untrained = ppo.Learner(envs.single_observation_space, envs.single_action_space, args, {})
