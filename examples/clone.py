@@ -27,7 +27,7 @@ class Args:
     folder: Path = Path("runs/clone")
     updates: int = 5000
     batch_size: int = 256
-    learning_rate: float = 1e-3
+    learning_rate: float = 5e-4
     workers: int = 1
     device: str = "cpu"
     threads: int = 1
@@ -61,14 +61,14 @@ def clone(args):
         learner.optimizer.zero_grad()
         (loss := loss_of(batch)).backward()
         learner.optimizer.step()
-        if update % 100 == 0:
+        if update % 500 == 0:
             print(f"update {update:>6}  loss {loss.item():.3f}", flush=True)
     learner.save(args.folder)
 
     losses = {}
     for task in dataset.tasks:
         own = dataset.of_task(task).transitions()
-        losses[task] = loss_of(own[rng.integers(len(own), size=args.batch_size)]).item()
+        losses[task] = loss_of(own[rng.integers(len(own), size=512)]).item()
     return losses
 
 

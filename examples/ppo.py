@@ -90,7 +90,8 @@ class Pixels(nn.Module):
         self.layers.extend([initialized(nn.Linear(width, 512)), nn.ReLU()])
 
     def forward(self, pictures):
-        return self.layers((pictures.permute(0, 3, 1, 2) if self.channels_last else pictures) / 255)
+        pictures = (pictures.permute(0, 3, 1, 2) if self.channels_last else pictures).float()
+        return self.layers((pictures - pictures.mean((1, 2, 3), keepdim=True)) / 64)
 
 
 class Network(nn.Module):

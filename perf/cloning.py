@@ -45,14 +45,14 @@ def _scores(folder, *agent):
     return run_command(folder, *job, *agent)["evaluation"]["tasks"]
 
 
-def cloning(steps=50_000, updates=1000):
+def cloning(steps=50_000, updates=3500):
     with tempfile.TemporaryDirectory() as folder:
         dataset, job = f"{folder}/games-v0", (*GAMES, "--num-envs", 16, "--runner.seed", 100)
         player = "--agent", "perf.cloning:Follower"
         run_command(
             folder, *job, *player, "--epsilon", 0.05, "--dataset", dataset, "--num-steps", steps
         )
-        options = ["--folder", f"{folder}/clone", "--updates", str(updates), "--batch-size", "128"]
+        options = ["--folder", f"{folder}/clone", "--updates", str(updates), "--batch-size", "32"]
         subprocess.run([sys.executable, ROOT / "examples/clone.py", dataset, *options], check=True)
         clone = f"{ROOT}/examples/ppo.py:Trained", "--agent-kwargs", f"folder={folder}/clone"
         facts = {

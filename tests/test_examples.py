@@ -31,7 +31,9 @@ def test_ppo_learns_and_resumes_and_a_clone_of_it_learns_too(run, monkeypatch):
     collecting = "--num-envs", 16, "--num-steps", 3000, "--dataset", "set-v0"
     assert run("classic-v1", *collecting, *TRAINED, "folder=runs/ppo")["saved_steps"] >= 3000
     monkeypatch.syspath_prepend(ROOT / "examples")
-    monkeypatch.setattr(sys, "argv", ["clone.py", "set-v0", "--updates", "300"])
+    monkeypatch.setattr(
+        sys, "argv", ["clone.py", "set-v0", "--updates", "300", "--learning-rate", "2e-3"]
+    )
     runpy.run_path(str(ROOT / "examples/clone.py"), run_name="__main__")
     assert score(run, "classic-v1", *TRAINED, "folder=runs/clone") > 60  # a random policy gets 22
 
