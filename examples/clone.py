@@ -1,7 +1,7 @@
 """Behaviour cloning from a dataset of any size, and of any number of games. It needs torch.
 
     python examples/clone.py data/games-v0 --folder runs/clone
-    plugrl-async eval atari-v1 --env.name PongNoFrameskip-v4 BreakoutNoFrameskip-v4 \\
+    plugrl-async eval atari-v1 --env.name BreakoutNoFrameskip-v4 FreewayNoFrameskip-v4 \\
         --num-episodes 8 --num-envs 8 \\
         --agent examples/ppo.py:Trained --agent-kwargs folder=runs/clone
 

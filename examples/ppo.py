@@ -90,8 +90,13 @@ class Pixels(nn.Module):
         self.layers.extend([initialized(nn.Linear(width, 512)), nn.ReLU()])
 
     def forward(self, pictures):
-        pictures = (pictures.permute(0, 3, 1, 2) if self.channels_last else pictures).float()
-        return self.layers((pictures - pictures.mean((1, 2, 3), keepdim=True)) / 64)
+        pictures = pictures / 255
+        if self.channels_last:
+            return self.layers(pictures.permute(0, 3, 1, 2))
+        # Of a stack, the network gets the newest frame and how the others differ from it. So what
+        # moves stands out from the background.
+        newest = pictures[:, -1:]
+        return self.layers(torch.cat([8 * (pictures[:, :-1] - newest), newest], 1))
 
 
 class Network(nn.Module):

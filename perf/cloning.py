@@ -9,8 +9,8 @@ import numpy as np
 from perf.harness import ROOT, run_command
 from plugrl_async import Agent
 
-GAMES = "atari-v1", "--env.name", "PongNoFrameskip-v4", "BreakoutNoFrameskip-v4"
-FIRE, RIGHT_AND_FIRE, LEFT_AND_FIRE = 1, 11, 12
+GAMES = "atari-v1", "--env.name", "BreakoutNoFrameskip-v4", "FreewayNoFrameskip-v4"
+FIRE, UP, RIGHT_AND_FIRE, LEFT_AND_FIRE = 1, 2, 11, 12
 
 
 def _middle(brightness):
@@ -26,17 +26,15 @@ def _ahead(places, steps):
 
 
 class Follower(Agent):
-    """Moves the paddle to where the ball is going. In Pong, right is up."""
+    """In Breakout it moves the paddle to where the ball is going. In Freeway it walks on."""
 
     def act(self, request):
-        frames = request.observations[:, -2:].astype(int)
-        is_pong = np.array(["Pong" in task for task in request.tasks])
-        pong = frames[:, :, 76:14:-1] - 87  # upside down, and without the background
-        balls = _middle(pong[..., 12:72].max(3)), _middle(frames[:, :, 39:74, 5:79].max(2))
-        paddles = _middle(pong[..., 74]), _middle(frames[:, :, 76, 5:79])
-        ball, paddle = (np.where(is_pong[:, None], *places) for places in (balls, paddles))
+        frames = request.observations[:, -2:, :, 5:79]  # between the walls
+        ball, paddle = _middle(frames[:, :, 39:74].max(2)), _middle(frames[:, :, 76])
         gap = _ahead(ball, 1) - _ahead(paddle, 0.5)
-        return np.select([gap > 2.5, gap < -2.5], [RIGHT_AND_FIRE, LEFT_AND_FIRE], FIRE)
+        is_freeway = np.array(["Freeway" in task for task in request.tasks])
+        cases = [is_freeway, gap > 2.5, gap < -2.5]
+        return np.select(cases, [UP, RIGHT_AND_FIRE, LEFT_AND_FIRE], FIRE)
 
 
 def _scores(folder, *agent):
