@@ -10,6 +10,7 @@ import psutil
 
 from perf.harness import compete, entry, ratio, run_command
 from plugrl_async import open_dataset
+from plugrl_async._base.system import keep_large_buffers
 from plugrl_async.datasets.folder import SAMPLES_FOLDER
 
 BATCH = 256
@@ -42,6 +43,7 @@ class InMemory:
 
 def batches(path, in_memory=False, loader=False, share=1.0):
     """A contestant. `share` is how much of the dataset it samples from."""
+    keep_large_buffers()  # or the arrays in memory would be slowed by page faults, in some runs
     dataset = open_dataset(path)
     dataset = type(dataset)(dataset.storage, np.arange(round(share * len(dataset))))
     before, rng = psutil.Process().memory_info().rss, np.random.default_rng(0)
@@ -78,7 +80,7 @@ def _cold_rate(path):
     return BATCH / np.median(seconds)
 
 
-def sampling(steps=100_000):
+def sampling(steps=60_000):
     results, ratios = {"facts": {}}, []
     for name, games in GAMES.items():
         with tempfile.TemporaryDirectory() as folder:

@@ -25,7 +25,7 @@ from plugrl_async.datasets.reader import Reader
 from plugrl_async.datasets.sampling.records import Records, are_whole, checked_dtype, pad, seal
 from plugrl_async.errors import StorageError
 
-_LAYOUT = 1  # it is in the files' names. Raise it with any change to their content
+_LAYOUT = 2  # it is in the files' names. Raise it with any change to their content
 _ENTRY = checked_dtype([("key", "S16"), ("first", "i8"), ("file_size", "i8")])
 _COMMIT_SECONDS, _LOG_SECONDS = 2.0, 10.0
 

@@ -94,7 +94,7 @@ class Records:
             return column.tolist() if column.dtype.hasobject else column[()]
 
         pairs = [
-            self._blocks[name].read(file, records[name])
+            self._blocks[name].read(file, records[name][:, :-1])
             if name in self._blocks
             else (records[name][:, :-1].copy(), records[name][:, 1:].copy())
             for name in self._observed
