@@ -9,7 +9,18 @@ import time
 from functools import partial
 from pathlib import Path
 
-from perf import cloning, core, datasets, families, filling, sampling, serving, skipping, tasks
+from perf import (
+    cloning,
+    core,
+    datasets,
+    families,
+    filling,
+    sampling,
+    serving,
+    skipping,
+    snapshots,
+    tasks,
+)
 from perf.families import MAIN_JOB, envpool
 from perf.harness import ROOT, Command, compete, entry, ratio, save
 from perf.wire import cpu_share
@@ -183,6 +194,7 @@ SUITES = (
     datasets.million,
     sampling.sampling,
     cloning.cloning,
+    snapshots.snapshots,
     atari,
 )
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from examples import dqn, ppo
+from examples import dqn, ppo, random_shooting
 from plugrl_async import make_vec
 from tests.conftest import ROOT
 
@@ -72,3 +72,8 @@ def test_the_sb3_example_learns(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["sb3_ppo.py", "--total-steps", "12000"])
     model = runpy.run_path(str(ROOT / "examples/sb3_ppo.py"), run_name="__main__")["model"]
     assert sum(episode["r"] for episode in model.ep_info_buffer) / 100 > 35
+
+
+def test_random_shooting_beats_the_random_policy():
+    planned, at_random = random_shooting.main(steps=40, candidates=24, horizon=6)
+    assert planned > max(at_random, 0) + 10

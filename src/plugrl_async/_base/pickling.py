@@ -4,6 +4,7 @@ cloudpickle drops those, and then tracebacks, warnings and log records cannot sh
 """
 
 import io
+import pickle
 import sys
 from collections import ChainMap
 from types import CodeType, FunctionType
@@ -64,3 +65,11 @@ def dumps(value: object, common: CommonObjects | None = None) -> bytes:
         pickler.common = common
         pickler.dump(value)
         return file.getvalue()
+
+
+def by_value(value: object) -> bytes:
+    """For comparing. It has no memo, whose bytes would depend on who else holds an object."""
+    pickler = pickle.Pickler(file := io.BytesIO())
+    pickler.fast = True
+    pickler.dump(value)
+    return file.getvalue()

@@ -7,11 +7,13 @@ _QUESTIONS = {
     "repeatable": "Repeats itself from a seed",
     "shares_worker": "Can share a worker",
     "hands_over": "Can be handed to another thread",
+    "restores": "Restores exactly from a state",
 }
 _CAUSES = {
     "repeatable": "Draw all randomness from self.np_random, after super().reset(seed=seed).",
     "shares_worker": "It keeps state in its process: a global, np.random, or a simulator's world.",
     "hands_over": "It keeps state in its thread, as OpenGL and thread-local variables do.",
+    "restores": "get_state(), and --resume in mid-episode, need that. See docs/snapshots.md.",
 }
 
 
@@ -23,6 +25,7 @@ class EnvReport:
         repeatable: The same seed and actions give the same results.
         shares_worker: They are also the same beside another env in one process.
         hands_over: And also if the env changes threads between calls.
+        restores: Another env goes on from its saved state with the same results.
         findings: Where each failed comparison first differed, by the name of its field.
     """
 
@@ -30,6 +33,7 @@ class EnvReport:
     shares_worker: bool | None
     hands_over: bool | None
     findings: dict[str, str]  # what went wrong, by the name of the field that is false
+    restores: bool | None = None
 
     def options(self, num_envs: int) -> dict[str, Any]:
         """The engine's arguments for a run of `num_envs` such envs. Unknown counts as false."""

@@ -4,6 +4,7 @@ import hashlib
 import pickle
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from textwrap import shorten
 from typing import Any
@@ -27,7 +28,7 @@ _ALLOWED = ("context", "autoreset_mode", "observation_mode", *_TIMEOUTS)
 
 
 def check_env(factory: Factory, *, steps: int = 200, seed: int = 0, **options: Any) -> EnvReport:
-    """Find out whether an env repeats itself, can share a worker, and can change threads.
+    """Find out whether an env repeats itself, can share a worker, change threads and be restored.
 
     It runs two such envs with random actions in several arrangements, and compares the results.
 
@@ -66,24 +67,47 @@ def check_pair(
             cause = "".join(traceback.format_exception_only(error.__cause__ or error))
             findings[name] = f"It failed {where}: {shorten(cause, 200)}"
     shares, hands_over = (False if findings[name] else repeatable or None for name in trials)
-    return EnvReport(repeatable, shares, hands_over, {k: x for k, x in findings.items() if x})
+    findings["restores"] = _try_restoring(pair, steps, seed, _TIMEOUTS | options)
+    failed = {name: finding for name, finding in findings.items() if finding}
+    return EnvReport(repeatable, shares, hands_over, failed, "restores" not in failed)
+
+
+def _try_restoring(pair: Sequence[Factory], steps: int, seed: int, options: Any) -> str:
+    """Save in mid-run, and go on both there and in new envs that have a past of their own."""
+    with ExitStack() as stack:
+        first, second = (
+            stack.enter_context(AsyncVectorEnvWithSkipping(pair, num_workers=2, **options))
+            for _ in range(2)
+        )
+        _play(first, first.reset(seed=seed), steps // 3, seed)
+        second.reset(seed=seed + 2)
+        try:
+            states = pickle.loads(pickle.dumps(first.get_state()))
+            found = _play(second, shown := second.set_state(states), steps, seed + 1)
+        except (EnvError, ConfigError) as error:
+            return shorten(str(error.__cause__ or error), 400)
+        return _difference(_play(first, shown, steps, seed + 1), found, "after a restore")
 
 
 def _trace(pair: Sequence[Factory], workers: int, steps: int, seed: int, options: Any) -> Trace:
     with AsyncVectorEnvWithSkipping(pair, num_workers=workers, **options) as envs:
-        envs.action_space.seed(seed)
-        tree = Tree(envs.single_observation_space)
-        obs, infos = envs.reset(seed=seed)
-        trace, outcome = [], dict[str, Any]()
-        for step in range(steps + 1):
-            if step:
-                obs, rewards, *flags, infos = envs.step(_actions(envs, infos))
-                outcome = {"rewards": rewards, "episode ends": flags}
-            seen = {x.name("observation"): x.pick(obs, "") for x in tree.leaves} | outcome
-            if envs.render_mode == "rgb_array" and step % _RENDER_EVERY == 0:
-                seen["rendered frames"] = np.concatenate([*map(np.ravel, envs.render())])
-            trace.append({name: _digest(value) for name, value in seen.items()})
-        return trace
+        return _play(envs, envs.reset(seed=seed), steps, seed)
+
+
+def _play(envs: Any, shown: tuple[Any, Any], steps: int, seed: int) -> Trace:
+    """`shown` is the observations and infos from which it starts."""
+    envs.action_space.seed(seed)
+    tree, (obs, infos) = Tree(envs.single_observation_space), shown
+    trace, outcome = [], dict[str, Any]()
+    for step in range(steps + 1):
+        if step:
+            obs, rewards, *flags, infos = envs.step(_actions(envs, infos))
+            outcome = {"rewards": rewards, "episode ends": flags}
+        seen = {x.name("observation"): x.pick(obs, "") for x in tree.leaves} | outcome
+        if envs.render_mode == "rgb_array" and step % _RENDER_EVERY == 0:
+            seen["rendered frames"] = np.concatenate([*map(np.ravel, envs.render())])
+        trace.append({name: _digest(value) for name, value in seen.items()})
+    return trace
 
 
 def _actions(envs: Any, infos: dict[str, Any]) -> Any:

@@ -94,7 +94,7 @@ class Check(EnvOptions):
     num_envs: int = 32
     """Envs of the run that the advice is for. The check itself runs two."""
     steps: int = 200
-    """Random steps in each of the four trials."""
+    """Random steps in each of the trials."""
     json: bool = False
     """Print the findings on stdout as one line of JSON."""
 

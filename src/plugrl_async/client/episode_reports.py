@@ -12,6 +12,7 @@ from plugrl_async.transitions.episodes import (
     TrueTotals,
     succeeded,
 )
+from plugrl_async.transitions.steps import Restored
 from plugrl_async.vector.delivery import Delivery
 
 TOTALS = np.dtype([("r", "f4"), ("l", "i4"), ("s", "?"), ("mask", "?")])
@@ -32,6 +33,12 @@ class EpisodeReports:
         self._env_metadata, self._true_totals = env_metadata, TrueTotals(False)
         self.step_ids, self.last_step_ids = np.zeros((2, size), np.int64)
         self.last_totals = np.zeros(size, TOTALS)
+
+    def go_on_from(self, restored: Restored) -> None:
+        """These envs were restored in mid-episode, and not reset."""
+        self._counter.go_on_from(restored)
+        self._true_totals.go_on_from(restored)
+        self.step_ids[[*restored]] = [progress.length for progress in restored.values()]
 
     def tell(self, is_our_server: bool) -> None:
         """Ours is always told of whole Atari games. PlugRL's may expect a total for each life."""

@@ -13,6 +13,7 @@ from plugrl_async.datasets.episodes import About, Episode, Piece, RowLayout
 from plugrl_async.datasets.folder import (
     ID_KEY,
     PUBLISHED_KEY,
+    RESUMED_KEY,
     SEAL_KEY,
     Origin,
     breaks_listing,
@@ -29,7 +30,7 @@ from plugrl_async.recording.files import plain
 
 _PIECE_BYTES = 8 << 20
 _OF_THE_FILES = ("observation_space", "action_space", "shards", "writers", "last_index")
-_OF_THIS_COPY = (ID_KEY, PUBLISHED_KEY, SEAL_KEY)
+_OF_THIS_COPY = (ID_KEY, PUBLISHED_KEY, RESUMED_KEY, SEAL_KEY)
 
 
 def convert(source: Path, target: Path, kind: str | None) -> Any:
@@ -66,7 +67,7 @@ def _copy(storage: Any, folder: Path, kind: str, metadata: dict[str, Any], name:
             storage.get_episodes(numbers), storage.get_episode_metadata(numbers)
         ):
             said = {"ending": _ending(episode), "rewards_sum": episode["rewards"].sum()} | said
-            said["total_steps"] = len(episode["rewards"])
+            said |= {"total_steps": len(episode["rewards"]), "resumes": None}
             about = About(*(plain(said.get(field)) for field in About._fields))
             writer.add(Episode(about, _pieces(layout, episode)))
             writer.commit_if_due()

@@ -34,14 +34,19 @@ class About(NamedTuple):
     agent: str | None = None
     agent_version: int | None = None  # that chose its first action
     last_agent_version: int | None = None
+    restored_at_step: int | None = None  # of its episode, if it began with a saved state
+    resumes: int | None = None  # the entry that it goes on from, as `Writer.add` numbered that
 
 
-AGENT_FIELDS = About._fields[-3:]
+OPTIONAL_FIELDS = (*About._field_defaults,)
 
 
 def counts_of(episodes: Sequence[About]) -> Counter[str]:
+    """An entry that resumes another is no further episode."""
+    resumed = sum(about.resumes is not None for about in episodes)
     return Counter(
-        episodes=len(episodes),
+        episodes=len(episodes) - resumed,
+        resumed=resumed,
         whole_episodes=sum(about.ending in WHOLE for about in episodes),
         steps=sum(about.total_steps for about in episodes),
     )

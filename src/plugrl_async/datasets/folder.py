@@ -30,6 +30,7 @@ SAMPLES_FOLDER = ".samples"  # a cache, which can be deleted
 ID_KEY = "plugrl_async_id"
 UNCHECKED_KEY = "plugrl_async_unchecked"  # so many first episodes are from version 1 or 2
 PUBLISHED_KEY = "plugrl_async_published"  # by writer of shards: its first episode that is in none
+RESUMED_KEY = "plugrl_async_resumed"  # how many entries go on from an earlier one
 SEAL_KEY = "plugrl_async_seal"  # the totals as we last wrote them, and a checksum
 _TOTALS = ("total_episodes", "total_steps")
 _NEEDED = {"observation_space": str, "action_space": str} | dict.fromkeys(_TOTALS, int)
@@ -254,6 +255,8 @@ class Metadata:
 
 def add_counts(metadata: dict[str, Any], run_id: str | None, counts: Mapping[str, int]) -> None:
     metadata["total_steps"] += counts["steps"]
+    if resumed := counts.get("resumed"):
+        metadata[RESUMED_KEY] = metadata.get(RESUMED_KEY, 0) + resumed
     for key in COUNTS if run_id is not None else ():
         metadata[RUNS_KEY][run_id][key] += counts[key]
 

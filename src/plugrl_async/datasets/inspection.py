@@ -39,7 +39,8 @@ def inspect_dataset(path: Path, verify: bool) -> dict[str, Any]:
         if (agent := about.get("agent")) is not None:
             versions = [about["agent_version"], about["last_agent_version"], *agents.get(agent, ())]
             agents[agent] = [min(versions), max(versions)]
-        if ending in (*WHOLE, "unknown") and (x := about.get("rewards_sum")) is not None:
+        is_whole = ending in (*WHOLE, "unknown") and "restored_at_step" not in about
+        if is_whole and (x := about.get("rewards_sum")) is not None:
             count, total, least, most = returns.get(env, (0, 0.0, x, x))
             returns[env] = [count + 1, total + x, min(least, x), max(most, x)]
     if not damaged and steps != metadata["total_steps"]:

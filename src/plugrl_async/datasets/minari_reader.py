@@ -21,6 +21,7 @@ from plugrl_async.datasets.info_text import stack_infos
 from plugrl_async.datasets.minari_writer import (
     CHECKSUMS_KEY,
     CONTINUED_KEY,
+    LINKS_KEY,
     checksum_of,
     read_column,
 )
@@ -32,7 +33,7 @@ def merged_metadata(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
     merged["total_episodes"] = sum(
         x["total_episodes"] - len(x.get(CONTINUED_KEY, ())) for x in parts
     )
-    merged.pop(CONTINUED_KEY, None)
+    merged = {key: x for key, x in merged.items() if key not in (CONTINUED_KEY, LINKS_KEY)}
     runs = merged[RUNS_KEY] = {}
     for name, run in [item for part in parts for item in part.get(RUNS_KEY, {}).items()]:
         total = runs.setdefault(name, dict.fromkeys(COUNTS, 0) | {"setups": []})
@@ -44,7 +45,6 @@ def merged_metadata(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
 class MinariReader(Reader):
     def __init__(self, folders: Sequence[Path]) -> None:
         parts = [*map(read_metadata, folders)]
-        super().__init__(folders[0] / "data", merged_metadata(parts))
         self._folders = folders
         self._unchecked = {k: x.get(UNCHECKED_KEY, math.inf) for k, x in zip(folders, parts)}
         # For each folder, the id with which each of its episodes starts, and then its total.
@@ -53,6 +53,12 @@ class MinariReader(Reader):
             for part in parts
         ]
         self._firsts = [0, *accumulate(len(starts) - 1 for starts in self._starts)]
+        links = [
+            (first + starts.searchsorted(ids)).tolist()
+            for first, starts, part in zip(self._firsts, self._starts, parts)
+            for ids in part.get(LINKS_KEY, ())
+        ]
+        super().__init__(folders[0] / "data", merged_metadata(parts), links)
 
     def _parts(self, number: int) -> list[Path]:
         k = bisect_right(self._firsts, number) - 1
@@ -78,10 +84,10 @@ class MinariReader(Reader):
             raise ValueError(f"{part / 'part-0.arrow'} is damaged: it does not match its checksum")
         return data
 
-    def has_checksum(self, number: int) -> bool:
+    def _has_checksum(self, number: int) -> bool:
         return all(self._said_in(part)[1] is not None for part in self._parts(number))
 
-    def lasting_name(self, number: int, about: dict[str, Any]) -> object:
+    def _lasting_name(self, number: int, about: dict[str, Any]) -> object:
         return bisect_right(self._firsts, number), self._parts(number)[0].name
 
     def _about(self, number: int) -> dict[str, Any]:
@@ -91,7 +97,7 @@ class MinariReader(Reader):
         sums = {key: sum(part[key] for part in parts) for key in ("total_steps", "rewards_sum")}
         return parts[0] | parts[-1] | sums
 
-    def _episode(self, number: int) -> dict[str, Any]:
+    def _steps(self, number: int) -> dict[str, Any]:
         files = [self._steps_in(path) for path in self._parts(number)]
         *earlier, last = [pa.ipc.open_file(data).read_all() for data in files]
         # A part's last row is the next one's first.

@@ -17,7 +17,7 @@ import pyarrow as pa
 from gymnasium import spaces
 
 from plugrl_async._base.spaces import Leaf, Tree
-from plugrl_async.datasets.episodes import AGENT_FIELDS, About, Episode, RowLayout, counts_of
+from plugrl_async.datasets.episodes import OPTIONAL_FIELDS, About, Episode, RowLayout, counts_of
 from plugrl_async.datasets.folder import (
     Metadata,
     Origin,
@@ -31,13 +31,14 @@ from plugrl_async.transitions.episodes import Ending
 
 MOST_STEPS = 131_071  # Minari takes each Arrow batch of one row more for an episode
 CONTINUED_KEY = "plugrl_async_continued"  # the ids that go on with the episode before them
+LINKS_KEY = "plugrl_async_links"  # the ids of a stopped entry and of the one that resumes it
 CHECKSUMS_KEY = "plugrl_async_crc32"  # in an episode's metadata: of its steps, and of that
 _IPC = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 
 
 def checksum_of(about: Mapping[str, Any], file_checksum: int) -> int:
     """Of what we say of an episode. Minari lets people add to that."""
-    said = [about.get(k) for k in ("id", *About._fields) if k in about or k not in AGENT_FIELDS]
+    said = [about.get(k) for k in ("id", *About._fields) if k in about or k not in OPTIONAL_FIELDS]
     return zlib.crc32(json.dumps([*said, file_checksum]).encode())
 
 
@@ -55,6 +56,7 @@ class MinariWriter(Writer):
                 self._own_lock.release()
                 raise
         self._continued: list[int] = []
+        self._links: list[list[int]] = []
         self._counted_bytes = 0
 
     def _open(self, origin: Origin) -> None:
@@ -76,7 +78,7 @@ class MinariWriter(Writer):
         for unlisted in reversed(range(self._next, end)):
             shutil.rmtree(self._data / str(unlisted))
 
-    def add(self, episode: Episode) -> None:
+    def add(self, episode: Episode) -> int:
         steps, first = episode.about.total_steps, self._next
         try:
             self._write_parts(episode)
@@ -85,7 +87,10 @@ class MinariWriter(Writer):
             raise
         self._next += -(-steps // MOST_STEPS)
         self._continued += range(first + 1, self._next)
+        if episode.about.resumes is not None:
+            self._links.append([episode.about.resumes, first])
         self._unsaved.append(episode.about)
+        return first
 
     def _write_parts(self, episode: Episode) -> None:
         steps, columns = episode.about.total_steps, self._gather(episode)
@@ -152,13 +157,14 @@ class MinariWriter(Writer):
         new = range(values["total_episodes"], self._next)
         sync_new_folders(self._data, [self._data / str(id) for id in new])
         values["total_episodes"] = self._next
-        if self._continued:
-            values[CONTINUED_KEY] = values.get(CONTINUED_KEY, []) + self._continued
+        for key, added in ((CONTINUED_KEY, self._continued), (LINKS_KEY, self._links)):
+            if added:
+                values[key] = values.get(key, []) + added
         size = self.written_bytes - self._counted_bytes
         self._metadata.count(self._run_id, counts_of(self._unsaved), size)
         self._metadata.save()
         self._count_as_saved()
-        self._continued, self._counted_bytes = [], self.written_bytes
+        self._continued, self._links, self._counted_bytes = [], [], self.written_bytes
 
 
 def _nested(tree: Tree, columns: Sequence[Any]) -> Any:

@@ -1,8 +1,9 @@
 """What the readers of both formats do alike: be a `MinariStorage` that is never written to."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,6 +12,7 @@ from minari.dataset.minari_storage import MinariStorage
 from minari.serialization import deserialize_space
 
 from plugrl_async._base.spaces import Tree
+from plugrl_async.datasets.joining import Numbering, join_abouts, join_steps
 from plugrl_async.errors import StorageError
 
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, pa.ArrowException)
@@ -26,9 +28,17 @@ def reading(what: str) -> Iterator[None]:
 
 
 class Reader(MinariStorage):
-    """It shows the episodes that were saved when it was opened."""
+    """It shows the episodes that were saved when it was opened.
 
-    def __init__(self, data: Path, metadata: dict[str, Any]) -> None:
+    A subclass reads entries. Most episodes are one entry, and a resumed one is several.
+    """
+
+    def __init__(
+        self, data: Path, metadata: dict[str, Any], links: Iterable[Sequence[int]]
+    ) -> None:
+        """`metadata` counts entries as episodes. `links` is that of `Numbering`."""
+        self._numbering = Numbering(metadata["total_episodes"], links)
+        metadata = metadata | {"total_episodes": self._numbering.episodes}
         with reading(str(data / "metadata.json")):
             keys = "observation_space", "action_space"
             spaces = {key: deserialize_space(metadata[key]) for key in keys}
@@ -43,29 +53,37 @@ class Reader(MinariStorage):
         return dict(self._metadata)
 
     def get_episodes(self, episode_indices: Iterable[int]) -> Iterator[dict[str, Any]]:
-        return self._each(self._episode, episode_indices)
+        join = partial(join_steps, observations=self._observations, actions=self._actions)
+        return self._each(self._steps, join, episode_indices)
 
     def get_episode_metadata(self, episode_indices: Iterable[int]) -> Iterator[dict[str, Any]]:
-        return self._each(self._about, episode_indices)
+        return self._each(self._about, join_abouts, episode_indices)
 
-    def _each(self, read: Any, numbers: Iterable[int]) -> Iterator[dict[str, Any]]:
+    def _each(self, read: Any, join: Any, numbers: Iterable[int]) -> Iterator[dict[str, Any]]:
         for number in map(int, numbers):
             if not 0 <= number < self._metadata["total_episodes"]:
                 raise IndexError(f"There is no episode {number}.")
             with reading(f"Episode {number} of {self.data_path}"):
-                found = read(number)
+                found = join([*map(read, self._numbering.entries_of(number))])
             yield found | {"id": number}
 
-    @abstractmethod
     def has_checksum(self, number: int) -> bool:
         """Whether any damage to this episode's values would be noticed."""
+        return all(map(self._has_checksum, self._numbering.entries_of(number)))
 
-    @abstractmethod
     def lasting_name(self, number: int, about: dict[str, Any]) -> object:
         """What tells this episode from all others, however the dataset grows."""
+        return self._lasting_name(self._numbering.entries_of(number)[0], about)
 
     @abstractmethod
-    def _episode(self, number: int) -> dict[str, Any]: ...
+    def _has_checksum(self, number: int) -> bool:
+        """Like the methods below, it takes an entry's number."""
+
+    @abstractmethod
+    def _lasting_name(self, number: int, about: dict[str, Any]) -> object: ...
+
+    @abstractmethod
+    def _steps(self, number: int) -> dict[str, Any]: ...
 
     @abstractmethod
     def _about(self, number: int) -> dict[str, Any]: ...

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,6 +44,18 @@ class _Open:
     seed: int | None
     first_step: int  # of its env, in this attempt
     objects: list[Any]
+    restored_at_step: int | None = None
+    resumes: int | None = None  # the entry in which an earlier attempt has stored it
+    stored: int = 0  # steps, by all earlier attempts
+
+
+class Unfinished(NamedTuple):
+    """What the next attempt must know to go on with an env's open episode."""
+
+    entry: int | None  # None if the episode has no step yet
+    stored: int
+    seed: int | None
+    env_seeds: tuple[int | None, int]
 
 
 class DatasetTap(Tap):
@@ -93,6 +105,7 @@ class DatasetTap(Tap):
         self._open: dict[int, _Open] = {}
         self._is_open = np.zeros(size, bool)
         self._seeds: list[tuple[int | None, int]] = [(None, -1)] * size  # and episodes since
+        self.unfinished: dict[int, Unfinished] = {}  # by env, once it is closed
         self._actors = Actors(size)
         self._chunks: dict[int, tuple[list[np.ndarray], int]] = {}
         self._jobs: deque[tuple[int, Piece | None, About | None]] = deque()
@@ -226,13 +239,25 @@ class DatasetTap(Tap):
             seed = rows.take_seed(i)
             first, count = self._seeds[i]
             self._seeds[i] = (first, count + 1) if seed is None else (seed, 0)
+            if progress := (delivery.restored or {}).get(i):
+                self._seeds[i] = None, 0  # its future no longer follows from its own seed
             if self._to_begin == 0:
                 continue
             if self._to_begin is not None:
                 self._to_begin -= 1
-            self._open[i], self._is_open[i] = _Open(seed, self._stats.steps.item(i), []), True
+            episode = _Open(
+                seed, self._stats.steps.item(i), [], (progress and progress.length) or None
+            )
+            self._open[i], self._is_open[i] = episode, True
             if self._layout.has_objects:
                 self._add_objects(i, [x[rows.shown[i]] for x in rows.obs], delivery.info, i)
+
+    def go_on_with(self, unfinished: dict[int, Unfinished]) -> None:
+        """These envs have just been restored to where an earlier attempt has left them."""
+        for i, (entry, stored, seed, env_seeds) in unfinished.items():
+            self._seeds[i] = env_seeds
+            if episode := self._open.get(i):
+                episode.resumes, episode.stored, episode.seed = entry, stored, seed
 
     def _make_room(self, i: int) -> None:
         """Send off the env's rows but the latest, which becomes its first."""
@@ -240,7 +265,7 @@ class DatasetTap(Tap):
         start, latest = at + 1 - self._stretch, self._bytes[at * size : (at + 1) * size].tobytes()
         objects = episode.objects[-1:]
         length = self._counter.lengths.item(i)
-        if (length + self._stretch) * size > MAX_EPISODE_BYTES:
+        if (episode.stored + length + self._stretch) * size > MAX_EPISODE_BYTES:
             self._end(self._counter.end(i, Ending.CONTINUED))
             episode = _Open(None, episode.first_step + length, [])
             self._open[i], self._is_open[i] = episode, True
@@ -285,6 +310,8 @@ class DatasetTap(Tap):
             time.time(),
             *self._source,
             *actors,
+            episode.restored_at_step,
+            episode.resumes,
         )
         self._queue(i, rows[start * size : end], episode.objects, about)
         rows[flags] = rows[flags + 1] = 0
@@ -311,7 +338,9 @@ class DatasetTap(Tap):
         try:
             if piece is not None and about is not None:
                 self._steps_to_save += about.total_steps
-                self._writer.add(Episode(about, chain(self._waiting.pieces(i), [piece])))
+                entry = self._writer.add(Episode(about, chain(self._waiting.pieces(i), [piece])))
+                if about.ending == Ending.STOPPED:
+                    self.unfinished[i] = self.unfinished[i]._replace(entry=entry)
         finally:
             self._waiting.drop(i)
 
@@ -322,8 +351,11 @@ class DatasetTap(Tap):
 
     def close(self) -> None:
         """Store the episodes that are still open, as stopped."""
-        for i in list(self._open):
-            self._end(self._counter.end(i, Ending.STOPPED))
+        for i, episode in list(self._open.items()):
+            total = self._counter.end(i, Ending.STOPPED)
+            stored = episode.stored + total.length
+            self.unfinished[i] = Unfinished(episode.resumes, stored, episode.seed, self._seeds[i])
+            self._end(total)
         self._backlog.close()
         error = self._backlog.error
         # After a failure too, because a smaller episode may fit where a larger one did not.

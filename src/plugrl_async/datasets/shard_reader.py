@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from plugrl_async.datasets.episodes import About, counts_of
-from plugrl_async.datasets.folder import UNCHECKED_KEY, add_counts, read_metadata
+from plugrl_async.datasets.folder import RESUMED_KEY, UNCHECKED_KEY, add_counts, read_metadata
 from plugrl_async.datasets.info_text import stack_infos
+from plugrl_async.datasets.joining import concatenated
 from plugrl_async.datasets.journal import Record, journals_in, read_journal
-from plugrl_async.datasets.reader import Reader
+from plugrl_async.datasets.reader import Reader, reading
 from plugrl_async.datasets.sealed_parquet import SealedFile
 from plugrl_async.datasets.shard_columns import Decoded, column_name
 from plugrl_async.datasets.shard_files import index_path, shard_path, unpublished
@@ -38,11 +39,26 @@ class ShardReader(Reader):
                 self._unindexed += [(number, about, records) for number, about in finished]
                 add_counts(metadata, record.note.run_id, counts_of([x for _, x in finished]))
         metadata["total_episodes"] += len(self._unindexed)
-        super().__init__(data, metadata)
         self._index_starts = _index_starts(data)
+        super().__init__(data, metadata, self._links(data) if RESUMED_KEY in metadata else ())
         self._latest: dict[str, tuple[Any, Any]] = {}  # of each kind of thing that was read
         named = {"observation": self._observations, "action": self._actions}
         self._leaves = {column_name(k, x): x for k, tree in named.items() for x in tree.leaves}
+
+    def _links(self, data: Path) -> list[list[int]]:
+        """An entry names the one that it resumes by that one's `episode`, not by its number."""
+        names, resumes = np.full((2, self._indexed + len(self._unindexed)), -1)
+        for start in [x for x in self._index_starts if x < self._indexed]:
+            with reading(str(path := index_path(data, start))):
+                index = SealedFile(path, start >= self._unchecked).read()[: self._indexed - start]
+            names[start : start + len(index)] = index["episode"]
+            if "resumes" in index.column_names:
+                resumes[start : start + len(index)] = index["resumes"].fill_null(-1)
+        for number, (name, about, _) in enumerate(self._unindexed, self._indexed):
+            names[number], resumes[number] = name, -1 if about.resumes is None else about.resumes
+        later, order = np.flatnonzero(resumes >= 0), names.argsort()
+        earlier = order.take(names.searchsorted(resumes[later], sorter=order), mode="clip")
+        return np.stack([earlier, later], 1)[names[earlier] == resumes[later]].tolist()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_latest": {}}
@@ -53,10 +69,10 @@ class ShardReader(Reader):
             found = self._latest[read.__name__] = key, read(*key)
         return found[1]
 
-    def has_checksum(self, number: int) -> bool:
+    def _has_checksum(self, number: int) -> bool:
         return True  # version 2 has those of Parquet's pages
 
-    def lasting_name(self, number: int, about: dict[str, Any]) -> object:
+    def _lasting_name(self, number: int, about: dict[str, Any]) -> object:
         return about["episode"]
 
     def _read_index(self, start: int, needs_checksums: bool) -> Any:
@@ -122,7 +138,7 @@ class ShardReader(Reader):
                 return found[0]
         raise ValueError("its journal has been deleted")
 
-    def _episode(self, number: int) -> dict[str, Any]:
+    def _steps(self, number: int) -> dict[str, Any]:
         about = self._about(number)
         if number < self._indexed:
             parts = list(self._parts_in_shard(about, number >= self._unchecked))
@@ -132,7 +148,7 @@ class ShardReader(Reader):
                 parts = list(self._parts_in_journal(episode, records))
             except FileNotFoundError:
                 parts = list(self._parts_in_shard(self._indexed_since(episode), True))
-        whole = {name: _joined([part[name] for part in parts]) for name in parts[0]}
+        whole = {name: concatenated([part[name] for part in parts]) for name in parts[0]}
         if not whole["episode"][0] == whole["episode"][-1] == about["episode"]:
             raise ValueError(f"shard {about.get('shard')} does not match the index")
         leaves, count = [whole[name] for name in self._leaves], len(self._observations.leaves)
@@ -149,9 +165,3 @@ class ShardReader(Reader):
 def _index_starts(data: Path) -> list[int]:
     names = [path.stem for path in (data / "episodes").glob("*.parquet")]
     return sorted(int(name) for name in names if name.isdigit())
-
-
-def _joined(parts: list[Any]) -> Any:
-    if len(parts) == 1:
-        return parts[0]
-    return [x for part in parts for x in part] if type(parts[0]) is list else np.concatenate(parts)

@@ -85,7 +85,7 @@ class ShardWriter(Writer):
         self._own_lock = FileLock(self.scratch / "lock", thread_local=False)
         self._own_lock.acquire()
 
-    def add(self, episode: Episode) -> None:
+    def add(self, episode: Episode) -> int:
         number, step = self._episode, 0
         self._episode += 1
         for piece in episode.pieces:
@@ -95,6 +95,7 @@ class ShardWriter(Writer):
             if self._waiting_rows >= self._most_rows:
                 self._write_parts()
         self._raise_error()
+        return number
 
     def _has_unsaved(self) -> bool:
         return bool(self._parts) or super()._has_unsaved()

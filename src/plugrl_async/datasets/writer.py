@@ -33,7 +33,8 @@ class Writer(ABC):
         self._due = time.monotonic() + COMMIT_SECONDS
 
     @abstractmethod
-    def add(self, episode: Episode) -> None: ...
+    def add(self, episode: Episode) -> int:
+        """Returns a number for its entry, which holds however the dataset grows."""
 
     def commit_if_due(self) -> None:
         if self._has_unsaved() and time.monotonic() >= self._due:

@@ -30,12 +30,14 @@ class Chains:
         self.before_restarts: list[int] = []
 
     def add(self, steps: Steps, places: np.ndarray, reached: Any) -> None:
-        """Add transitions, and cut the chains of restarted envs.
+        """Add transitions, and cut the chains of envs that were reset or restarted.
 
         Args:
             places: The row that each of them has in the rollout.
             reached: What the value function needs to know of what each of them led to.
         """
+        if len(steps.reset_env_ids):
+            self.before_restarts += self._cut(self._slots_of(steps.reset_env_ids)).tolist()
         if len(steps):
             slots = self._slots_of(steps.env_ids)
             self._reached.put(slots, len(slots), reached)

@@ -17,7 +17,7 @@ class EndedEpisodes(Tap):
     """For an engine that has just been reset with `seed`. It replaces that of an earlier stream."""
 
     def __init__(self, engine: SkippingVectorEnv, seed: Seed) -> None:
-        self._open = engine.episodes_after_reset(seed)
+        self.open = engine.episodes_after_reset(seed)
         self._true_totals = TrueTotals(bool(engine.metadata.get("scores_games")))
         self._records: deque[EpisodeRecord] = deque(maxlen=KEPT_RECORDS)
         taps = engine.source.taps
@@ -25,12 +25,14 @@ class EndedEpisodes(Tap):
         engine.source.tell_unscaled_returns()
 
     def delivered(self, delivery: Delivery) -> None:
-        for total, record in self._open.count(delivery):
+        for total, record in self.open.count(delivery):
             if (true := self._true_totals.of(total, record.final_info)) is total:
                 self._records.append(record)
             elif true is not None:
                 score = float(true.episode_return)
                 self._records.append(replace(record, steps=true.length, episode_return=score))
+        if delivery.restored:
+            self._true_totals.go_on_from(delivery.restored)
 
     def drain(self) -> Sequence[EpisodeRecord]:
         if not self._records:

@@ -186,7 +186,7 @@ class RewardNormalizer(_Normalizer):
 
     def normalize_steps(self, steps: AnySteps) -> AnySteps:
         """Count these transitions in. Returns them with scaled rewards, and the same `episodes`."""
-        for env_id in steps.restarted_env_ids.tolist():
+        for env_id in (*steps.restarted_env_ids.tolist(), *steps.reset_env_ids.tolist()):
             self._open_returns.pop(env_id, None)
         before = np.array([self._open_returns.pop(i, 0.0) for i in steps.env_ids.tolist()], "f4")
         returns = self._count(before, steps.rewards, np.maximum(steps.steps, 1), steps.terminated)

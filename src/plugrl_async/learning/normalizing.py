@@ -81,4 +81,6 @@ class NormalizeReward(RowWrapper, RewardNormalizer):
         ended = batch.terminated | batch.truncated
         over = batch.infos["restarted"] if self._mode is AutoresetMode.NEXT_STEP else ended
         returns[batch.env_ids[over]] = 0
+        if batch.restored:
+            returns[[*batch.restored]] = 0
         return replace(batch, rewards=self.normalize(batch.rewards))

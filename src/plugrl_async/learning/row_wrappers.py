@@ -21,6 +21,7 @@ from plugrl_async.transitions.infos import Infos
 from plugrl_async.transitions.steps import are_steps
 from plugrl_async.vector import checks
 from plugrl_async.vector.env import Batch, EnvIds
+from plugrl_async.vector.shared.env_state import EnvState
 
 
 def transitions(infos: Infos) -> np.ndarray:
@@ -54,6 +55,26 @@ class RowWrapper(VectorWrapper):
     async def recv_async(self, *args: Any, **kwargs: Any) -> Batch:
         return self._process(await self._inner.recv_async(*args, **kwargs))
 
+    def get_state(self, env_ids: EnvIds | None = None) -> list[EnvState]:
+        """As the vector env's. A wrapper's own statistics are no part of an env's state."""
+        return self._engine.get_state(env_ids)
+
+    def set_state(
+        self, states: Sequence[EnvState] | EnvState, env_ids: EnvIds | None = None
+    ) -> tuple[Batched, Infos]:
+        """As the vector env's, with the observations as this wrapper shows them."""
+        if name := only_steps(self):
+            raise ConfigError(f"{name} would not see a restore. Wrap each env instead.")
+        return self._engine.set_state_under(self, states, env_ids)
+
+    def call_on(self, env_ids: EnvIds, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """As the vector env's."""
+        return self._engine.call_on(env_ids, name, *args, **kwargs)
+
+    @property
+    def _engine(self) -> Any:
+        return self.unwrapped
+
     @cached_property
     def _inner(self) -> Any:
         return with_send_and_recv(self.env)
@@ -76,6 +97,18 @@ def keeps_no_state(envs: Any) -> bool:
         return False
     is_same_step = envs.metadata.get("autoreset_mode") is AutoresetMode.SAME_STEP
     return not (is_same_step and isinstance(envs, VectorObservationWrapper))  # `final_obs`
+
+
+def only_steps(envs: Any) -> str | None:
+    """The name of the outermost layer whose `step` would be left out by `send` and `recv`."""
+    if keeps_no_state(envs):
+        return only_steps(envs.env)
+    for kind in type(envs).__mro__:
+        if "recv" in vars(kind):
+            return only_steps(envs.env) if isinstance(envs, VectorWrapper) else None
+        if vars(kind).keys() & {"step", "step_async", "step_wait"}:
+            break
+    return type(envs).__name__
 
 
 class _Stateless(RowWrapper):

@@ -1,5 +1,6 @@
 """`Stream`: drive a vector env, and get each of its real transitions with its own action."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +10,11 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from plugrl_async._base.spaces import Batched, Misfit, Tree
 from plugrl_async.errors import ConfigError, InvalidAction, NotReady
 from plugrl_async.learning.ended_episodes import EndedEpisodes
+from plugrl_async.learning.row_wrappers import only_steps
 from plugrl_async.learning.transport import (
     BySend,
     ByStep,
     check_counts_no_dummies,
-    only_steps,
     reset_rows,
 )
 from plugrl_async.transitions import infos as batching
@@ -21,8 +22,9 @@ from plugrl_async.transitions.infos import Infos
 from plugrl_async.transitions.ledger import Ledger
 from plugrl_async.transitions.needs import Needs
 from plugrl_async.transitions.steps import NO_ENVS, Results, Steps, join_steps
-from plugrl_async.vector.checks import Seed, action_columns
-from plugrl_async.vector.env import Batch, SkippingVectorEnv
+from plugrl_async.vector.checks import Seed, action_columns, env_id_array, seed_list
+from plugrl_async.vector.env import Batch, EnvIds, SkippingVectorEnv
+from plugrl_async.vector.shared.env_state import EnvState
 from plugrl_async.vector.source import ActionColumns
 
 
@@ -88,6 +90,10 @@ class Stream:
         self._infos = batching.LatestInfos(size)
         self._offered: np.ndarray | None = None  # the envs that `ready` last showed
         self._ended_by: str | None = None
+        # What `reset` and `set_state` have taken from envs in flight: their steps, and then the
+        # rows that follow. The next exchange treats these as if they had only just arrived.
+        self._early: list[Batch] = []
+        self._is_early, self._is_cut = np.zeros((2, size), bool)
         self._settle(reset_rows(tree, *envs.reset(seed=seed, options=options)))  # type: ignore[arg-type]
         if self._source is not None:
             self._source.count_moving_calls()
@@ -150,6 +156,104 @@ class Stream:
         self.check_can_hold_back()
         return self._exchange(NO_ENVS, ())
 
+    def reset(
+        self,
+        env_ids: EnvIds | None = None,
+        *,
+        seed: Seed = None,
+        options: dict[str, Any] | None = None,
+    ) -> tuple[Batched, Infos]:
+        """Begin a new episode in some envs, while the others go on. Call `ready` again after it.
+
+        An env in flight is waited for. The next `act` returns its transition, and only then does
+        `ready` show it. No transition spans the reset, and `Steps.reset_env_ids` tells of it.
+
+        Args:
+            env_ids: Default: all envs.
+            seed: One for each of them, or an int, with which env `i` gets `seed + i`.
+            options: For each env's `reset`.
+
+        Returns:
+            The observations and the infos, with a row for each of `env_ids`.
+
+        Raises:
+            ConfigError: These envs can only be stepped all together.
+        """
+        engine, ids = self._engine_for_some(), env_id_array(env_ids, self.num_envs)
+        if isinstance(seed, (Sequence, np.ndarray)):
+            by_env = dict(zip(ids.tolist(), seed_list(seed, len(ids))))
+            seed = [*map(by_env.get, range(self.num_envs))]
+        seeds, mask = seed_list(seed, self.num_envs), engine.source.mask_of(ids)
+        engine.source.check_options(options)
+
+        def start() -> None:
+            engine.start_resets(mask, seeds, options)
+            assert self._episodes is not None
+            self._episodes.open.note_seeds(mask, seeds)
+
+        return self._cut(ids, start)
+
+    def get_state(self, env_ids: EnvIds | None = None) -> list[EnvState]:
+        """As the vector env's. The state of an env in flight is that after its step."""
+        return self._engine_for_some().get_state(env_ids)
+
+    def set_state(
+        self, states: Sequence[EnvState] | EnvState, env_ids: EnvIds | None = None
+    ) -> tuple[Batched, Infos]:
+        """As `reset`, but the envs go on from saved states.
+
+        A state from an episode's end goes on to the start of the next episode at once.
+
+        Args:
+            states: One for each of `env_ids`, or a single one for them all.
+            env_ids: Default: all envs.
+
+        Raises:
+            ConfigError: A state does not fit its env. Nothing changed.
+        """
+        engine = self._engine_for_some()
+        by_env = engine.fit_states(states, env_ids)
+
+        def start() -> None:
+            engine.start_restores(by_env)
+            if ended := [i for i, state in by_env.items() if state.has_ended]:
+                self._reset_restored(np.array(ended))
+
+        return self._cut(np.array([*by_env], np.intp), start)
+
+    def _reset_restored(self, ids: np.ndarray) -> None:
+        """In same-step mode, the workers have done so."""
+        if self._mode is not AutoresetMode.SAME_STEP and self._source is not None:
+            self._source.settle(mask := self._source.mask_of(ids))
+            self._transport.reset(mask)
+
+    def _engine_for_some(self) -> SkippingVectorEnv:
+        self._check_intact()
+        self.check_can_hold_back()
+        assert self._engine is not None
+        return self._engine
+
+    def _cut(self, ids: np.ndarray, start: Callable[[], None]) -> tuple[Batched, Infos]:
+        """`start` sets these envs off on whatever ends their episodes."""
+        source, transport = self._source, self._transport
+        assert source is not None and isinstance(transport, BySend)
+        try:
+            if len(flying := ids[source.table.pending[ids]]):
+                self._early.append(transport.results_of(flying))
+                self._is_early[flying] = True
+            start()
+            batch = transport.results_of(ids)
+        except BaseException as error:
+            self._ended_by = type(error).__name__
+            raise
+        is_early = self._is_early[batch.env_ids]
+        if is_early.any():
+            self._early.append(batch.rows(is_early.nonzero()[0]))
+        self._settle(now := batch.rows((~is_early).nonzero()[0]))
+        self._is_cut[now.env_ids] = True
+        self._offered, self._moves = None, self._engine_moves()
+        return batch.shown_by(ids)
+
     @property
     def in_flight(self) -> np.ndarray:
         """A mask of the envs whose last action has had no result yet."""
@@ -195,7 +299,9 @@ class Stream:
         idle = self._needs.idle
         try:
             self._start(ids, columns)
-            parts = [self._settle(self._transport.results() if 0 in idle.tobytes() else None)]
+            parts = [*map(self._settle, self._early)] or [
+                self._settle(self._transport.results() if 0 in idle.tobytes() else None)
+            ]
             while 1 not in idle.tobytes() or self._resets_come_first():
                 self._start(NO_ENVS, ())
                 parts.append(self._settle(self._transport.results()))
@@ -206,6 +312,10 @@ class Stream:
             raise
         self._moves = self._engine_moves()
         steps, nest = join_steps(parts), self._obs_tree.nest_batch
+        if self._early or 1 in self._is_cut.tobytes():
+            steps.reset_env_ids = self._is_cut.nonzero()[0]
+            self._early, self._is_cut = [], self._is_early
+            self._is_early = np.zeros_like(self._is_cut)
         steps.env_ids = steps.env_ids.copy()  # `LatestInfos` holds on to the batch's own
         steps.observations = nest(steps.observations)
         steps.next_observations = nest(steps.next_observations)

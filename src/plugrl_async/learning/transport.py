@@ -8,7 +8,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 
 from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import ConfigError
-from plugrl_async.learning.row_wrappers import keeps_no_state, transitions, with_send_and_recv
+from plugrl_async.learning.row_wrappers import transitions, with_send_and_recv
 from plugrl_async.transitions import infos as batching
 from plugrl_async.vector.env import Batch, SkippingVectorEnv
 from plugrl_async.vector.source import ActionColumns
@@ -34,6 +34,10 @@ class BySend:
 
     def results(self) -> Batch:
         return self._envs.recv(by_id=True)
+
+    def results_of(self, ids: np.ndarray) -> Batch:
+        """Wait for all of these envs, which are pending."""
+        return self._envs.recv(len(ids), env_ids=ids, by_id=True)
 
 
 class ByStep:
@@ -80,18 +84,6 @@ def _rows(tree: Tree, mask: np.ndarray, obs: Any, *outcome: Any) -> Batch:
     rewards, terminated, truncated = (np.asarray(array)[ids] for array in arrays)
     steps, infos = transitions(infos)[ids].astype(int), batching.select(infos, ids)
     return Batch(ids, tree.nest_batch(columns), rewards, terminated, truncated, infos, steps)
-
-
-def only_steps(envs: Any) -> str | None:
-    """The name of the outermost layer whose `step` would be left out by `send` and `recv`."""
-    if keeps_no_state(envs):
-        return only_steps(envs.env)
-    for kind in type(envs).__mro__:
-        if "recv" in vars(kind):
-            return only_steps(envs.env) if isinstance(envs, VectorWrapper) else None
-        if vars(kind).keys() & {"step", "step_async", "step_wait"}:
-            break
-    return type(envs).__name__
 
 
 def check_counts_no_dummies(envs: Any) -> None:

@@ -28,15 +28,18 @@ from plugrl_async.protocol import codec, frames
 from plugrl_async.protocol.messages import read_features
 from plugrl_async.protocol.spaces import describe
 from plugrl_async.recording.files import as_text
-from plugrl_async.remote import wire
+from plugrl_async.remote import states, wire
 from plugrl_async.remote.results import ResultPacker
 from plugrl_async.vector import checks
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
+from plugrl_async.vector.shared.env_state import EnvState, Kind, Refusal
 from plugrl_async.vector.shared.rows import count
+from plugrl_async.vector.snapshots import check_fit
 from plugrl_async.vector.waiting import Quorum
 
 MAX_CONNECTIONS = 8
 SILENT_SECONDS = 60.0  # after which a client counts as frozen
+_REQUESTS = ("reset", "step", "render", "kind", "save", "restore", "shutdown")
 _HELLO_SECONDS = 10.0
 _STALLED = 0.005
 _LINGER = 0.002  # for more rows to join a message that is due
@@ -90,6 +93,41 @@ class _Driver:
         seeds = checks.seed_list([by_env.get(i) for i in range(self._table.size)], self._table.size)
         await self._source.ready_async(Quorum(mask))
         self._source.reset(mask, seeds, options)
+        self._claim(ids)
+
+    async def on_restore(self, request: Mapping[str, Any]) -> None:
+        (ids, _), state = self._idle(request), states.unpack(request["state"])
+        if not isinstance(state, EnvState):
+            raise ProtocolError("state must be one that a host has saved.")
+        for env_id, kind in zip(ids.tolist(), await self._kinds_of(ids)):
+            check_fit(state, env_id, kind)
+        self._source.restore(dict.fromkeys(ids.tolist(), state))
+        self._claim(ids)
+
+    async def on_kind(self, request: Mapping[str, Any]) -> None:
+        await self._answer(request, await self._kinds_of(self._idle(request)[0]))
+
+    async def on_save(self, request: Mapping[str, Any]) -> None:
+        ids = self._idle(request)[0]
+        if not self._ready[ids].all() or len(ids) > states.PER_MESSAGE:
+            raise NotReady(f"Saving is for up to {states.PER_MESSAGE} envs that have been reset.")
+        answers = await self._kinds_of(ids)
+        if all(type(kind) is Kind for kind in answers):
+            answers = await self._source.call_async("save", "get_state", ids.tolist())
+        await self._answer(request, answers)
+
+    async def _kinds_of(self, ids: np.ndarray) -> list[Any]:
+        """A client must not get to set the attributes of code that we do not know."""
+        kinds = await self._source.call_async("kind", "set_state", ids.tolist())
+        return [x if type(x) is Refusal or x.is_known else states.NOT_CARRIED for x in kinds]
+
+    async def _answer(self, request: Mapping[str, Any], answers: list[Any]) -> None:
+        if refusals := [answer for answer in answers if type(answer) is Refusal]:
+            answers = [x if type(x) is Refusal else refusals[0] for x in answers]
+        packed = [*map(states.pack, answers)]
+        await self.send({"type": "reply", "request": request["request"], "answers": packed})
+
+    def _claim(self, ids: np.ndarray) -> None:
         self._ours[ids], self._ready[ids], self._usable.leave = True, True, None
         self._source.look_again()
 
@@ -116,7 +154,7 @@ class _Driver:
         (env_id,) = wire.check_ids(request["ids"], self._table.size).tolist()
         if self._source.render_mode != "rgb_array" or not self._ready[env_id]:
             raise NotReady("Rendering needs a reset env, served with --render (mode rgb_array).")
-        (frame,) = await self._source.call_async("render", [env_id])
+        (frame,) = await self._source.call_async("call", "render", [env_id])
         Image.fromarray(np.asarray(frame, np.uint8)).save(png := io.BytesIO(), "PNG")
         await self.send({"type": "reply", "request": request["request"], "png": png.getvalue()})
 
@@ -228,7 +266,7 @@ def _read(frame: str | bytes, expected: str | None) -> dict[str, Any]:
         raise ProtocolError("Messages must be binary frames.")
     message = codec.decode(frame)
     kind, version = message.get("type"), message.get("version")
-    allowed = (expected,) if expected else ("reset", "step", "render", "shutdown")
+    allowed = (expected,) if expected else _REQUESTS
     if not isinstance(kind, str) or kind not in allowed:
         raise ProtocolError(f"Expected {' or '.join(allowed)}, but got {codec.brief(kind)}.")
     if expected and (type(version) is not int or version != wire.VERSION):

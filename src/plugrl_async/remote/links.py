@@ -24,10 +24,11 @@ from plugrl_async.remote import wire
 class SendQueue(asyncio.Queue[bytes]):
     _ticket = 0
 
-    def put_once(self, frame: bytes, ticket: int) -> None:
+    def put_once(self, frames: list[bytes], ticket: int) -> None:
         if not ticket or ticket != self._ticket:
             self._ticket = ticket or self._ticket
-            self.put_nowait(frame)
+            for frame in frames:
+                self.put_nowait(frame)
 
 
 class Links:
@@ -54,9 +55,9 @@ class Links:
         self._thread.start()
         self._started.wait()
 
-    def send(self, outbox: SendQueue, message: dict[str, Any], ticket: int = 0) -> None:
+    def send(self, outbox: SendQueue, *messages: dict[str, Any], ticket: int = 0) -> None:
         """`outbox` came with the connection's hello. A repeat of the last ticket is dropped."""
-        self._loop.call_soon_threadsafe(outbox.put_once, codec.encode(message), ticket)
+        self._loop.call_soon_threadsafe(outbox.put_once, [*map(codec.encode, messages)], ticket)
 
     def close(self, timeout: float) -> None:
         with suppress(RuntimeError):

@@ -27,9 +27,10 @@ from plugrl_async.errors import (
 )
 from plugrl_async.protocol import codec
 from plugrl_async.protocol.spaces import rebuild
-from plugrl_async.remote import wire
+from plugrl_async.remote import states, wire
 from plugrl_async.remote.links import Links
 from plugrl_async.remote.results import ResultReader
+from plugrl_async.vector.shared.env_state import EnvState, Kind, Refusal
 from plugrl_async.vector.shared.rows import Rows
 from plugrl_async.vector.source import (
     ActionColumns,
@@ -175,6 +176,10 @@ class RemoteSource(Source):
 
         codec.encode({"options": wire.to_data(options, refuse)})
 
+    def check_states(self, by_env: dict[int, EnvState]) -> None:
+        for state in {*by_env.values()}:
+            states.pack(state)
+
     def _post_steps(
         self,
         mask: np.ndarray,
@@ -189,7 +194,7 @@ class RemoteSource(Source):
                 actions = [wire.to_data(c[:, mine] if horizon else c[mine]) for c in columns]
                 request = {"type": "step", "ids": ids[mine] - host.first, "actions": actions}
                 request |= {"horizon": horizon, "tolerance": leave}
-                self._links.send(host.outbox, request, self.ticket)
+                self._links.send(host.outbox, request, ticket=self.ticket)
         if cut.any():
             with self._fatal():
                 self._answer_cut(ids[cut])
@@ -214,13 +219,8 @@ class RemoteSource(Source):
                 )
                 requests.setdefault(id(options), (options, {}))[1][i - host.first] = seed
                 self._cut[i] = False
-            for options, seeds in requests.values():
-                request = {"type": "reset", "ids": np.array([*seeds])}
-                request |= {
-                    "seeds": wire.to_data([*seeds.values()]),
-                    "options": wire.to_data(options),
-                }
-                self._links.send(host.outbox, request, ticket)
+            if messages := [_reset_request(*request) for request in requests.values()]:
+                self._links.send(host.outbox, *messages, ticket=ticket)
 
     def _answer_cut(self, ids: np.ndarray) -> None:
         """These envs are running, and their job cannot be done."""
@@ -314,7 +314,7 @@ class RemoteSource(Source):
                 self._replies[message["request"]] = wire.error_from(message, host.url, host.first)
             case "reply":
                 self._replies[message["request"]] = message
-                host.dismissed = "png" not in message
+                host.dismissed = not message.keys() & {"png", "answers"}
 
     def _lose(self, host: Host, why: str) -> None:
         error = self._died(host, f"was lost ({why})")
@@ -346,10 +346,40 @@ class RemoteSource(Source):
         return reply
 
     def call(self, verb: str, name: str, args: Any, kwargs: Any, ids: Sequence[int]) -> list[Any]:
-        raise ConfigError("A host does not let clients use its envs' attributes or methods.")
+        if verb not in ("save", "kind"):
+            raise ConfigError("A host does not let clients use its envs' attributes or methods.")
+        self.check_open(name).settle(self.table.mask_of(list(ids)))
+        wanted, answers = np.array(ids, np.intp), dict[int, Any]()
+        for host in self.hosts:
+            own = wanted[host.own(wanted)]
+            if verb == "save" and self._cut[own].any():
+                raise NotReady(f"The envs of {host.url} lost their episodes. Step them first.")
+            for start in range(0, len(own), states.PER_MESSAGE):
+                some = own[start : start + states.PER_MESSAGE]
+                answers |= self._ask_about(host, verb, some)
+        return [answers[i] for i in ids]
+
+    def _ask_about(self, host: Host, verb: str, ids: np.ndarray) -> dict[int, Any]:
+        reply = self.ask(host, {"type": verb, "ids": ids - host.first}, None)
+        try:
+            found = dict(zip(ids.tolist(), map(states.unpack, reply["answers"]), strict=True))
+            if not {*map(type, found.values())} <= {Refusal, EnvState if verb == "save" else Kind}:
+                raise TypeError("it has answers of another kind")
+        except wire.MALFORMED as error:
+            raise ProtocolError(f"{host.url} sent a malformed message: {error!r}") from None
+        return found
 
     def _close(self, timeout: float | None) -> None:
         self._links.close(3.0 if timeout is None else timeout)
+
+
+def _reset_request(options: Any, seeds: dict[int, int | None]) -> dict[str, Any]:
+    """`seeds` is by the host's own env ids."""
+    ids = np.array([*seeds])
+    if type(options) is EnvState:
+        return {"type": "restore", "ids": ids, "state": states.pack(options)}
+    given = {"seeds": wire.to_data([*seeds.values()]), "options": wire.to_data(options)}
+    return {"type": "reset", "ids": ids, **given}
 
 
 def _tasks_of(hello: dict[str, Any]) -> list[str | None]:

@@ -1,6 +1,5 @@
 """Our own runners: collecting and evaluating over the wire."""
 
-from collections.abc import Callable
 from copy import copy
 from dataclasses import fields
 from pathlib import Path
@@ -23,7 +22,10 @@ if TYPE_CHECKING:
 
     from plugrl_async.protocol.messages import ServerMetadata
     from plugrl_async.runner.collector.collector import Collector
+    from plugrl_async.transitions.steps import Restored
     from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
+
+_DROPS_OPEN_EPISODES = "--exact-episodes does not store the steps of an open one"
 
 
 class Collect(PolicyOptions, ClientOptions, Runner):
@@ -109,8 +111,17 @@ class Collect(PolicyOptions, ClientOptions, Runner):
         return notes
 
     def run(self) -> None:
-        envs = self._collector.make_envs(streaming=True, autoreset_mode="SameStep")
-        self._stream(envs, self.seed, self._collector.should_stop, None)
+        from plugrl_async.runner.collector.open_episodes import OpenEpisodeFiles
+
+        collector = self._collector
+        files = OpenEpisodeFiles(collector.place, self._attempt)
+        collector.at_end(lambda: files.write(collector.dataset))
+        envs = collector.make_envs(streaming=True, autoreset_mode="SameStep")
+        infos, restored = files.restore(envs, collector.reset(envs, self.seed), collector.dataset)
+        try:
+            self._stream(envs, infos, restored, None)
+        finally:
+            files.save(envs, _DROPS_OPEN_EPISODES if self.exact_episodes else None)
 
     def _meet_server(self, metadata: "ServerMetadata") -> None:
         self._collector.in_lockstep = metadata.lockstep
@@ -125,8 +136,8 @@ class Collect(PolicyOptions, ClientOptions, Runner):
     def _stream(
         self,
         envs: "AsyncVectorEnvWithSkipping",
-        seed: int | None,
-        should_stop: Callable[[], bool],
+        infos: dict[str, Any],
+        restored: "Restored",
         wanted: "np.ndarray | None",
     ) -> None:
         from plugrl_async._base.system import run_loop
@@ -134,7 +145,6 @@ class Collect(PolicyOptions, ClientOptions, Runner):
         from plugrl_async.client.run import LEARNER_SECONDS, Run, RunSettings
 
         collector = self._collector
-        infos = collector.reset(envs, seed)
         settings = RunSettings(
             text=collector.texts(),
             replan_steps=self.runner.replan_steps,
@@ -144,7 +154,9 @@ class Collect(PolicyOptions, ClientOptions, Runner):
             learner_seconds=None if self._embedded else LEARNER_SECONDS,
         )
         run = Run(envs, infos, self, settings, collector.stats)
-        collector.reason = run_loop(Pipeline(run, self._url, should_stop, self._meet_server).run())
+        run.reports.go_on_from(restored)
+        pipeline = Pipeline(run, self._url, collector.should_stop, self._meet_server)
+        collector.reason = run_loop(pipeline.run())
 
 
 class Evaluate(Collect):
@@ -185,7 +197,7 @@ class Evaluate(Collect):
         evaluation, envs = collector.start_evaluation(self.num_episodes, self.render, self.gif_fps)
         if envs is not None:
             collector.finished = lambda: not evaluation.wanted.any()
-            self._stream(envs, None, collector.should_stop, evaluation.wanted)
+            self._stream(envs, collector.reset(envs, None), {}, evaluation.wanted)
 
 
 class Custom(Runner):

@@ -21,6 +21,7 @@ class Attempt:
     run_id: str
     number: int
     dataset_id: str | None = None
+    goes_on_from: int | None = None  # the attempt whose open episodes it continues
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,10 @@ class Place:
     @property
     def env_lock(self) -> Path:
         return self.folder.resolve() / ".env-lock"
+
+
+def open_episodes_folder(run_folder: Path, attempt: int) -> Path:
+    return run_folder / "open_episodes" / f"attempt_{attempt:03d}"
 
 
 def share_of(total: int, rank: int, ranks: int) -> int:

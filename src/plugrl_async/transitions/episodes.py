@@ -9,7 +9,7 @@ import numpy as np
 
 from plugrl_async._base.spaces import to_numpy
 from plugrl_async.transitions.columns import Index
-from plugrl_async.transitions.steps import Results
+from plugrl_async.transitions.steps import Restored, Results
 
 
 class Ending(StrEnum):
@@ -18,7 +18,7 @@ class Ending(StrEnum):
     TERMINATED = "terminated"
     TIME_LIMIT = "time_limit"  # the env has truncated it
     FAULT = "fault"  # its env was restarted
-    RESET = "reset"  # the user has reset its env
+    RESET = "reset"  # the user has reset or restored its env
     STOPPED = "stopped"  # the run has ended
     CONTINUED = "continued"  # it is too long for one record, and goes on in the next
 
@@ -43,6 +43,7 @@ class EpisodeCounter:
     def __init__(self, size: int) -> None:
         self.returns, self.lengths = np.zeros(size), np.zeros(size, np.int64)
         self._everyone = np.arange(size).tobytes()
+        self._restored_lengths: dict[int, int] = {}  # with which an env's episode was restored
 
     def grow(self, size: int) -> None:
         """Make room for at least this many envs."""
@@ -65,11 +66,19 @@ class EpisodeCounter:
             return []
         totals = []
         for row in boundaries.nonzero()[0].tolist():
-            total = self.end(env_ids.item(row), _ending_of(results, row))
-            # A reset that follows an episode's end, or another reset, cuts nothing short.
-            if total.ending is not Ending.RESET or total.length:
+            at_start = self._restored_lengths.get(env_id := env_ids.item(row), 0)
+            total = self.end(env_id, _ending_of(results, row))
+            # A reset that follows an episode's end, a reset or a restore cuts nothing short.
+            if total.ending is not Ending.RESET or total.length > at_start:
                 totals.append(total)
+        if results.restored:
+            self.go_on_from(results.restored)
         return totals
+
+    def go_on_from(self, restored: Restored) -> None:
+        for env_id, progress in restored.items():
+            self.returns[env_id] = progress.episode_return
+            self.lengths[env_id] = self._restored_lengths[env_id] = progress.length
 
     def add(self, index: Index, rewards: np.ndarray | float, steps: np.ndarray | int) -> None:
         """Add steps that end no episode, to the envs that `index` selects."""
@@ -80,6 +89,7 @@ class EpisodeCounter:
         """Close an env's episode, and begin its next at zero."""
         total = EpisodeTotal(env_id, ending, self.returns.item(env_id), self.lengths.item(env_id))
         self.returns[env_id] = self.lengths[env_id] = 0
+        self._restored_lengths.pop(env_id, None)
         return total
 
 
@@ -93,6 +103,9 @@ class TrueTotals:
     def __init__(self, by_game: bool) -> None:
         self.by_game = by_game
         self._game_steps: dict[int, int] = {}  # by env, those of its game's earlier lives
+
+    def go_on_from(self, restored: Restored) -> None:
+        self._game_steps |= {env_id: x.earlier_length for env_id, x in restored.items()}
 
     def of(self, total: EpisodeTotal, last_info: Mapping[str, Any]) -> EpisodeTotal | None:
         """None for an episode that was cut short, or after which its game goes on."""

@@ -1,7 +1,8 @@
 """What goes into the ledger, `Results`, and what comes out of it, `Steps`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,18 @@ NO_ENVS = np.zeros(0, np.intp)
 def are_steps(reset_only: np.ndarray, restarted: np.ndarray) -> np.ndarray:
     """Which results are real steps, given their flags."""
     return ~(reset_only | restarted)
+
+
+class Progress(NamedTuple):
+    """How far an episode had come when its env was saved."""
+
+    episode_return: float
+    length: int
+    earlier_length: int  # where an episode is one life of a game: the steps of its earlier lives
+
+
+Restored = Mapping[int, Progress]
+"""By id, the envs whose `reset_only` row is no reset, but shows a state that was put into them."""
 
 
 @dataclass(slots=True)
@@ -40,6 +53,7 @@ class Results:
     restarted: np.ndarray
     observations: Batched = None
     infos: Infos = field(default_factory=dict)
+    restored: Restored | None = None
 
     @classmethod
     def none(cls, observations: Batched) -> "Results":
@@ -61,6 +75,8 @@ class Steps:
         extras: What was given together with these actions.
         steps: The env steps behind each row. It is 1, unless the action was a chunk.
         restarted_env_ids: A fault has ended these envs' episodes after their last transition.
+        reset_env_ids: `Stream.reset` or `set_state` has cut these envs' episodes, before any of
+            these transitions.
         tasks: Each row's game or task. None unless the envs are a family's.
         episodes: A record of each episode that these steps end, with its true return.
     """
@@ -76,6 +92,7 @@ class Steps:
     extras: dict[str, Batched]
     steps: np.ndarray
     restarted_env_ids: np.ndarray
+    reset_env_ids: np.ndarray = field(default_factory=lambda: NO_ENVS, kw_only=True)
     tasks: np.ndarray | None = field(default=None, kw_only=True)
     episodes: Sequence[EpisodeRecord] = field(default=(), kw_only=True)
 
@@ -89,11 +106,12 @@ def join_steps(parts: Sequence[Steps]) -> Steps:
         return parts[0]
     ends = np.cumsum([len(part) for part in parts])
     places = [(np.arange(end - len(part), end), part.infos) for part, end in zip(parts, ends)]
-    not_by_row = "infos", "restarted_env_ids", "episodes"
+    not_by_row = "infos", "restarted_env_ids", "reset_env_ids", "episodes"
     by_row = [name for name in Steps.__slots__ if name not in not_by_row]
     return Steps(
         **{name: concatenate([getattr(part, name) for part in parts]) for name in by_row},
         infos=batching.join(int(ends[-1]), places),
         restarted_env_ids=np.unique(np.concatenate([x.restarted_env_ids for x in parts])),
+        reset_env_ids=np.concatenate([part.reset_env_ids for part in parts]),
         episodes=[record for part in parts for record in part.episodes],
     )

@@ -6,7 +6,7 @@ import numpy as np
 
 from plugrl_async.errors import EnvError
 from plugrl_async.transitions import infos as batching
-from plugrl_async.transitions.steps import Results
+from plugrl_async.transitions.steps import Restored, Results
 from plugrl_async.vector.shared.info_layouts import read_batch, read_one
 from plugrl_async.vector.table import Extras, Table
 
@@ -20,6 +20,7 @@ class Delivery:
     """
 
     _steps: np.ndarray | None = None
+    restored: Restored | None = None
 
     def __init__(self, table: Table, among: np.ndarray | None) -> None:
         """Takes the finished envs, or those of them in `among`, out of the table."""
@@ -74,10 +75,11 @@ class Delivery:
             self.truncated,
             self.reset_only,
             self.restarted,
+            restored=self.restored,
         )
 
     def results_of(self, ids: np.ndarray) -> Results:
-        """The same for some envs."""
+        """The same for some envs, in which a restore counts as a plain reset."""
         terminated, truncated, reset_only, restarted, _ = self.flags.take(ids, 1)
         rewards, steps = self.rewards.take(ids), self.steps().take(ids)
         return Results(ids, rewards, steps, terminated, truncated, reset_only, restarted)

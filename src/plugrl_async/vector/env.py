@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -27,16 +27,20 @@ from plugrl_async.errors import (
     PlugRLAsyncError,
     WrongCount,
 )
+from plugrl_async.transitions import infos as batching
+from plugrl_async.transitions.columns import take
 from plugrl_async.transitions.infos import Infos
 from plugrl_async.transitions.records import EpisodeRecord
-from plugrl_async.transitions.steps import Results, Steps
+from plugrl_async.transitions.steps import Restored, Results, Steps
 from plugrl_async.vector import checks
 from plugrl_async.vector.auto_skip import AutoSkip
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.drop_in.exceptions import also, also_its_cause
 from plugrl_async.vector.episodes import EpisodeLog, OpenEpisodes
 from plugrl_async.vector.options import Skip
+from plugrl_async.vector.shared.env_state import EnvState
 from plugrl_async.vector.shared.rows import count, skip_count
+from plugrl_async.vector.snapshots import Snapshots
 from plugrl_async.vector.source import Source, Unreadable
 from plugrl_async.vector.waiting import Quorum
 
@@ -77,11 +81,30 @@ class Batch:
     truncated: np.ndarray
     infos: Infos
     steps: np.ndarray
+    restored: Restored | None = field(default=None, repr=False)  # not public
 
     def results(self) -> Results:
         """Not public. Its rewards and flags, for the ledger or the episode counter."""
         flags = self.terminated, self.truncated, self.infos["reset_only"], self.infos["restarted"]
-        return Results(self.env_ids, self.rewards, self.steps, *flags)
+        return Results(self.env_ids, self.rewards, self.steps, *flags, restored=self.restored)
+
+    def rows(self, rows: np.ndarray) -> "Batch":
+        """Not public. Some of its rows, as copies."""
+        return Batch(
+            self.env_ids[rows],
+            take(self.observations, rows),
+            self.rewards[rows],
+            self.terminated[rows],
+            self.truncated[rows],
+            batching.select(self.infos, rows),
+            self.steps[rows],
+        )
+
+    def shown_by(self, env_ids: np.ndarray) -> tuple[Batched, Infos]:
+        """Not public. The observations and infos of a batch that is sorted, in another order."""
+        is_in_order = env_ids.tobytes() == self.env_ids.tobytes()
+        batch = self if is_in_order else self.rows(self.env_ids.searchsorted(env_ids))
+        return batch.observations, batch.infos
 
     def __len__(self) -> int:
         return len(self.env_ids)
@@ -119,6 +142,7 @@ class SkippingVectorEnv(VectorEnv):
         self.uses_buffers = False  # of the caller's
         self._state = State.NEW
         self._was_reset = False
+        self._snapshots = Snapshots(source)
         self._resetting = source.table.all
         self._log = EpisodeLog(self.num_envs, source.table.tasks) if record_episodes else None
 
@@ -203,11 +227,18 @@ class SkippingVectorEnv(VectorEnv):
                 if not mask.all():
                     raise
                 self._state, source.failure = _INTERRUPTED, None  # that result is dropped anyway
-        self._state = _INTERRUPTED
-        source.reset(mask, seeds, options)
-        if self._log is not None:
-            self._log.open.next_seeds |= {i: seeds[i] for i in np.flatnonzero(mask).tolist()}
+        self.start_resets(mask, seeds, options)
         self._resetting, self._state = mask, State.RESETTING
+
+    def start_resets(
+        self, mask: np.ndarray, seeds: list[int | None], options: dict[str, Any] | None
+    ) -> None:
+        """Not public. For envs that are settled. `recv` can then take their rows."""
+        self._state = _INTERRUPTED
+        self.source.reset(mask, seeds, options)
+        if self._log is not None:
+            self._log.open.note_seeds(mask, seeds)
+        self._state = _READY
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Batched, Infos]:
         """The second half of `reset`, with the same result."""
@@ -366,6 +397,9 @@ class SkippingVectorEnv(VectorEnv):
         table, rows = self.source.table, self.source.table.rows
         self._state = _INTERRUPTED
         delivery = self.source.take(quorum.among, quorum.leave is not None and self.counts_lag)
+        if delivery.extras and (refusal := delivery.refusal()):
+            self._state = State.REFUSED
+            raise refusal
         ids = delivery.mask.nonzero()[0] if by_id else table.tracker.in_order(delivery.mask)
         as_is = by_id and delivery.whole
         flags = delivery.flags if as_is else delivery.flags.take(ids, 1)
@@ -375,7 +409,7 @@ class SkippingVectorEnv(VectorEnv):
         self._add_flags(infos, delivery, some, valid, reset_only, restarted)
         obs = table.tree.nest_batch(table.gather(rows.shown.take(ids)))
         rewards, steps = rows.reward.take(ids), rows.steps.take(ids)
-        batch = Batch(ids, obs, rewards, terminated, truncated, infos, steps)
+        batch = Batch(ids, obs, rewards, terminated, truncated, infos, steps, delivery.restored)
         self._state = _READY
         return batch
 
@@ -499,6 +533,68 @@ class SkippingVectorEnv(VectorEnv):
         episodes.begin(list(range(self.num_envs)))
         return episodes
 
+    def get_state(self, env_ids: EnvIds | None = None) -> list[EnvState]:
+        """Save envs so that `set_state` can continue them exactly, here or in another process.
+
+        Args:
+            env_ids: The envs to save, or all. One that is stepping is waited for. Its state is
+                that after the step, whose result still arrives as usual.
+
+        Returns:
+            A state for each of them, which can be pickled.
+
+        Raises:
+            ConfigError: An env holds something that cannot be saved. The message names it.
+        """
+        self._steppable("get_state")
+        return self._snapshots.save(checks.env_id_array(env_ids, self.num_envs).tolist())
+
+    def set_state(
+        self, states: Sequence[EnvState] | EnvState, env_ids: EnvIds | None = None
+    ) -> tuple[Batched, Infos]:
+        """Have envs go on from saved states. This cuts their episodes, as a reset would.
+
+        Args:
+            states: One for each of `env_ids`, or a single one for them all.
+            env_ids: Default: all envs. One that is stepping is waited for, and its result is
+                dropped. The others go on undisturbed.
+
+        Returns:
+            The observations and the infos that these envs showed when they were saved, with a row
+            for each of `env_ids`.
+
+        Raises:
+            ConfigError: A state is of another kind of env, or of other versions. Nothing changed.
+        """
+        return self.set_state_under(self, states, env_ids)
+
+    def set_state_under(
+        self, top: Any, states: Any, env_ids: EnvIds | None
+    ) -> tuple[Batched, Infos]:
+        """Not public. `set_state`, whose rows pass through the `recv` of the wrapper `top`."""
+        by_env = self.fit_states(states, env_ids)
+        self.start_restores(by_env)
+        ids = np.array([*by_env], np.intp)
+        return top.recv(len(ids), env_ids=ids, by_id=True).shown_by(ids)
+
+    def fit_states(self, states: Any, env_ids: EnvIds | None) -> dict[int, EnvState]:
+        """Not public. Check the arguments of `set_state`, and wait for those envs."""
+        source = self.source.check_open("set_state")
+        ids = checks.env_id_array(env_ids, self.num_envs)
+        if len(ids) < self.num_envs or self._state in _PENDING:
+            self._steppable("set_state")
+        by_env = self._snapshots.pair(ids, states)
+        source.check_states(by_env)
+        source.settle(source.mask_of(ids))
+        return by_env
+
+    def start_restores(self, by_env: dict[int, EnvState]) -> None:
+        """Not public. As `start_resets`, for what `fit_states` returned."""
+        if by_env:
+            self._state = _INTERRUPTED
+            self.source.restore(by_env)
+            self._was_reset, self._state = True, _READY
+
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of every env, or read an attribute. Steps in flight are waited for first.
 
@@ -511,6 +607,18 @@ class SkippingVectorEnv(VectorEnv):
         """
         self._check_call(name)
         return tuple(self.source.call("call", name, args, kwargs, range(self.num_envs)))
+
+    def call_on(self, env_ids: EnvIds, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """As `call`, for some envs. Only their steps are waited for.
+
+        Args:
+            env_ids: The envs, in the order of their answers.
+            name: As for `call`, like `args` and `kwargs`.
+        """
+        self._check_call(name)
+        ids = checks.env_id_array(env_ids, self.num_envs)
+        self.source.check_open(name).mask_of(ids)  # which refuses a part of a batched env
+        return tuple(self.source.call("call", name, args, kwargs, ids.tolist()))
 
     def _check_call(self, name: str) -> None:
         if name in ("reset", "step", "close"):

@@ -27,6 +27,9 @@ class OpenEpisodes:
         self._open: dict[int, tuple[int | None, float]] = {}  # each env's seed and start
         self.next_seeds: dict[int, int | None] = {}
 
+    def note_seeds(self, mask: np.ndarray, seeds: list[int | None]) -> None:
+        self.next_seeds |= {i: seeds[i] for i in np.flatnonzero(mask).tolist()}
+
     def begin(self, env_ids: list[int]) -> None:
         now = time.time()
         for i in env_ids:

@@ -20,6 +20,7 @@ from plugrl_async.errors import CallTimeout, EnvError, InvalidAction, NotReady, 
 from plugrl_async.vector import checks
 from plugrl_async.vector.delivery import Delivery
 from plugrl_async.vector.drop_in.exceptions import also
+from plugrl_async.vector.shared.env_state import EnvState
 from plugrl_async.vector.waiting import Quorum, Waiting
 
 ActionColumns = Sequence[np.ndarray]  # one for each leaf of the action space
@@ -42,7 +43,7 @@ class Fault:
 
 
 class PerEnv(list[Any]):
-    """Reset options that differ from env to env."""
+    """Reset options that differ from env to env. An env with an `EnvState` is restored to that."""
 
     @classmethod
     def of(cls, options: "ResetOptions", size: int) -> "PerEnv":
@@ -100,6 +101,7 @@ class Source(Waiting):
         self.on_fault: Callable[[Fault], None] = lambda fault: None
         self.taps: list[Tap] = []
         self._recorded: np.ndarray | None = None  # the envs with a result that was recorded early
+        self._restoring: dict[int, EnvState] = {}  # by env, until its result is taken
         self.closed = False
         # Ctrl-C can land after a command was sent and before we noted that, so we may send it
         # again. Workers and hosts skip a command whose ticket they have already seen.
@@ -173,6 +175,14 @@ class Source(Waiting):
         self.ticket += 1
         self._post(self._post_resets, mask, seeds, options)
 
+    def restore(self, states: dict[int, EnvState]) -> None:
+        """As `reset`, but the envs go on from these states, which fit them."""
+        size = self.table.size
+        self.reset(
+            self.mask_of(np.array([*states])), [None] * size, PerEnv(map(states.get, range(size)))
+        )
+        self._restoring |= states
+
     def take(self, among: np.ndarray | None = None, counts_lag: bool = False) -> Delivery:
         """Deliver what `ready` found finished. With `counts_lag`, the rest count as skipped."""
         table, taps = self.table, self.taps
@@ -182,6 +192,8 @@ class Source(Waiting):
         delivery = Delivery(table, among)
         if table.tracks_ends:
             np.copyto(table.ended, delivery.ended, where=delivery.mask)
+        if self._restoring:
+            self._note_restored(delivery)
         if delivery.whole:
             table.lag = None
         elif counts_lag or table.lag is not None:
@@ -193,6 +205,13 @@ class Source(Waiting):
         if self._waiters:
             self.look_again()
         return delivery
+
+    def _note_restored(self, delivery: Delivery) -> None:
+        taken = {i: self._restoring.pop(i) for i in [*self._restoring] if delivery.mask[i]}
+        states = {i: x for i, x in taken.items() if "refused" not in delivery.extras.get(i, ())}
+        delivery.restored = {i: state.progress for i, state in states.items()}
+        if not self.table.same_step:
+            self.table.ended[[i for i, state in states.items() if state.has_ended]] = True
 
     def record_early(self, among: np.ndarray) -> None:
         """Show these envs' finished results to the taps that keep records, and take none.
@@ -281,6 +300,9 @@ class Source(Waiting):
     def check_options(self, options: ResetOptions) -> None:
         """Raise for reset options that this kind of source cannot carry."""
 
+    def check_states(self, by_env: dict[int, EnvState]) -> None:
+        """Raise for states that this kind of source cannot carry."""
+
     def _check_actions(self, columns: ActionColumns, horizon: int) -> None:
         """Raise for actions that this kind of source cannot carry."""
 
@@ -302,7 +324,10 @@ class Source(Waiting):
     def call(
         self, verb: str, name: str, args: Sequence[Any], kwargs: dict[str, Any], ids: Sequence[int]
     ) -> list[Any]:
-        """Use an attribute of envs, once they are settled. For "set", `args` has a value per id."""
+        """Use an attribute of envs, once they are settled. For "set", `args` has a value per id.
+
+        "save" gives each env's `EnvState`, and "kind" its `Kind`. Either may give a `Refusal`.
+        """
 
     @abstractmethod
     def _close(self, timeout: float | None) -> None: ...

@@ -17,7 +17,14 @@ from plugrl_async.envs.atari import starts
 from plugrl_async.envs.atari.emulator import load, make_emulator
 from plugrl_async.envs.atari.frames import make_frames
 from plugrl_async.envs.atari.protocols import Cartridge, Protocol
+from plugrl_async.envs.snapshots import ale as emulator_states
+from plugrl_async.envs.snapshots.stack import generator_in, generator_state, release_of
 
+_OF_THE_GAME = (
+    *("game_score", "_newest", "_lives", "_played", "_game_over", "_switched_on", "_unreported"),
+    *("_stores_first_start", "_np_random_seed"),
+)
+"""The attributes that a snapshot holds as they are."""
 _action_sets: dict[Cartridge, list[Any]] = {}  # each game's own
 
 
@@ -171,6 +178,30 @@ class AtariEnv(gymnasium.Env):
     def info_at_step_limit(self) -> dict[str, Any]:
         """With an episode per life, the game goes on after the limit."""
         return {} if self._protocol.episodic_life else {"game_score": self.game_score}
+
+    def snapshot_kind(self) -> str:
+        if self._power_on is None:
+            self._load(None)
+        emulator_states.check_can_save(self.ale, self._game.rom)
+        parts = self._game, self._protocol, type(self._frames).__name__, release_of("ale_py")
+        return ", ".join(map(str, parts))
+
+    def get_snapshot(self) -> Any:
+        return (
+            emulator_states.save(self.ale),
+            self._frames.save(),
+            self._ring.tobytes(),
+            generator_state(self._np_random),
+            [getattr(self, name) for name in _OF_THE_GAME],
+        )
+
+    def set_snapshot(self, snapshot: Any) -> None:
+        emulator, frames, ring, generator, values = snapshot
+        emulator_states.restore(self.ale, emulator)
+        self._frames.restore(frames)
+        self._ring.data.cast("B")[:] = ring
+        self._np_random = generator_in(generator, self._np_random)
+        vars(self).update(zip(_OF_THE_GAME, values, strict=True))
 
     def _observe(self) -> np.ndarray:
         out, self._out = self._out, None

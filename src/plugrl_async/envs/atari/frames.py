@@ -80,6 +80,13 @@ class PlainFrames:
     def _colours(self, screens: np.ndarray) -> np.ndarray:
         return screens
 
+    def save(self) -> Any:
+        """A step that a game's end cuts short shows the screens that are kept."""
+        return self._kept.tobytes()
+
+    def restore(self, saved: Any) -> None:
+        self._kept.data.cast("B")[:] = saved
+
 
 class _Scratch(threading.local):
     """A screen that all envs of a thread read into, so that it stays in the processor's cache."""
@@ -97,6 +104,7 @@ class KernelFrames(PlainFrames):
         height, width = shape = tuple(ale.getScreenDims())
         self._palette, self._scratch = palette, _scratch(shape)
         dirty, taps = _all_dirty(height, width), (_taps(x, self._side) for x in (width, height))
+        self._dirty = dirty
         self._frame = np.zeros((self._side, self._side), np.uint8)
         # The kernel gets memoryviews, because an array describes its memory anew for every call.
         self._for_keep = [(kept.data, dirty.data, palette.data) for kept in self._kept]
@@ -121,6 +129,16 @@ class KernelFrames(PlainFrames):
 
     def _colours(self, screens: np.ndarray) -> np.ndarray:
         return _look_up(self._palette, screens, self._style)
+
+    def save(self) -> Any:
+        """Another process may not have learned the colours of these screens."""
+        return super().save(), self._palette.astype(np.uint8).tobytes()
+
+    def restore(self, saved: Any) -> None:
+        super().restore(saved[0])
+        palette = np.frombuffer(saved[1], np.uint8).reshape(self._palette.shape)
+        np.copyto(self._palette, palette, where=palette[:, 3:] > self._palette[:, 3:])
+        self._dirty[:] = 0, self._kept.shape[-1]
 
 
 def make_frames(ale: Any, game: str, protocol: Protocol) -> PlainFrames:

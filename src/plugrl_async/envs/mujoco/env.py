@@ -14,11 +14,20 @@ import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.utils import seeding
 
+from plugrl_async.envs.layers import layers_of
 from plugrl_async.envs.mujoco import v4, v5
 from plugrl_async.envs.mujoco.randomizing import scale_generator
 from plugrl_async.envs.mujoco.ranges import Ranges
-from plugrl_async.envs.mujoco.simulator import Simulator, can_share_data
+from plugrl_async.envs.mujoco.simulator import Simulator
 from plugrl_async.envs.mujoco.task import TunedTask
+from plugrl_async.envs.snapshots.mujoco import has_plain_state
+from plugrl_async.envs.snapshots.stack import (
+    Stack,
+    describe_arguments,
+    generator_in,
+    generator_state,
+    release_of,
+)
 
 TASKS: dict[str, type[TunedTask]] = {  # by the entry point of Gymnasium's env
     f"gymnasium.envs.mujoco.{task.module}_{version}:{task.__name__}Env": task
@@ -41,6 +50,7 @@ class TunedEnv:
         self.joint_stepper = self._simulator = simulator
         self._template, self._make_plain = template, make_plain
         self._plain: Any = None
+        self._plain_stack: Stack | None = None
         self.record: Any = None
         self.observation_space = template.observation_space
         self.action_space = deepcopy(template.action_space)  # it has a generator of its own
@@ -77,6 +87,34 @@ class TunedEnv:
     def close(self) -> None:
         if self._plain is not None:
             self._plain.close()
+
+    def snapshot_kind(self) -> str:
+        spec = self._template.spec
+        arguments = describe_arguments(spec.kwargs | self._simulator.ranges)
+        return f"mujoco-v1 {spec.id} {arguments}".strip() + f", {release_of('mujoco')}"
+
+    def get_snapshot(self) -> Any:
+        if self._plain is not None:
+            return {"plain": self._stack_of_plain().save(), "limit": self._limit}
+        generators = generator_state(self._generator), generator_state(self._scales)
+        return self.record.tobytes(), self._seed, self._limit, *generators
+
+    def set_snapshot(self, snapshot: Any) -> None:
+        if type(snapshot) is dict:
+            self._limit = snapshot["limit"]
+            self._stack_of_plain().restore(snapshot["plain"])
+            return
+        if self._plain is not None:
+            self._plain.close()
+            self._plain, self._plain_stack, self.joint_stepper = None, None, self._simulator
+        record, self._seed, self._limit, generator, scales = snapshot
+        self.record = np.frombuffer(record).reshape(self._simulator.width)
+        self._generator = generator_in(generator, self._generator)
+        self._scales = generator_in(scales, self._scales)
+
+    def _stack_of_plain(self) -> Stack:
+        self._plain_stack = self._plain_stack or Stack(layers_of(self._turn_plain()))
+        return self._plain_stack
 
     def get_wrapper_attr(self, name: str) -> Any:
         if self._plain is None:
@@ -136,7 +174,7 @@ def make_tuned(
 def _tested(
     task: type[TunedTask], plain: Any, arguments: dict[str, Any], ranges: Ranges
 ) -> tuple[Simulator, Any] | None:
-    if not (plain.spec.max_episode_steps and can_share_data(plain.unwrapped.model)):
+    if not (plain.spec.max_episode_steps and has_plain_state(plain.unwrapped.model)):
         return None
     rng = np.random.default_rng(0)
     try:

@@ -7,6 +7,7 @@ import mujoco
 import numpy as np
 
 from plugrl_async.envs.mujoco.ranges import OF_THE_WORLD, Ranges
+from plugrl_async.envs.snapshots.stack import describe_arguments, generator_in, generator_state
 from plugrl_async.errors import ConfigError
 
 Values = dict[str, Any]  # by field
@@ -74,7 +75,7 @@ class Randomized(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._data = getattr(env.unwrapped, "data", None)
         if not isinstance(self._model, mujoco.MjModel):
             raise ConfigError(f"--env.randomize needs an env with a MuJoCo model, not {env}.")
-        self._randomizer = Randomizer(self._model, ranges)
+        self._ranges, self._randomizer = ranges, Randomizer(self._model, ranges)
         self.scale_generator = scale_generator(None)
         self._values: Values = {}
 
@@ -92,6 +93,17 @@ class Randomized(gymnasium.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
         return obs, reward, terminated, truncated, self._with_values(info)
+
+    def snapshot_kind(self) -> str:
+        return f"Randomized {describe_arguments(dict(self._ranges))}"
+
+    def get_snapshot(self) -> Any:
+        """The model is saved with the env."""
+        return self._values, generator_state(self.scale_generator)
+
+    def set_snapshot(self, snapshot: Any) -> None:
+        self._values = snapshot[0]
+        self.scale_generator = generator_in(snapshot[1], self.scale_generator)
 
     def _with_values(self, info: dict[str, Any]) -> dict[str, Any]:
         return info | {field: value.copy() for field, value in self._values.items()}

@@ -23,13 +23,6 @@ Result = tuple[np.ndarray, Any, Any, Any, Info]  # as `step` gives it, for one e
 _NEVER_SET = ("qfrc_applied", "xfrc_applied")  # by any task
 
 
-def can_share_data(model: Any) -> bool:
-    """Plugins, sleeping bodies and IPC contacts keep state in MjData that no record could hold."""
-    bits = mujoco.mjtEnableBit
-    stateful = sum(int(getattr(bits, name, 0)) for name in ("mjENBL_SLEEP", "mjENBL_IPC"))
-    return not (model.nplugin or model.opt.enableflags & stateful)
-
-
 def _state_bits() -> dict[str, int]:
     """The parts of MuJoCo's state, in the order in which `mj_getState` writes them."""
     members = {
@@ -60,6 +53,7 @@ class Simulator:
         self, kind: type[TunedTask], plain: Any, arguments: Mapping[str, Any], ranges: Ranges
     ) -> None:
         self.model = model = plain.model
+        self.ranges = dict(ranges)
         bits = _state_bits()
         sizes = {name: mujoco.mj_stateSize(model, bit) for name, bit in bits.items()}
         self._parts = sum(bit for name, bit in bits.items() if sizes[name])
@@ -73,7 +67,7 @@ class Simulator:
         if self.variants is not None:
             at |= self.variants.at
             width = self.variants.span.stop
-        self._state, self._width = slice(size), width
+        self._state, self.width = slice(size), width
         derived = {name: at[name] for name in kind.derived}
         layout = RecordLayout(width, self._parts, self._state, at["before"], derived, self.variants)
         self._bench = Workbench(model, layout, plain.frame_skip)
@@ -83,7 +77,7 @@ class Simulator:
         self, draw: np.random.Generator, scales: np.random.Generator | None, steps: int
     ) -> tuple[np.ndarray, np.ndarray, Info]:
         """An episode's first record, observation and info. `scales` is for randomizing."""
-        bench, record, values = self._bench, np.empty(self._width), {}
+        bench, record, values = self._bench, np.empty(self.width), {}
         model, data = bench.model, bench.data
         if self.variants is not None:
             assert scales is not None and bench.varied is not None

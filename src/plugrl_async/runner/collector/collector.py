@@ -26,6 +26,7 @@ from plugrl_async.vector.parent.pool import Pool
 from plugrl_async.vector.source import Source, Tap
 
 if TYPE_CHECKING:
+    from plugrl_async.datasets.recorder import DatasetTap
     from plugrl_async.datasets.writer import Writer
 
 REPORT_EVERY = 0.5
@@ -60,6 +61,7 @@ class Collector:
         self._folder = process_folder(place)
         self._stack = ExitStack()
         self._recording = False
+        self.dataset: DatasetTap | None = None
         self._writer: Writer | None = None  # of the dataset
         self._failure: Exception | None = None
         self._server: dict[str, Any] | None = None  # the embedded one's figures
@@ -121,6 +123,10 @@ class Collector:
             self._stack.callback(sampler.close)
         return envs
 
+    def at_end(self, callback: Callable[[], None]) -> None:
+        """It is called once all engines and recorders that are made after this have closed."""
+        self._stack.callback(callback)
+
     def texts(self) -> list[str]:
         """What each env's rows say on the wire."""
         spots = factories.spots_at(self.runner, self.place)
@@ -157,6 +163,7 @@ class Collector:
 
         runner, stats, evaluating = self.runner, self.stats, self.evaluated is not None
         tap, self._writer = start_dataset(runner, self.place, pool, stats, evaluating)
+        self.dataset = tap
         self._stack.callback(tap.close)
         if runner.exact_episodes:
             other_limits = self.finished

@@ -63,6 +63,13 @@ class PreviousAttempts:
         return "reason" not in self.summary or self.summary.get("attempt", 0) != self.attempt
 
     @property
+    def attempt_with_open_episodes(self) -> int:
+        """An attempt that has made no step leaves them as it found them."""
+        earlier = self.config.get("goes_on_from")
+        has_stepped = self.summary.get("env_steps", 0) != self.config.get("steps_before")
+        return self.attempt if has_stepped or earlier is None else earlier
+
+    @property
     def next_seed(self) -> int:
         """The first that no attempt has had."""
         options = self.config["options"]

@@ -3,6 +3,7 @@
 import copy
 import math
 import secrets
+import shutil
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from plugrl_async.errors import ConfigError
 from plugrl_async.recording.files import FORMAT_VERSION, plain
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.launcher.previous_attempts import PreviousAttempts, differences
-from plugrl_async.runner.messages import Attempt
+from plugrl_async.runner.messages import Attempt, open_episodes_folder
 from plugrl_async.runner.same_env import check_dataset_runs
 
 _RAY_LIVES = 1000  # a process that Ray starts again takes the next seeds
@@ -37,7 +38,8 @@ class Start:
 
     def orders(self) -> dict[str, Any]:
         """As JSON data, for `with_orders` in any process."""
-        attempt = [self.config[key] for key in ("family", "run_id", "attempt", "dataset_id")]
+        keys = "family", "run_id", "attempt", "dataset_id", "goes_on_from"
+        attempt = [self.config[key] for key in keys]
         return {"limits": self.limits, "seed": self.seed, "attempt": attempt}
 
 
@@ -51,7 +53,8 @@ def with_orders(runner: Runner, orders: dict[str, Any]) -> Runner:
 def plan_start(runner: Runner, family: str, folder: Path, world: int) -> Start:
     config = {"format_version": FORMAT_VERSION, "version": __version__, "family": family}
     config |= {"exp_name": folder.name, "options": plain(asdict(runner))}
-    start = Start(config | {"run_id": secrets.token_hex(8), "attempt": 0}, seed=runner.runner.seed)
+    config |= {"run_id": secrets.token_hex(8), "attempt": 0, "goes_on_from": None}
+    start = Start(config, seed=runner.runner.seed)
     previous = PreviousAttempts.read(folder) if runner._resumes() else None
     if previous is not None:
         previous.check_resumable(runner, family, folder)
@@ -63,6 +66,7 @@ def plan_start(runner: Runner, family: str, folder: Path, world: int) -> Start:
         _resume(start, runner, world, previous, stored)
     if start.is_done:
         return start
+    _delete_open_episodes(folder, but=start.config["goes_on_from"])
     if start.seed is not None and not runner._has_fixed_seeds():
         count = world * runner.num_envs * (_RAY_LIVES if runner.launcher == "ray" else 1)
         if runner.dataset is not None:
@@ -73,6 +77,13 @@ def plan_start(runner: Runner, family: str, folder: Path, world: int) -> Start:
             logger.info(f"Seeds start at {start.seed}, as earlier ones have been used.")
         start.config["next_seed"] = start.seed + count
     return start
+
+
+def _delete_open_episodes(folder: Path, but: int | None) -> None:
+    kept = open_episodes_folder(folder, but or 0)
+    for old in kept.parent.glob("*"):
+        if but is None or old != kept:
+            shutil.rmtree(old, ignore_errors=True)
 
 
 def _read_dataset(runner: Runner, family: str, world: int) -> list[dict[str, Any]]:
@@ -133,6 +144,13 @@ def _resume(
         message += " The one before was killed, so its last steps may not have reached the server."
     if unsaved:
         message += f" At least {unsaved:,} steps were not stored, and no longer count."
+    if previous.was_killed or unsaved:
+        message += " Every env begins a new episode."
+    elif runner.dataset is not None and not is_same:
+        message += " Every env begins a new episode, as this dataset lacks the start of its last."
+    else:
+        config["goes_on_from"] = previous.attempt_with_open_episodes
+    config["steps_before"] = before.get("env_steps", 0)
     start.event = {"kind": "resume", "message": message, "after_kill": previous.was_killed}
     start.event["unsaved_steps"], start.before = unsaved, before
     if start.seed is not None:

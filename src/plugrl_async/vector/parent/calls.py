@@ -22,15 +22,16 @@ class Call:
     def post(self, verb: str, name: str, args: Any, kwargs: Any, ids: Sequence[int]) -> Quorum:
         self._name, self._ticket = name, self._ticket + 1
         self._env_keys = [(i, self._env_key_of(i)) for i in ids]
-        values, jobs = dict(zip(ids, args, strict=True)) if verb == "set" else {}, {}
-        for env_key in dict.fromkeys(env_key for _, env_key in self._env_keys):
-            own = [values[i] for i in self._workers.env_ids[env_key]] if values else args
-            jobs[env_key] = (
-                self._ticket,
-                self._workers.pickled((verb, name, own, kwargs), "arguments"),
-            )
-        self._replies = dict.fromkeys(jobs)
-        self._workers.post_jobs("call", jobs)
+        env_keys, pickled = dict.fromkeys(key for _, key in self._env_keys), self._workers.pickled
+        if verb == "set":
+            values, env_ids = dict(zip(ids, args, strict=True)), self._workers.env_ids
+            own = {key: [values[i] for i in env_ids[key]] for key in env_keys}
+            requests = {k: pickled((verb, name, x, kwargs), "arguments") for k, x in own.items()}
+        else:
+            requests = dict.fromkeys(env_keys, pickled((verb, name, args, kwargs), "arguments"))
+        self._replies = dict.fromkeys(requests)
+        for handle, mine in self._workers.by_owner(requests).items():
+            handle.tell("call", self._ticket, mine)
         return Quorum(leave=None, also=lambda: all(self._replies.values()))
 
     def reply(self, env_key: int, ticket: int, answer: Any) -> None:

@@ -275,9 +275,9 @@ class Pool(Source):
             ]
         return self._helpers
 
-    async def call_async(self, name: str, ids: Sequence[int]) -> list[Any]:
+    async def call_async(self, verb: str, name: str, ids: Sequence[int]) -> list[Any]:
         await self.ready_async(Quorum(self.table.mask_of(list(ids))))
-        await self.ready_async(self._call.post("call", name, (), {}, ids))
+        await self.ready_async(self._call.post(verb, name, (), {}, ids))
         return self._call.answers()
 
     def _expect(self, among: np.ndarray | None, short: int) -> bool:
@@ -325,8 +325,9 @@ class Pool(Source):
                 self.table.repeat_last(env_id, as_final=self.table.same_step)
             case "layout", layout:
                 self._add_schema(layout)
-            case "reply", *reply:
-                self._call.reply(*reply)
+            case "answers", ticket, answers:
+                for env_key, answer in answers.items():
+                    self._call.reply(env_key, ticket, answer)
             case "moved", name:
                 self.moves, self.moving_call = self.moves + 1, name
             case ("renders",):

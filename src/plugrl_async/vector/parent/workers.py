@@ -95,11 +95,15 @@ class Workers:
 
     def post_jobs(self, method: str, arguments: dict[int, Any], ticket: int = 0) -> None:
         """Run a method of each env's slot."""
-        by_owner: dict[Handle, dict[int, Any]] = {}
-        for env_key, argument in arguments.items():
-            by_owner.setdefault(self.owners[env_key], {})[env_key] = argument
-        for handle, mine in by_owner.items():
+        for handle, mine in self.by_owner(arguments).items():
             handle.post(command("jobs", method, mine, ticket=ticket))
+
+    def by_owner(self, values: dict[int, Any]) -> dict[Handle, dict[int, Any]]:
+        """Split what is given by env key among the workers."""
+        split: dict[Handle, dict[int, Any]] = {}
+        for env_key, value in values.items():
+            split.setdefault(self.owners[env_key], {})[env_key] = value
+        return split
 
     def env_keys_of(self, handle: Handle) -> list[int]:
         return [env_key for env_key, owner in self.owners.items() if owner is handle]

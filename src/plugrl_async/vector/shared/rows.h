@@ -11,9 +11,9 @@ enum { MAX_HELD = 24 };
 
 typedef struct {
     Py_ssize_t size;
-    double *reward, *seconds, *finished_at, *since;
+    double *reward, *seconds, *finished_at, *since, *episode_return;
     int32_t *steps;
-    int64_t *shown, *needed, *slack, *some_awaited, *replies, *closing;
+    int64_t *shown, *needed, *slack, *some_awaited, *replies, *closing, *episode_length;
     uint8_t *awaited, *schema, *flags, *done;
     Py_buffer held[MAX_HELD]; /* which keep all that memory mapped */
     int holding;
@@ -43,6 +43,7 @@ static void hold_rows(Rows *rows, PyObject *owner) {
     HOLD(reward, n), HOLD(seconds, n), HOLD(finished_at, n), HOLD(since, n), HOLD(steps, n);
     HOLD(shown, n), HOLD(awaited, n), HOLD(schema, 2 * n), HOLD(flags, FLAGS * n);
     HOLD(needed, 1), HOLD(slack, 1), HOLD(some_awaited, 1), HOLD(replies, 1), HOLD(closing, 1);
+    HOLD(episode_return, n), HOLD(episode_length, n);
     rows->done = rows->flags + DONE * n;
 }
 

@@ -65,6 +65,7 @@ class Rows:
     def fields(tree: Tree, size: int) -> list[Field]:
         return [
             *(((size,), dtype) for dtype in ("f8", "i4", "f8", "f8", "f8", "u1", "i8", "?", "i8")),
+            *(((size,), dtype) for dtype in ("f8", "i8")),
             ((2 * size,), "u1"),
             ((5, size), "?"),
             *[((1,), "i8")] * 5,
@@ -82,6 +83,8 @@ class Rows:
         self.shown = take()  # the row of the last delivered observation
         self.awaited = take()  # the envs that the parent waits for
         self._seed = take().data  # of the latest reset, plus 1; 0 once it has been taken
+        self.episode_return = take()  # of the open episode. Only a saved state needs it
+        self.episode_length = take()
         self.schema = take()  # where each info is, then each final info; 0 if empty or pickled
         self.flags = take()
         self.terminated, self.truncated, self.reset_only, self.restarted, self.done = self.flags

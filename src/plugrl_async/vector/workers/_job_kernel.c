@@ -10,7 +10,7 @@ typedef struct {
     PyObject *ndarray;
 } Kernel;
 
-static PyObject *COPY, *DTYPE, *ENV_ID, *HAS_TURN, *LATEST, *POPLEFT, *SHAPE, *WRITE;
+static PyObject *COPY, *DTYPE, *ENV_ID, *HAS_TURN, *LATEST, *POPLEFT, *SHAPE, *UNSHARED, *WRITE;
 
 /* -1 after an error. */
 static Py_ssize_t env_index(const Rows *rows, PyObject *number) {
@@ -209,6 +209,14 @@ static int write_outcome(Kernel *self, Py_ssize_t i, PyObject *result) {
     return fits;
 }
 
+/* Whether the writer still holds an earlier info of this env, which only its `write` forgets. */
+static int holds_unshared(PyObject *writer, PyObject *record) {
+    PyObject *unshared = PyObject_GetAttr(writer, UNSHARED);
+    int holds = !unshared || PyDict_Contains(unshared, record);
+    Py_XDECREF(unshared);
+    return holds;
+}
+
 /* write_step(env_id, result, info_writer): False if it ends an episode, or needs converting. */
 static PyObject *write_step(Kernel *self, PyObject *const *args, Py_ssize_t count) {
     Py_ssize_t i = takes(3, count) ? env_index(&self->rows, args[0]) : -1;
@@ -220,12 +228,13 @@ static PyObject *write_step(Kernel *self, PyObject *const *args, Py_ssize_t coun
     PyObject *info = PyTuple_GetItem(args[1], 4);
     int empty = PyDict_CheckExact(info) && !PyDict_Size(info);
     self->rows.schema[i] = empty ? 0 : write_as_latest(args[2], args[0], info);
-    if (!empty && !self->rows.schema[i]) {
+    if (empty ? holds_unshared(args[2], args[0]) : !self->rows.schema[i]) {
         PyErr_Clear();
         PyObject *written = PyObject_CallMethodObjArgs(args[2], WRITE, args[0], info, NULL);
         if (!written) return NULL;
         Py_DECREF(written);
     }
+    self->rows.episode_return[i] += self->rows.reward[i], self->rows.episode_length[i]++;
     return Py_NewRef(Py_True);
 }
 
@@ -259,6 +268,6 @@ static PyModuleDef module = {PyModuleDef_HEAD_INIT, "_job_kernel", NULL, -1};
 PyMODINIT_FUNC PyInit__job_kernel(void) {
     int named = NAME(DTYPE, "dtype") && NAME(ENV_ID, "env_id") && NAME(HAS_TURN, "has_turn") &&
                 NAME(LATEST, "latest") && NAME(POPLEFT, "popleft") && NAME(SHAPE, "shape") &&
-                NAME(WRITE, "write") && NAME(COPY, "copy");
+                NAME(WRITE, "write") && NAME(COPY, "copy") && NAME(UNSHARED, "unshared");
     return named ? module_with(&module, &spec) : NULL;
 }

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
+from plugrl_async.envs.layers import layers_of
 from plugrl_async.vector.shared.generators import GlobalGenerators
 from plugrl_async.vector.shared.libraries import (
     OPENGL,
@@ -21,7 +22,7 @@ from plugrl_async.vector.shared.raised import ErrorSender
 from plugrl_async.vector.shared.settings import Settings
 from plugrl_async.vector.workers.factories import Factory
 from plugrl_async.vector.workers.gl import GLContexts
-from plugrl_async.vector.workers.inspection import describe, layers_of
+from plugrl_async.vector.workers.inspection import describe
 from plugrl_async.vector.workers.outbox import Outbox
 from plugrl_async.vector.workers.sharing import SharingRule, declaration
 

@@ -31,7 +31,7 @@ from plugrl_async.vector.workers.handover import JobRunner
 from plugrl_async.vector.workers.inbox import Inbox
 from plugrl_async.vector.workers.job_loop import Job, JobLoop
 from plugrl_async.vector.workers.joint import JointSteps
-from plugrl_async.vector.workers.outbox import InfoWriter, Outbox
+from plugrl_async.vector.workers.outbox import Answers, InfoWriter, Outbox
 from plugrl_async.vector.workers.slot import Context, close_env
 
 _LIFELINE_SECONDS = 5.0
@@ -158,6 +158,7 @@ class Worker:
             self.inspect,
             self._gl,
             self._builder.generators,
+            has_own_process=settings.own_process and len(env_keys) == 1,
         )
         for env_key, ids in env_keys.items():
             kind = BlockSlot if blocks else EnvSlot
@@ -230,6 +231,10 @@ class Worker:
     def _on_jobs(self, method: str, arguments: dict[int, Any]) -> None:
         ids = self._in_turn(arguments) if method == "pickled_chunk" else arguments
         self._enqueue([(i, getattr(self._slots[i], method), arguments[i]) for i in ids], True)
+
+    def _on_call(self, ticket: int, requests: dict[int, bytes]) -> None:
+        answers = Answers(self._outbox, ticket, len(requests))
+        self._on_jobs("call", {i: (answers, request) for i, request in requests.items()})
 
     def _in_turn(self, ids: Iterable[int]) -> list[int]:
         """In the order they finished, or the same envs would always be last and be skipped."""

@@ -1,5 +1,6 @@
 """Run one env inside a worker, and write its results into its rows."""
 
+import math
 import pickle
 import threading
 from collections.abc import Callable, Sequence
@@ -8,8 +9,12 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from plugrl_async.errors import ConfigError
 from plugrl_async.transitions.episodes import UNSCALED_RETURN
-from plugrl_async.vector.shared.rows import STEPPING
+from plugrl_async.transitions.steps import Progress
+from plugrl_async.vector.shared.env_state import EnvState, Refusal
+from plugrl_async.vector.shared.rows import RESETTING, STEPPING
+from plugrl_async.vector.workers.saving import Saver
 from plugrl_async.vector.workers.slot import Context, Slot
 from plugrl_async.vector.workers.unscaled import RewardSum, sum_beneath_scaling
 
@@ -28,9 +33,13 @@ class EnvSlot(Slot):
         self._vectors = {row: views[0].data for row, views in self._views.items() if vector}
         cells: Any = [a.data for a in (rows.reward, rows.steps, rows.schema, rows.flags)]
         self._reward, self._steps, self._schema, self._flags = cells
+        cells = rows.episode_return.data, rows.episode_length.data
+        self._episode_return, self._episode_length = cells
+        self._earlier_length = 0  # the steps of a game's earlier lives
+        self._saver: Saver | None = None  # made when it is first needed
         self._aim: Callable[[Any], None] | None = None
         self._kernel, self._infos = context.loop.kernel, context.infos
-        self._may_join = False
+        self._may_join = self._scores_games = False
         self._unscaled: RewardSum | None = None
 
     def install(self, env: Any) -> None:
@@ -38,7 +47,8 @@ class EnvSlot(Slot):
         # Looked up on the class: a wrapper that forwards attributes must not opt in by accident.
         opted_in = hasattr(type(env), "set_observation_buffer") and not self.context.tree.opaque
         self._aim = env.set_observation_buffer if opted_in else None
-        self._may_join = hasattr(type(env), "joint_stepper")
+        self._saver, self._may_join = None, hasattr(type(env), "joint_stepper")
+        self._scores_games = "scores_games" in (getattr(env, "metadata", None) or ())
         if self._may_join:
             self.context.joint_stepper = env.joint_stepper or self.context.joint_stepper
         self.follow_switches()
@@ -65,6 +75,8 @@ class EnvSlot(Slot):
         except Exception:
             self._reward[i] = _number(reward)
         self._steps[i] = 1
+        self._episode_return[i] += self._reward[i]
+        self._episode_length[i] += 1
         if terminated or truncated:
             return self.end_episode((obs, terminated, truncated, info))
         self._write(self._shown[i] ^ 1, obs, i, info)
@@ -89,6 +101,8 @@ class EnvSlot(Slot):
         if context.tracing and steps > 1:
             context.outbox.part(i, "last_reward", _number(reward))
         self._reward[i], self._steps[i] = total, steps
+        self._episode_return[i] += total
+        self._episode_length[i] += steps
         if terminated or truncated:
             return self.end_episode((obs, terminated, truncated, info))
         self._write(row, obs, i, info)
@@ -101,7 +115,10 @@ class EnvSlot(Slot):
         seeds, options = pickle.loads(request) if request else ([None], None)
         if self.context.draining and self._leaves():
             return False
-        self.reopen(seeds[0], options)
+        if type(options) is EnvState:
+            self._restore(options)
+        else:
+            self.reopen(seeds[0], options)
         self._reward[self.first] = self._steps[self.first] = 0
         self.context.rows.reset_only[self.first] = True
         return True
@@ -117,6 +134,8 @@ class EnvSlot(Slot):
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(f"reset() must return (observation, info), not {type(result)}.")
         self._write(row, result[0], self.first, result[1])
+        if self._episode_length[self.first]:  # this reset cuts an episode short
+            self._set_progress(0.0, 0, 0)
         self._ended = False
         if self._unscaled is not None:
             self._unscaled.total = 0.0
@@ -126,8 +145,10 @@ class EnvSlot(Slot):
     def end_episode(self, outcome: tuple[Any, Any, Any, Any]) -> bool:
         """File an episode's last step, whose reward is in the rows already."""
         (obs, terminated, truncated, info), i, context = outcome, self.first, self.context
-        if self._unscaled is not None:
+        if self._unscaled is not None and not math.isnan(self._unscaled.total):
             info = {**info, UNSCALED_RETURN: self._unscaled.total}
+        goes_on = self._scores_games and "game_score" not in info
+        self._set_progress(0.0, 0, goes_on * (self._earlier_length + self._episode_length[i]))
         if self._same_step:
             self._write(self._final, obs, context.rows.size + i, info)
         else:
@@ -138,6 +159,54 @@ class EnvSlot(Slot):
         if not self._same_step:
             return True
         return not (context.draining and self._leaves()) and self.reopen()
+
+    def _set_progress(self, episode_return: float, length: int, earlier_length: int) -> None:
+        self._episode_return[self.first], self._episode_length[self.first] = episode_return, length
+        self._earlier_length = earlier_length
+
+    def _for_snapshot(self, verb: str) -> list[Any]:
+        try:
+            return [self._save() if verb == "save" else self._saver_of_env().kind()]
+        except ConfigError as error:
+            return [Refusal(str(error))]
+
+    def _saver_of_env(self) -> Saver:
+        self._saver = self._saver or Saver(self.env, self.context.has_own_process)
+        return self._saver
+
+    def _save(self) -> EnvState:
+        if self._seed is not None:
+            raise ConfigError("a fault has ended its episode. Step it until the next has begun.")
+        i, saver = self.first, self._saver_of_env()
+        kind = saver.kind().text
+        # A result that the parent has not taken yet is in the row that is not shown.
+        views = self._views[self._shown[i] ^ self._flags[-1, i]]
+        leaves = [view[()] if view.dtype.hasobject else view.tobytes() for view in views]
+        unscaled = math.nan if self._unscaled is None else self._unscaled.total
+        data = saver.save((leaves, self._infos.read(i), unscaled))
+        progress = Progress(self._episode_return[i], self._episode_length[i], self._earlier_length)
+        return EnvState(kind, data, bool(self._ended), progress)
+
+    def _restore(self, state: EnvState) -> None:
+        self._build()
+        self.enter(RESETTING)
+        i, saver, tree = self.first, self._saver_of_env(), self.context.tree
+        if saver.kind().text != state.kind:  # which the parent has checked, unless it was rebuilt
+            raise ConfigError("The state is of another kind of env.")
+        saved, info, unscaled = saver.restore(state.data)
+        leaves = [
+            x if leaf.opaque else np.frombuffer(x, leaf.dtype).reshape(leaf.shape)
+            for leaf, x in zip(tree.leaves, saved, strict=True)
+        ]
+        self._write(self._shown[i] ^ 1, tree.nest(leaves), i, info)
+        self._set_progress(*state.progress)
+        if self._unscaled is not None:
+            self._unscaled.total = unscaled
+        self._seed = None
+        self._end_reset(False)
+        self._ended = self._detour = state.has_ended
+        if state.has_ended and self._same_step:
+            self.reopen()
 
     def _instead_of_step(self) -> bool:
         if self._ended:
@@ -179,7 +248,7 @@ class EnvSlot(Slot):
                 self._write_leaves(row, obs)
         elif obs is not self._nested[row]:  # else the env wrote straight into its row
             self._write_leaves(row, obs)
-        if info:
+        if info or record in self._infos.unshared:
             self._infos.write(record, info)
         else:
             self._schema[record] = 0
@@ -203,6 +272,7 @@ class EnvSlot(Slot):
             return [isinstance(env, args[0])]
         if verb == "set":
             getattr(env, "set_wrapper_attr", env.__setattr__)(name, args[0])
+            self._saver = None  # the env may now hold something else
             return [None]
         value = (
             env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)

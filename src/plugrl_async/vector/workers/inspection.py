@@ -8,8 +8,6 @@ from gymnasium.vector import AutoresetMode
 
 from plugrl_async.vector.shared.settings import Description
 
-_MOST_WRAPPERS = 100
-
 
 def is_sb3_style(env: Any) -> bool:
     return hasattr(env, "step_wait") and not hasattr(env, "single_action_space")
@@ -45,16 +43,6 @@ def describe(env: Any) -> Description:
 def _space(env: Any, name: str) -> Any:
     space = getattr(env, name)  # rlmesh's envs have spaces of their own, which can convert
     return space.to_gymnasium_space() if hasattr(space, "to_gymnasium_space") else space
-
-
-def layers_of(env: Any) -> list[Any]:
-    """Its wrappers from the outside in, and then the env. Not every env has `unwrapped`."""
-    layers = [env]
-    while len(layers) < _MOST_WRAPPERS:
-        if not hasattr(inner := getattr(layers[-1], "__dict__", {}).get("env"), "step"):
-            break
-        layers.append(inner)
-    return layers
 
 
 def _refuse_other_apis(env: Any) -> None:

@@ -52,6 +52,8 @@ class JointSteps:
                 envs = [self._slots[i].env for i in ids.tolist()]
                 obs, reward, terminated, truncated, infos = stepper.step(envs, chunk[steps - 1])
                 rows.reward[ids], rows.steps[ids] = (total := total + reward), steps
+                rows.episode_return[ids] += reward
+                rows.episode_length[ids] += 1
                 if steps == len(chunk):
                     rows.obs[0][rows.shown[ids] ^ 1] = obs
                     self._context.infos.write_columns(ids, infos)

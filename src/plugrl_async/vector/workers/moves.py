@@ -5,15 +5,14 @@ between two steps. A call counts as a move if it changes an attribute that `rese
 assigns. A native simulator's state cannot be seen, so there the call's name decides.
 """
 
-import io
-import pickle
 import re
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
+from plugrl_async._base import pickling
+from plugrl_async.envs.layers import layers_of
 from plugrl_async.vector.workers.code_uses import uses_from
-from plugrl_async.vector.workers.inspection import layers_of
 
 _MOVING = re.compile(
     r"(?i)_?((set|load|restore)_?(\w+_)?(state|snapshot)(_\w+)?|restore|reset_model)"
@@ -31,16 +30,8 @@ def episode_state(env: Any) -> list[bytes]:
         attributes = getattr(layer, "__dict__", {})
         for name in _assigned_in_episodes(type(layer)):  # type: ignore[arg-type]
             with suppress(Exception):
-                state.append(_by_value(attributes.get(name)))
+                state.append(pickling.by_value(attributes.get(name)))
     return state
-
-
-def _by_value(value: Any) -> bytes:
-    """Without the memo, whose bytes depend on who else holds an object."""
-    pickler = pickle.Pickler(file := io.BytesIO())
-    pickler.fast = True
-    pickler.dump(value)
-    return file.getvalue()
 
 
 @cache

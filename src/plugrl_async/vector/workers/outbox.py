@@ -16,11 +16,12 @@ import numpy as np
 
 from plugrl_async._base.wakeup import wake
 from plugrl_async.vector.shared import messages
-from plugrl_async.vector.shared.info_layouts import Layout, fields_of, layout_of
+from plugrl_async.vector.shared.info_layouts import Layout, fields_of, layout_of, read_one
 from plugrl_async.vector.shared.rows import Rows
 
 Schema = tuple[int, list[Any], Layout]  # its number, columns and layout
 _NO_SCHEMA: Schema = 0, [], ()
+_MESSAGE_BYTES = 1 << 16
 _MAX_LAYOUTS = 256  # an info whose shape always changes must not fill the memory
 
 
@@ -70,6 +71,26 @@ class Outbox:
         self.send("part", env_id, key, messages.dumps(value))
 
 
+class Answers:
+    """Gathers what the envs of one worker answer to a call, to send it in few messages."""
+
+    def __init__(self, outbox: Outbox, ticket: int, count: int) -> None:
+        self._outbox, self._ticket, self._missing = outbox, ticket, count
+        self._answers: dict[int, Any] = {}
+        self._bytes, self._lock = 0, threading.Lock()
+
+    def add(self, env_key: int, answer: Any) -> None:
+        """An env that has failed adds None, because the parent hears of it in another way."""
+        with self._lock:
+            self._missing -= 1
+            if answer is not None:
+                self._answers[env_key] = answer
+                self._bytes += len(answer) if type(answer) is bytes else 0
+            if not self._missing or self._bytes >= _MESSAGE_BYTES:
+                self._outbox.urgent("answers", self._ticket, self._answers)
+                self._answers, self._bytes = {}, 0
+
+
 class InfoWriter:
     """Pickles infos until the parent has made a schema for their layout, if it can have one."""
 
@@ -78,12 +99,15 @@ class InfoWriter:
         self._numbers: Any = rows.schema.data
         self._schemas: dict[Layout, Schema] = {}
         self._flat: dict[Any, Schema] = {}  # the same, by keys and types alone
+        self._by_number: dict[int, tuple[Layout, list[np.ndarray]]] = {}
         self._by_column: dict[Any, tuple[int, Any]] = {}
         self.latest = _NO_SCHEMA  # the kernel writes the infos that fit this one
+        self.unshared: dict[int, Any] = {}  # by record: its last info that had to be pickled
 
     def write(self, record: int, info: Mapping[str, Any] | None) -> None:
         self._numbers[record] = 0
         if not info:
+            self.unshared.pop(record, None)
             return
         leaves: Any = info.values()
         if (found := self._flat.get(kinds := (*info, *map(type, leaves)))) is None:
@@ -101,7 +125,15 @@ class InfoWriter:
             self._numbers[record] = number
         else:
             final, env_id = divmod(record, self._size)
-            self._outbox.part(env_id, "final_info" if final else "info", dict(info))
+            self.unshared[record] = info = dict(info)
+            self._outbox.part(env_id, "final_info" if final else "info", info)
+
+    def read(self, record: int) -> dict[str, Any]:
+        """The info that was written last."""
+        if not (number := self._numbers[record]):
+            return self.unshared.get(record, {})
+        layout, columns = self._by_number[number]
+        return read_one(layout, iter(columns), record)
 
     def write_columns(self, records: np.ndarray, infos: Mapping[str, np.ndarray]) -> None:
         """Flat infos of one layout, with a row for each record."""
@@ -120,6 +152,7 @@ class InfoWriter:
     def add_schema(self, number: int, layout: Layout, columns: list[np.ndarray]) -> None:
         quick = [c.data if c.ndim == 1 and c.dtype != "f2" else c for c in columns]
         self._schemas[layout] = number, quick, layout
+        self._by_number[number] = layout, columns
 
     def _ask_for(self, layout: Layout) -> Schema:
         if len(self._schemas) < _MAX_LAYOUTS:

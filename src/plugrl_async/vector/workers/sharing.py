@@ -19,7 +19,7 @@ import random
 import re
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from enum import Enum, auto
 from fractions import Fraction
@@ -33,6 +33,7 @@ from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec
 
 from plugrl_async._base import pickling
+from plugrl_async.envs.layers import layers_of
 from plugrl_async.vector.shared.libraries import (
     COVERED,
     is_copied,
@@ -41,7 +42,6 @@ from plugrl_async.vector.shared.libraries import (
     package_of,
 )
 from plugrl_async.vector.workers.code_uses import Name, Scope, uses_of
-from plugrl_async.vector.workers.inspection import layers_of
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, slice, object})
 _CONSTANTS = (
@@ -54,6 +54,8 @@ _CONSTANT_HOLDERS = (tuple, frozenset, property, staticmethod, classmethod, type
 _UNFOLLOWED = (globals, vars, exec, eval, __import__, setattr, delattr, os.chdir, os.putenv)
 _BOOKKEEPING = re.compile(r"__\w+__|_\w+_|_abc_impl|_is_protocol|_field_defaults|metadata")
 """Class attributes that are Python's own, such as an enum's members, or that Gymnasium asks for."""
+DRAWS_GLOBALLY = "it draws from a global random generator"
+SAMPLES_SHARED_SPACE = "its code may sample"
 _MOST_BYTES = 1 << 21
 _MISSING = object()
 
@@ -79,24 +81,28 @@ class SharingRule:
     def __init__(self) -> None:
         self.packages: set[str] = set()  # that the envs were seen to use, but for trusted ones
         self.words: set[str] = set()  # the attributes and keywords in their own code
+        self.shared_values: dict[str, tuple[str, Any]] = {}  # by doubt: a name and its value
+        self.shared_spaces: list[tuple[str, Space[Any]]] = []  # of classes and modules
         self._seen_for_good: dict[tuple[int, bool], Any] = {}
         self._own_packages: set[str] = set()
         self._shared_names: dict[str, str] = {}  # data of the classes and modules: name -> owner
         self._assigned_names: set[str] = set()  # attributes assigned on objects other than `self`
-        self._shared_space: str | None = None
         # By name: each changeable global that factories use, and its pickle after the first build.
         self._factory_globals: dict[str, tuple[Any, bytes | None]] = {}
 
-    def doubts(self, env: Any, factory: Any) -> Iterator[str]:
-        """Each reason why this env might disturb another in its process, or be disturbed."""
+    def doubts(self, env: Any, factory: Any, exempt: Sequence[Any] = ()) -> Iterator[str]:
+        """Each reason why this env might disturb another in its process, or be disturbed.
+
+        The layers in `exempt` are not looked at.
+        """
         self._seen: dict[tuple[int, Holder], Any] = {}
         self._copied_code: set[CodeType] = set()
         self._factory_classes: set[type] = set()  # of the objects that the factory holds
         layers = layers_of(env)
         self._own_packages |= {package_of(_module_of(type(layer))) for layer in layers}
-        self._declared = _declared_layers(layers)
+        self._declared = _declared_layers(layers) | {id(layer): layer for layer in exempt}
         for layer in layers:
-            if declaration(layer) is False:
+            if declaration(layer) is False and not any(layer is other for other in exempt):
                 yield f"{type(layer).__name__} declares that it cannot share one"
         if id(layers[-1]) not in self._declared:
             yield from self._factory_doubts(factory, layers)
@@ -104,8 +110,8 @@ class SharingRule:
         yield from self._follow([(layer, Holder.ENV, type(layer).__name__) for layer in layers])
         for name in sorted(self._assigned_names & self._shared_names.keys()):
             yield f"its code may assign {self._shared_names[name]}.{name}"
-        if self._shared_space and "sample" in self.words:
-            yield f"its code may sample {self._shared_space}, whose generator is shared"
+        if self.shared_spaces and "sample" in self.words:
+            yield f"{SAMPLES_SHARED_SPACE} {self.shared_spaces[-1][0]}, whose generator is shared"
 
     def _factory_doubts(self, factory: Any, layers: list[Any]) -> Iterator[str]:
         """A factory may be a method of a whole trainer, so only methods that it names count."""
@@ -157,7 +163,7 @@ class SharingRule:
     def _look_at(self, value: Any, holder: Holder, name: str) -> str | None:
         kind = type(value)
         if _is_global_generator(value):
-            return f"it draws from a global random generator, through {name}"
+            return f"{DRAWS_GLOBALLY}, through {name}"
         if any(value is function for function in _UNFOLLOWED):
             return f"it calls {value.__name__}()"
         if issubclass(kind, ModuleType):
@@ -193,14 +199,16 @@ class SharingRule:
         if holder is Holder.ENV and id(value) in self._declared:
             return None
         if holder is Holder.PROCESS and issubclass(kind, Space):
-            self._shared_space = name
+            self.shared_spaces.append((name, value))
             self._add([kind], holder, name)
             return None
         is_of_process = holder is Holder.PROCESS or (id(value), Holder.PROCESS) in self._seen
         if is_of_process and not issubclass(kind, Space) and not _cannot_change(value):
             if not self._in_factory:
                 self._add([kind], holder, name)
-                return f"it uses {name}, a changeable {kind.__name__} that a whole process shares"
+                doubt = f"it uses {name}, a changeable {kind.__name__} that a whole process shares"
+                self.shared_values[doubt] = name, value
+                return doubt
             if name not in self._factory_globals:  # such as settings, which it only reads
                 self._factory_globals[name] = value, _pickled(value)
         own_classes = [base for base in kind.__mro__ if self._is_own(_module_of(base))]
@@ -268,7 +276,7 @@ class SharingRule:
             elif name.scope is Scope.MODULE and not is_trusted(name.root):
                 doubt = self._unknown(name.root) or doubt  # which it has yet to import
             elif name.scope is Scope.MODULE and "random" in (name.root, *name.attributes):
-                doubt = f"it draws from a global random generator, through {name}"
+                doubt = f"{DRAWS_GLOBALLY}, through {name}"
         for name in uses.assigns:
             if self._assigns_to_process(name, function, cells, holder):
                 return f"{title} assigns {name}"

@@ -17,6 +17,7 @@ from gymnasium.vector import AutoresetMode
 
 from plugrl_async._base.spaces import Tree
 from plugrl_async.vector.shared import messages
+from plugrl_async.vector.shared.env_state import Refusal
 from plugrl_async.vector.shared.generators import GlobalGenerators
 from plugrl_async.vector.shared.raised import ErrorSender, Raised
 from plugrl_async.vector.shared.rows import BUILDING, CALLING, RESETTING, STEPPING, Rows
@@ -25,7 +26,7 @@ from plugrl_async.vector.workers.gl import GLContexts
 from plugrl_async.vector.workers.inspection import describe
 from plugrl_async.vector.workers.job_loop import JobLoop
 from plugrl_async.vector.workers.moves import episode_state, is_named_as_a_move
-from plugrl_async.vector.workers.outbox import InfoWriter, Outbox
+from plugrl_async.vector.workers.outbox import Answers, InfoWriter, Outbox
 
 
 @dataclass
@@ -43,6 +44,7 @@ class Context:
     inspect: Callable[[Any], None]  # notes what the env has turned out to need
     gl: GLContexts
     generators: GlobalGenerators | None  # None where they are the program's own
+    has_own_process: bool  # its only env has
     main_thread: int = field(default_factory=threading.get_ident)
     untried: set[int] = field(default_factory=set)  # envs not yet known to be safe to hand over
     joint_stepper: Any = None  # of the envs that can be stepped together
@@ -100,16 +102,34 @@ class Slot:
             # or it would happen while a neighbour's OpenGL context is current.
             gc.collect()
 
-    def call(self, request: tuple[int, bytes]) -> bool:
-        self._build()
-        self.enter(CALLING)
+    def call(self, request: tuple[Answers, bytes]) -> bool:
+        answer: bytes | Raised | None = None
         try:
-            answer: bytes | Raised = messages.dumps(self._watch(*pickle.loads(request[1])))
-        except Exception as error:
-            answer = self.context.errors.pack(error)
-        self.context.inspect(self.env)
-        self.give_up("reply", request[0], answer)
+            self._build()
+            self.enter(CALLING)
+            answer = self._answer(request[1])
+        finally:
+            if answer is not None:
+                self._stop_clock()
+            request[0].add(self.first, answer)
         return False
+
+    def _answer(self, request: bytes) -> bytes | Raised:
+        verb = None
+        try:
+            verb, *arguments = pickle.loads(request)
+            if verb in ("save", "kind"):
+                return pickle.dumps(self._for_snapshot(verb), 5)
+            return messages.dumps(self._watch(verb, *arguments))
+        except Exception as error:
+            return self.context.errors.pack(error)
+        finally:
+            if verb not in ("save", "kind"):
+                self.context.inspect(self.env)
+
+    def _for_snapshot(self, verb: str) -> list[Any]:
+        """For each row, its `EnvState`, its `Kind` or a `Refusal`."""
+        return [Refusal("it is a row of a batched env. Give each env a factory.")] * self.count
 
     def _watch(self, verb: str, name: str, args: Any, kwargs: Any) -> list[Any]:
         """`_do`, which under a `Stream` also tells the parent if the env has been moved."""
@@ -128,8 +148,11 @@ class Slot:
 
     def give_up(self, kind: str, *details: Any) -> None:
         """End a job with a message instead of a result."""
-        self._since[self.first], self._phase[self.first] = 0.0, STEPPING
+        self._stop_clock()
         self.context.outbox.urgent(kind, self.first, *details)
+
+    def _stop_clock(self) -> None:
+        self._since[self.first], self._phase[self.first] = 0.0, STEPPING
 
     def _build(self) -> None:
         if not self._stale:

@@ -5,7 +5,7 @@ from typing import Any
 from gymnasium import RewardWrapper, Wrapper
 from gymnasium.wrappers import NormalizeReward
 
-from plugrl_async.vector.workers.inspection import layers_of
+from plugrl_async.envs.layers import layers_of
 
 
 class RewardSum(Wrapper):
