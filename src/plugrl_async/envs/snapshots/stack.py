@@ -23,12 +23,14 @@ from plugrl_async.errors import ConfigError
 
 CURE = "Give its class the methods get_snapshot() and set_snapshot(snapshot)."
 _LIBRARIES = ("gymnasium", "ale_py", "plugrl_async")  # whose layers our tests save and restore
+_OF_VALUES = (*_LIBRARIES, "builtins", "collections", "numpy", "mujoco", "pygame")
 _SIMULATED = ("gymnasium.envs.mujoco.", "ale_py.")  # envs whose simulators we save
 _ONLY_WATCH = ("RecordVideo", "HumanRendering", "RenderCollection")
 _SETTINGS = frozenset(
     {"env", "spec", "_cached_spec", "_saved_kwargs", "metadata", "_metadata", "render_mode"}
     | {"_ezpickle_args", "_ezpickle_kwargs"}
 )
+_USUAL_DATA = frozenset({type(None), bool, int, float, str, np.ndarray, np.random.Generator})
 _ADDRESS = re.compile(r" at 0x\w+")
 
 
@@ -45,7 +47,7 @@ class Stack:
     """The layers of one env, from the outside in.
 
     Attributes:
-        is_known: Every layer is a library's that we know, and holds no function of the user's.
+        is_known: Every layer is a library's that we know, and holds no code or object of another's.
 
     Raises:
         ConfigError: A layer cannot be saved. So may any method.
@@ -58,7 +60,12 @@ class Stack:
             _check_has_attributes(layer)
         self._has_users_layer = not all(map(is_known, self._layers))
         attributes = [x for layer in self._by_attributes for x in _attributes_of(layer).values()]
-        self.is_known = not (self._has_users_layer or any(map(callable, attributes)))
+        self.is_known = not self._has_users_layer and all(map(_is_known_value, attributes))
+        # By the id of each of those layers, the attributes that a known one never changes.
+        self._fixed = {
+            id(layer): [k for k, x in vars(layer).items() if k in _SETTINGS or _is_fixed(x)]
+            for layer in self._by_attributes
+        }
         self._arrays: dict[int, Any] = {}  # by the id of a MuJoCo model or its data
         self._simulators = self._find_simulators()
 
@@ -74,23 +81,25 @@ class Stack:
     def save(self) -> tuple[list[Any], list[Any]]:
         """It refers to the env's own objects, so pickle it at once."""
         self._look_again()
-        layers = [x.get_snapshot() if saves_itself(x) else self._state_of(x) for x in self._layers]
+        layers = [
+            self._state_of(x) if id(x) in self._fixed else x.get_snapshot() for x in self._layers
+        ]
         return layers, [self._saver_of(x).save() for x in self._simulators]
 
     def restore(self, saved: Sequence[list[Any]]) -> None:
         for simulator, state in zip(self._simulators, saved[1], strict=True):
             self._saver_of(simulator).restore(state)
         for layer, state in reversed([*zip(self._layers, saved[0], strict=True)]):
-            if saves_itself(layer):
-                layer.set_snapshot(state)
-            else:
+            if id(layer) in self._fixed:
                 self._put_back(layer, state)
+            else:
+                layer.set_snapshot(state)
 
     def dumps(self, value: Any) -> bytes:
         """Pickle something that holds what `save` returned."""
         try:
             if self.is_known:
-                return pickle.dumps(value, 4)
+                return pickle.dumps(value, 5)
             return careful_pickle.dumps(value, self._in_place())
         except Exception as error:
             raise ConfigError(f"{self._culprit()} cannot be pickled: {error}. {CURE}") from None
@@ -141,22 +150,29 @@ class Stack:
         return self._arrays.get(id(simulator)) or _Emulator(simulator)
 
     def _state_of(self, layer: Any) -> dict[str, Any]:
-        state = {k: x for k, x in _attributes_of(layer).items() if _may_change(layer, x)}
-        if self.is_known and (generator := state.get("_np_random")) is not None:
-            state["_np_random"] = generator_state(generator)
+        if not self.is_known:
+            return {k: x for k, x in _attributes_of(layer).items() if _may_change(layer, x)}
+        state = vars(layer).copy()
+        for name in self._fixed[id(layer)]:
+            del state[name]
+        if not _USUAL_DATA.issuperset(map(type, state.values())):
+            state = {k: x for k, x in state.items() if k not in _SETTINGS and _may_change(layer, x)}
+        if "_np_random" in state:
+            state["_np_random"] = generator_state(state["_np_random"])
         return state
 
     def _put_back(self, layer: Any, state: dict[str, Any]) -> None:
         own = vars(layer)
-        if (generator := state.get("_np_random")) is not None:
-            state["_np_random"] = generator_in(generator, own.get("_np_random"))
-        for name in own.keys() - state.keys() - _SETTINGS:
+        if "_np_random" in state:
+            state["_np_random"] = generator_in(state["_np_random"], own.get("_np_random"))
+        for name in () if self.is_known else state.keys() & _slots_of(layer):
+            setattr(layer, name, state.pop(name))
+        own.update(state)
+        if self.is_known and len(own) == len(state) + len(self._fixed[id(layer)]):
+            return
+        for name in own.keys() - state.keys() - _SETTINGS:  # which the saved layer did not have
             if _role_of(own[name]) is _Role.DATA and _may_change(layer, own[name]):
                 del own[name]
-        for name in _slots_of(layer):
-            if name in state:
-                setattr(layer, name, state.pop(name))
-        own.update(state)
 
 
 class _Emulator:
@@ -255,6 +271,14 @@ def _role_of_type(kind: Any) -> _Role:
     is_pygames = package == "pygame" and name in ("Surface", "Clock", "Font")
     is_mujocos = name == "MujocoRenderer" or (package == "mujoco" and name == "Renderer")
     return _Role.DRAWING if is_pygames or is_mujocos else _Role.DATA
+
+
+def _is_known_value(value: Any) -> bool:
+    return type(value).__module__.partition(".")[0] in _OF_VALUES and not callable(value)
+
+
+def _is_fixed(value: Any) -> bool:
+    return _role_of(value) in (_Role.SPACE, _Role.SIMULATOR)
 
 
 def _may_change(layer: Any, value: Any) -> bool:

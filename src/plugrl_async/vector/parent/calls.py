@@ -26,16 +26,16 @@ class Call:
         if verb == "set":
             values, env_ids = dict(zip(ids, args, strict=True)), self._workers.env_ids
             own = {key: [values[i] for i in env_ids[key]] for key in env_keys}
-            requests = {k: pickled((verb, name, x, kwargs), "arguments") for k, x in own.items()}
+            requests = {k: pickled((name, x, kwargs), "arguments") for k, x in own.items()}
         else:
-            requests = dict.fromkeys(env_keys, pickled((verb, name, args, kwargs), "arguments"))
+            requests = dict.fromkeys(env_keys, pickled((name, args, kwargs), "arguments"))
         self._replies = dict.fromkeys(requests)
         for handle, mine in self._workers.by_owner(requests).items():
-            handle.tell("call", self._ticket, mine)
+            handle.tell("call", self._ticket, verb, mine)
         return Quorum(leave=None, also=lambda: all(self._replies.values()))
 
     def reply(self, env_key: int, ticket: int, answer: Any) -> None:
-        """The answer is a pickle with a value for each row, or what was `Raised`."""
+        """The answer is a value for each row, which may be pickled, or what was `Raised`."""
         if isinstance(answer, Raised):
             answer = env_error(f"Env {env_key} failed on {self._name!r}", (env_key,), answer)
         if ticket == self._ticket and self._replies.get(env_key, True) is None:
@@ -50,7 +50,7 @@ class Call:
             if isinstance(reply, EnvError):
                 raise reply
             try:
-                values[env_key] = pickle.loads(reply)
+                values[env_key] = pickle.loads(reply) if type(reply) is bytes else reply
             except Exception as error:
                 why = f"Its answer cannot be unpickled: {error!r}"
                 raise EnvError(

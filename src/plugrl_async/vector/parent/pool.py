@@ -27,6 +27,7 @@ from plugrl_async.vector.parent.launch import Launcher
 from plugrl_async.vector.parent.shutdown import close_workers
 from plugrl_async.vector.parent.supervisor import Supervisor
 from plugrl_async.vector.parent.workers import Workers
+from plugrl_async.vector.shared.env_state import EnvState
 from plugrl_async.vector.shared.info_layouts import Layout
 from plugrl_async.vector.shared.libraries import unusable_in_a_fork
 from plugrl_async.vector.shared.messages import COMMAND
@@ -237,11 +238,12 @@ class Pool(Source):
 
     def _post_resets(self, mask: np.ndarray, seeds: Sequence[int | None], options: Any) -> None:
         each = PerEnv.of(options, self.table.size)
-        jobs = {
-            env_key: self._workers.pickled((seeds[env_key : ids.stop], each[env_key]), "options")
-            for env_key, ids in self._workers.env_ids.items()
-            if mask[env_key]
-        }
+        jobs: dict[int, bytes | EnvState] = {}
+        for key, ids in self._workers.env_ids.items():
+            if type(each[key]) is EnvState:
+                jobs[key] = each[key]
+            elif mask[key]:
+                jobs[key] = self._workers.pickled((seeds[key : ids.stop], each[key]), "options")
         self._supervisor.resetting(jobs, seeds, each)
         self._workers.post_jobs("reset", jobs, self.ticket)
 

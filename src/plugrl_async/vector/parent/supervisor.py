@@ -42,7 +42,7 @@ class Supervisor(Tap):
         self.tasks: dict[Any, Task] = {}  # at most one for an env key, and one for a worker
         self._workers, self._table, self._rows, self._limits = workers, table, table.rows, settings
         self._on_fault, self._on_revived, self._on_reply = on_fault, on_revived, on_reply
-        self._resets: dict[int, bytes] = {}  # the argument of each env's pending reset job
+        self._resets: dict[int, Any] = {}  # the argument of each env's pending reset job
         self.forgives_resets = False
         self._tries: dict[int, int] = {}  # that such a job has left, if its arguments may be wrong
         self._refused: dict[int, str] = {}  # why it has lost them
@@ -52,7 +52,7 @@ class Supervisor(Tap):
         self._failures = Failures(settings.restarts or 0)
         self._recycler = Recycler(workers, settings, self.tasks, on_fault)
 
-    def resetting(self, jobs: dict[int, bytes], seeds: Sequence[int | None], options: Any) -> None:
+    def resetting(self, jobs: dict[int, Any], seeds: Sequence[int | None], options: Any) -> None:
         self._resets |= jobs
         self._tries = {env_key: n for env_key, n in self._tries.items() if env_key not in jobs}
         if self.forgives_resets:

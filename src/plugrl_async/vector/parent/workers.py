@@ -94,9 +94,9 @@ class Workers:
             handle.post(data)
 
     def post_jobs(self, method: str, arguments: dict[int, Any], ticket: int = 0) -> None:
-        """Run a method of each env's slot."""
+        """Run a method of each env's slot. Whatever is the user's must have been `pickled`."""
         for handle, mine in self.by_owner(arguments).items():
-            handle.post(command("jobs", method, mine, ticket=ticket))
+            handle.post(command("jobs", method, mine, ticket=ticket, is_plain=True))
 
     def by_owner(self, values: dict[int, Any]) -> dict[Handle, dict[int, Any]]:
         """Split what is given by env key among the workers."""

@@ -24,8 +24,8 @@ DUMP_SIGNAL = getattr(signal, "SIGUSR2", None)
 _common: pickling.CommonObjects | None = None
 
 
-def command(*message: Any, ticket: int = 0) -> bytes:
-    payload = pickling.dumps(message)
+def command(*message: Any, ticket: int = 0, is_plain: bool = False) -> bytes:
+    payload = pickle.dumps(message, 5) if is_plain else pickling.dumps(message)
     return COMMAND.pack(len(payload), ticket, 0, 0) + payload
 
 

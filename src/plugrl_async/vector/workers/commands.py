@@ -19,6 +19,7 @@ from plugrl_async._base.forks import end_fork
 from plugrl_async._base.memory import Arena, Region
 from plugrl_async._base.spaces import Tree
 from plugrl_async._base.system import byte_locked, tuned
+from plugrl_async.vector.shared.env_state import EnvState
 from plugrl_async.vector.shared.info_layouts import Layout
 from plugrl_async.vector.shared.raised import ErrorSender
 from plugrl_async.vector.shared.rows import CLOSED, CLOSING, DOING, Rows
@@ -230,11 +231,18 @@ class Worker:
 
     def _on_jobs(self, method: str, arguments: dict[int, Any]) -> None:
         ids = self._in_turn(arguments) if method == "pickled_chunk" else arguments
-        self._enqueue([(i, getattr(self._slots[i], method), arguments[i]) for i in ids], True)
+        are_restores = all(type(argument) is EnvState for argument in arguments.values())
+        jobs = [(i, getattr(self._slots[i], method), arguments[i]) for i in ids]
+        self._enqueue(jobs, not (are_restores and self._run_no_users_code(arguments)))
 
-    def _on_call(self, ticket: int, requests: dict[int, bytes]) -> None:
+    def _on_call(self, ticket: int, verb: str, requests: dict[int, bytes]) -> None:
         answers = Answers(self._outbox, ticket, len(requests))
-        self._on_jobs("call", {i: (answers, request) for i, request in requests.items()})
+        jobs = [(i, self._slots[i].call, (answers, verb, x)) for i, x in requests.items()]
+        self._enqueue(jobs, not (verb == "save" and self._run_no_users_code(requests)))
+
+    def _run_no_users_code(self, ids: Iterable[int]) -> bool:
+        """When they are saved or restored. So they do not draw, which is costly to look out for."""
+        return all(self._slots[i].is_known_to_save() for i in ids)
 
     def _in_turn(self, ids: Iterable[int]) -> list[int]:
         """In the order they finished, or the same envs would always be last and be skipped."""

@@ -111,13 +111,13 @@ class EnvSlot(Slot):
     def pickled_chunk(self, actions: bytes) -> bool:
         return self.chunk(pickle.loads(actions))
 
-    def reset(self, request: bytes | None) -> bool:
-        seeds, options = pickle.loads(request) if request else ([None], None)
+    def reset(self, request: bytes | EnvState | None) -> bool:
         if self.context.draining and self._leaves():
             return False
-        if type(options) is EnvState:
-            self._restore(options)
+        if isinstance(request, EnvState):
+            self._restore(request)
         else:
+            seeds, options = pickle.loads(request) if request else ([None], None)
             self.reopen(seeds[0], options)
         self._reward[self.first] = self._steps[self.first] = 0
         self.context.rows.reset_only[self.first] = True
@@ -169,6 +169,9 @@ class EnvSlot(Slot):
             return [self._save() if verb == "save" else self._saver_of_env().kind()]
         except ConfigError as error:
             return [Refusal(str(error))]
+
+    def is_known_to_save(self) -> bool:
+        return self._saver is not None and self._saver.is_known and not self._stale
 
     def _saver_of_env(self) -> Saver:
         self._saver = self._saver or Saver(self.env, self.context.has_own_process)

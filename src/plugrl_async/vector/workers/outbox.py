@@ -16,6 +16,7 @@ import numpy as np
 
 from plugrl_async._base.wakeup import wake
 from plugrl_async.vector.shared import messages
+from plugrl_async.vector.shared.env_state import EnvState
 from plugrl_async.vector.shared.info_layouts import Layout, fields_of, layout_of, read_one
 from plugrl_async.vector.shared.rows import Rows
 
@@ -85,10 +86,16 @@ class Answers:
             self._missing -= 1
             if answer is not None:
                 self._answers[env_key] = answer
-                self._bytes += len(answer) if type(answer) is bytes else 0
+                self._bytes += _size_of(answer)
             if not self._missing or self._bytes >= _MESSAGE_BYTES:
                 self._outbox.urgent("answers", self._ticket, self._answers)
                 self._answers, self._bytes = {}, 0
+
+
+def _size_of(answer: Any) -> int:
+    if type(answer) is list and type(answer[0]) is EnvState:
+        return len(answer[0].data)
+    return len(answer) if type(answer) is bytes else 0
 
 
 class InfoWriter:

@@ -33,7 +33,8 @@ class Saver:
         self._shared_spaces: list[Any] = []  # whose generators are global too
         self._shared_values: dict[str, Any] = {}  # of modules and classes, which the env uses
         self._kind: Kind | None = None
-        if not self._stack.is_known:
+        self.is_known = self._stack.is_known
+        if not self.is_known:
             self._look_for_outside_state(env, layers)
 
     def _look_for_outside_state(self, env: Any, layers: list[Any]) -> None:
@@ -60,12 +61,12 @@ class Saver:
 
     def kind(self) -> Kind:
         """Most shared values are constants. A state does not fit once one of them has changed."""
-        if self._kind is None or not self._kind.is_known:
+        if self._kind is None or not self.is_known:
             shared = [
                 f"{name} {_digest(name, x)}" for name, x in sorted(self._shared_values.items())
             ]
             parts = self._stack.kind(), *shared, f"plugrl-async {__version__} (format {_FORMAT})"
-            self._kind = Kind(", ".join(parts), self._stack.is_known)
+            self._kind = Kind(", ".join(parts), self.is_known)
         return self._kind
 
     def save(self, extra: Any) -> bytes:

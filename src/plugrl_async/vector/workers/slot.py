@@ -102,30 +102,30 @@ class Slot:
             # or it would happen while a neighbour's OpenGL context is current.
             gc.collect()
 
-    def call(self, request: tuple[Answers, bytes]) -> bool:
-        answer: bytes | Raised | None = None
+    def call(self, request: tuple[Answers, str, bytes]) -> bool:
+        (answers, verb, arguments), answer = request, None
         try:
             self._build()
             self.enter(CALLING)
-            answer = self._answer(request[1])
+            answer = self._answer(verb, arguments)
+            self._stop_clock()
         finally:
-            if answer is not None:
-                self._stop_clock()
-            request[0].add(self.first, answer)
+            answers.add(self.first, answer)
         return False
 
-    def _answer(self, request: bytes) -> bytes | Raised:
-        verb = None
+    def _answer(self, verb: str, arguments: bytes) -> bytes | list[Any] | Raised:
         try:
-            verb, *arguments = pickle.loads(request)
             if verb in ("save", "kind"):
-                return pickle.dumps(self._for_snapshot(verb), 5)
-            return messages.dumps(self._watch(verb, *arguments))
+                return self._for_snapshot(verb)  # which always load, and so need no pickle each
+            answer: bytes | Raised = messages.dumps(self._watch(verb, *pickle.loads(arguments)))
         except Exception as error:
-            return self.context.errors.pack(error)
-        finally:
-            if verb not in ("save", "kind"):
-                self.context.inspect(self.env)
+            answer = self.context.errors.pack(error)
+        self.context.inspect(self.env)
+        return answer
+
+    def is_known_to_save(self) -> bool:
+        """Whether it has been found that only libraries' code saves and restores the env."""
+        return False
 
     def _for_snapshot(self, verb: str) -> list[Any]:
         """For each row, its `EnvState`, its `Kind` or a `Refusal`."""
