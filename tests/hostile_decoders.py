@@ -199,7 +199,7 @@ def client(**changes):
     hello = _hello_and_sessions()[0] | changes
     hello |= {"type": "hello", "url": "it", "outbox": 1, "unpacker": unpacker}
     links = SimpleNamespace(inbox=deque([(0, hello)]), wake_up=SimpleNamespace(wait=bool))
-    links.send = links.close = lambda *_: None
+    links.send = links.close = lambda *_, **__: None
     source = RemoteSource(links, 1, 1.0, None)
     with SkippingVectorEnv(source, 0.0, None, "last", True, True) as envs:
         envs._state = State.READY

@@ -38,6 +38,7 @@ def imports_of(path):
 
 
 BELOW_THE_ENGINE = ("_base", "errors", "transitions", "vector.options")
+OF_ONE_ENV = ("envs.layers", "envs.snapshots")
 IMPORTS = {module: imports_of(path) for module, path in MODULES.items()}
 
 
@@ -59,7 +60,7 @@ def test_no_folder_imports_itself_by_way_of_others():
     ("folder", "may_use"),
     [
         ("vector.shared", (*BELOW_THE_ENGINE, "vector.shared")),
-        ("vector.workers", (*BELOW_THE_ENGINE, "vector.shared", "vector.workers")),
+        ("vector.workers", (*BELOW_THE_ENGINE, "vector.shared", "vector.workers", *OF_ONE_ENV)),
     ],
 )
 def test_code_for_workers_needs_none_of_the_parents(folder, may_use):

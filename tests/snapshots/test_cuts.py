@@ -1,5 +1,6 @@
 """Saving and restoring some envs while others run, and what the records make of it."""
 
+import itertools
 from functools import partial
 
 import gymnasium as gym
@@ -11,6 +12,7 @@ from plugrl_async.rollout import RolloutBuffer, Stream
 from plugrl_async.wrappers import NormalizeObservation, NormalizeReward, RecordEpisodeStatistics
 from tests.snapshots.replay import assert_restores, assert_same, play
 from tests.toys import Counter
+from tests.vector.test_interrupts import interrupted
 
 MODES = ["NextStep", "SameStep", "Disabled"]
 LONG = partial(Counter, 10**6)
@@ -205,3 +207,30 @@ def test_a_restored_game_has_the_length_of_its_earlier_lives(stack):
     states, length = stream.get_state(), rest_of_game(stream)
     stream.set_state(states)
     assert rest_of_game(stream) == length
+
+
+@pytest.mark.parametrize("backend", ["process", "thread"])
+def test_a_restore_goes_on_wherever_ctrl_c_lands(engine, backend):
+    envs = engine([LONG] * 2, backend=backend, num_workers=1)
+    envs.reset(seed=0)
+    states, expected = envs.get_state(), play(envs, 2, 0)
+
+    def save_and_restore():
+        envs.set_state(envs.get_state([0]), [1])
+
+    for at in itertools.count():
+        if not interrupted(save_and_restore, at):
+            break
+        envs.set_state(states)
+        assert_same(play(envs, 2, 0), expected)
+    assert at > 100
+
+
+def test_a_restore_outlasts_the_recycling_of_its_worker(engine):
+    envs = engine([partial(Counter, 2)] * 2, num_workers=1, recycle_episodes=1)
+    envs.reset(seed=0)
+    states, expected, pids = envs.get_state(), play(envs, 2, 0), set()
+    while len(pids) < 3:
+        envs.set_state(states)
+        assert_same(play(envs, 2, 0), expected)
+        pids.add(envs.call("pid")[0])

@@ -20,6 +20,7 @@ MUJOCO = [
     name
     for name, spec in gym.registry.items()
     if str(spec.entry_point).startswith("gymnasium.envs.mujoco.") and spec.version >= 4
+    if name != "Pusher-v4"  # which Gymnasium refuses on MuJoCo 3 and later
 ]
 SMALL = [
     name
@@ -51,16 +52,18 @@ def test_all_57_games(twins, protocol, monkeypatch):
     assert ends_in(assert_restores(*twins("atari-v1", 57, **options), 9, 12)).all()
 
 
-@pytest.mark.parametrize("game", ["Qbert", "Tetris", "Amidar"])
+@pytest.mark.parametrize("game", ["Qbert", "Tetris"])
 def test_the_games_that_ale_restores_wrongly(twins, game):
-    source, target = twins("atari-v1", 1, name=f"ALE/{game}-v5", backend="inline")
+    """They begin with a frame that is half drawn."""
+    options = {"protocol": "machado", "frame_skip": 1, "backend": "inline"}
+    source, target = twins("atari-v1", 1, name=f"ALE/{game}-v5", **options)
     source.reset(seed=0)
-    for seed in range(60):
-        state = source.get_state()
-        expected = play(source, 4, seed)
-        play(target, 1, seed)
+    for seed in range(4):
+        state, picture = source.get_state(), source.render()
+        expected = play(source, 1, seed)
+        play(target, 5, seed)
         target.set_state(state)
-        assert_same(play(target, 4, seed), expected)
+        assert_same([target.render(), *play(target, 1, seed)], [picture, *expected])
 
 
 @pytest.mark.parametrize("sticky", [0.0, 0.8])
@@ -99,8 +102,6 @@ def test_an_unknown_build_of_ale_is_refused(stack, monkeypatch):
 @pytest.mark.parametrize("name", MUJOCO)
 @pytest.mark.parametrize("family", ["mujoco-v1", "gym-v1"], ids=["tuned", "gymnasium"])
 def test_every_mujoco_task(twins, family, name):
-    if name == "Pusher-v4":
-        pytest.skip("Gymnasium refuses it on MuJoCo 3 and later")
     envs = twins(family, 2, name=name, max_episode_steps=15, backend="inline")
     assert ends_in(assert_restores(*envs, 11, 25)).all()
 

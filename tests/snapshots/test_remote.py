@@ -10,6 +10,9 @@ import pytest
 from websockets.sync.client import connect
 
 from plugrl_async import RemoteVectorEnv, errors, make_vec
+from plugrl_async.envs import Spot
+from plugrl_async.envs.atari.family import Atari
+from plugrl_async.envs.snapshots import ale
 from plugrl_async.protocol import codec
 from plugrl_async.remote import states, wire
 from tests.remote.test_remote import ask
@@ -63,3 +66,16 @@ def test_a_host_unpickles_nothing_and_outlives_a_malformed_state(engine, env_hos
         )
         assert not wire.from_data(codec.decode(link.recv())["extras"])
     assert not (tmp_path / "planted").exists()
+
+
+def test_a_state_whose_pointers_lead_astray_is_refused_before_any_is_written():
+    env = Atari().make(Spot())
+    env.reset(seed=0)
+    state, actions, pictures, masks, frame = ale.save(env.ale)
+    for damaged in (
+        (state, actions, pictures, [(0, 10**6)] * 6, frame),
+        (state, actions, pictures, masks, (True, False, 10**6)),
+        (state, actions, [picture * 2 for picture in pictures], masks, frame),
+    ):
+        with pytest.raises(ValueError, match=r"outside its table|do not fit"):
+            ale.restore(env.ale, damaged)

@@ -195,7 +195,8 @@ class Stream:
 
     def get_state(self, env_ids: EnvIds | None = None) -> list[EnvState]:
         """As the vector env's. The state of an env in flight is that after its step."""
-        return self._engine_for_some().get_state(env_ids)
+        self._check_intact()
+        return (self._engine or self._engine_for_some()).get_state(env_ids)
 
     def set_state(
         self, states: Sequence[EnvState] | EnvState, env_ids: EnvIds | None = None
