@@ -124,6 +124,15 @@ def test_rendered_pictures(twins):
     assert_restores(*twins("classic-v1", 1, render=True), 3, 3)
 
 
+@pytest.mark.parametrize("name", ["FrozenLake-v1", "CliffWalking-v1"])
+def test_an_env_that_has_drawn_goes_into_one_that_has_not(engine, name):
+    source, target = (engine([partial(gym.make, name, render_mode="rgb_array")]) for _ in range(2))
+    source.reset(seed=0)
+    picture = source.render()
+    target.set_state(source.get_state())
+    assert np.array_equal(target.render(), picture)
+
+
 @pytest.mark.parametrize("name", SMALL)
 def test_classic_and_toy_text_envs(twins, name):
     envs = twins("gym-v1", 2, name=name, max_episode_steps=9, backend="inline")

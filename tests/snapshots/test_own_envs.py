@@ -48,7 +48,8 @@ class Tangled(Counter):
         self.helper.calls += self.helper.env.t
         self.mood = Mood.WILD if self.mood is Mood.CALM else Mood.CALM
         if self.episode > 3:
-            self.bonus = 1000
+            for name in ["bonus"]:
+                setattr(self, name, 1000)
         parts = self.board.sum(), self.helper.calls, self.mood.value, self.phase()
         return obs, sum(parts) + self.noise.sample() + getattr(self, "bonus", 0), *rest
 
@@ -56,6 +57,23 @@ class Tangled(Counter):
 class Global(Counter):
     def observe(self, action):
         return super().observe(np.random.random() + random.random() + self.action_space.sample())
+
+
+class Scientific(Counter):
+    """It draws as Gymnasium's tutorial does, and SciPy takes its numbers from `np.random`."""
+
+    window = None
+
+    def observe(self, action):
+        from scipy import stats
+
+        assert action < 100
+        return super().observe(stats.norm.rvs())
+
+    def render(self):
+        import pygame
+
+        self.window = self.window or pygame.display.set_mode((8, 8))
 
 
 class Locked(Counter):
@@ -117,9 +135,10 @@ class Forgets(SavesItself):
         partial(Tangled, 5),
         Changeable,
         Global,
+        Scientific,
         lambda: gym.wrappers.TimeLimit(SavesItself(), 2),
     ],
-    ids=["tangled", "infos", "global generators", "two methods"],
+    ids=["tangled", "infos", "global generators", "libraries", "two methods"],
 )
 @pytest.mark.parametrize("before", [2, 7])
 def test_it_goes_on_exactly_in_a_new_process_and_in_its_own(engine, factory, before):

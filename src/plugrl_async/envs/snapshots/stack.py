@@ -31,6 +31,7 @@ _SETTINGS = frozenset(
     | {"_ezpickle_args", "_ezpickle_kwargs"}
 )
 _USUAL_DATA = frozenset({type(None), bool, int, float, str, np.ndarray, np.random.Generator})
+_LEFT_OUT = "left out"  # in a layer's state: the names of the attributes that it need not hold
 _ADDRESS = re.compile(r" at 0x\w+")
 
 
@@ -151,18 +152,18 @@ class Stack:
 
     def _state_of(self, layer: Any) -> dict[str, Any]:
         if not self.is_known:
-            return {k: x for k, x in _attributes_of(layer).items() if _may_change(layer, x)}
+            return _changing(layer, _attributes_of(layer))
         state = vars(layer).copy()
         for name in self._fixed[id(layer)]:
             del state[name]
         if not _USUAL_DATA.issuperset(map(type, state.values())):
-            state = {k: x for k, x in state.items() if k not in _SETTINGS and _may_change(layer, x)}
+            state = _changing(layer, {k: x for k, x in state.items() if k not in _SETTINGS})
         if "_np_random" in state:
             state["_np_random"] = generator_state(state["_np_random"])
         return state
 
     def _put_back(self, layer: Any, state: dict[str, Any]) -> None:
-        own = vars(layer)
+        own, left_out = vars(layer), state.pop(_LEFT_OUT, ())
         if "_np_random" in state:
             state["_np_random"] = generator_in(state["_np_random"], own.get("_np_random"))
         for name in () if self.is_known else state.keys() & _slots_of(layer):
@@ -170,7 +171,7 @@ class Stack:
         own.update(state)
         if self.is_known and len(own) == len(state) + len(self._fixed[id(layer)]):
             return
-        for name in own.keys() - state.keys() - _SETTINGS:  # which the saved layer did not have
+        for name in own.keys() - state.keys() - _SETTINGS - {*left_out}:  # the saved layer had none
             if _role_of(own[name]) is _Role.DATA and _may_change(layer, own[name]):
                 del own[name]
 
@@ -281,10 +282,18 @@ def _is_fixed(value: Any) -> bool:
     return _role_of(value) in (_Role.SPACE, _Role.SIMULATOR)
 
 
+def _changing(layer: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+    state = {name: value for name, value in attributes.items() if _may_change(layer, value)}
+    if len(state) < len(attributes):
+        state[_LEFT_OUT] = [name for name in attributes if name not in state]
+    return state
+
+
 def _may_change(layer: Any, value: Any) -> bool:
     """Whether an attribute is a part of its layer's state."""
-    if type(value) is list and value and _role_of(value[0]) is _Role.DRAWING:
-        value = value[0]
+    if type(value) in (list, tuple, dict):  # of sprites, perhaps
+        first = next(iter(value.values() if type(value) is dict else value), None)
+        value = first if _role_of(first) is _Role.DRAWING else value
     role = _role_of(value)
     if role is _Role.DATA:
         return True

@@ -22,6 +22,15 @@ _STATELESS = frozenset(
 )
 """Libraries that keep nothing between an env's calls, but for the few names in `sharing.py`."""
 
+COMPUTE_OR_DRAW = frozenset(
+    """PIL _pytest imageio matplotlib networkx numba pandas pygame pytest scipy shapely skimage
+    sklearn""".split()  # noqa: SIM905
+)
+"""Libraries that keep none of an env's state, though they may draw from NumPy's global generator.
+
+Their windows, figures and caches are still a reason not to share a process.
+"""
+
 _ONE_WORLD = {  # by package
     "pybullet": "PyBullet's default client",
     "libsumo": "SUMO",

@@ -13,9 +13,12 @@ from plugrl_async.envs.layers import layers_of
 from plugrl_async.envs.snapshots.stack import CURE, Stack, saves_itself, spaces_in
 from plugrl_async.errors import ConfigError
 from plugrl_async.vector.shared.env_state import Kind
+from plugrl_async.vector.shared.libraries import COMPUTE_OR_DRAW
 from plugrl_async.vector.workers.sharing import DRAWS_GLOBALLY, SAMPLES_SHARED_SPACE, SharingRule
 from plugrl_async.vector.workers.unscaled import RewardSum
 
+# Envs use these on their own attributes. To reach a module, they would raise another doubt.
+_AIMED_AT_ITSELF = tuple(f"it calls {name}()" for name in ("setattr", "delattr", "vars"))
 _FORMAT = 1  # raise it with any change to what a state holds
 
 
@@ -41,8 +44,12 @@ class Saver:
         """An env that may share a process has none, so the same rule tells."""
         rule = SharingRule()
         for doubt in rule.doubts(env, None, [*filter(saves_itself, layers)]):
+            if doubt in _AIMED_AT_ITSELF:
+                continue
             if doubt in rule.shared_values:
                 self._shared_values.update([rule.shared_values[doubt]])
+            elif rule.package_of_doubt.get(doubt) in COMPUTE_OR_DRAW:
+                self._draws_globally |= self._has_own_process
             elif doubt.startswith((DRAWS_GLOBALLY, SAMPLES_SHARED_SPACE)):
                 if not self._has_own_process:
                     raise ConfigError(
@@ -80,7 +87,7 @@ class Saver:
     def restore(self, data: bytes) -> Any:
         saved, generators, extra = self._stack.loads(lz4.block.decompress(data))
         self._stack.restore(saved)
-        if self._draws_globally:
+        if self._draws_globally and generators is not None:
             np.random.set_state(generators[0])
             random.setstate(generators[1])
             for space, generator in zip(self._shared_spaces, generators[2], strict=True):

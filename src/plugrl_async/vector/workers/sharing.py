@@ -82,6 +82,7 @@ class SharingRule:
         self.packages: set[str] = set()  # that the envs were seen to use, but for trusted ones
         self.words: set[str] = set()  # the attributes and keywords in their own code
         self.shared_values: dict[str, tuple[str, Any]] = {}  # by doubt: a name and its value
+        self.package_of_doubt: dict[str, str] = {}
         self.shared_spaces: list[tuple[str, Space[Any]]] = []  # of classes and modules
         self._seen_for_good: dict[tuple[int, bool], Any] = {}
         self._own_packages: set[str] = set()
@@ -315,14 +316,18 @@ class SharingRule:
 
     def _unknown(self, module: str | None) -> str | None:
         """A factory may use any library, as only what it hands to the env stays in use."""
-        self.packages.add(package := package_of(module))
-        return None if self._in_factory else f"it uses {package}, which may keep state of its own"
+        package = package_of(module)
+        return self._doubt_about(package, f"it uses {package}, which may keep state of its own")
 
     def _native(self, module: str) -> str | None:
         if is_trusted(module):
             return None
-        self.packages.add(package_of(module))
-        return None if self._in_factory else f"it uses the native code of {module}"
+        return self._doubt_about(package_of(module), f"it uses the native code of {module}")
+
+    def _doubt_about(self, package: str, doubt: str) -> str | None:
+        self.packages.add(package)
+        self.package_of_doubt[doubt] = package
+        return None if self._in_factory else doubt
 
 
 def _declared_layers(layers: list[Any]) -> dict[int, Any]:
