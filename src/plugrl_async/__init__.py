@@ -23,15 +23,15 @@ if TYPE_CHECKING:
     from plugrl_async.runner.base import Runner as Runner
     from plugrl_async.server.server import serve_agent as serve_agent
     from plugrl_async.transitions.records import EpisodeRecord as EpisodeRecord
+    from plugrl_async.vector.batch import Batch as Batch
     from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping as AsyncVectorEnvWithSkipping
-    from plugrl_async.vector.env import Batch as Batch
     from plugrl_async.vector.make_vec import make_vec as make_vec
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "AsyncVectorEnvWithSkipping": "vector.engine",
-    "Batch": "vector.env",
+    "Batch": "vector.batch",
     "make_vec": "vector.make_vec",
     "check_env": "checking.trials",
     "EnvReport": "checking.report",

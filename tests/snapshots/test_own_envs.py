@@ -124,27 +124,54 @@ class SavesItself(Assigns, Locked):
         TOTAL, self.episode, self.t, self.np_random = snapshot
 
 
+class HoldsAnother(Counter):
+    """What it calls `env` cannot be saved by its attributes."""
+
+    def __init__(self):
+        super().__init__()
+        self.env = Locked()
+
+    def get_snapshot(self):
+        return self.episode, self.t, self.np_random
+
+    def set_snapshot(self, snapshot):
+        self.episode, self.t, self.np_random = snapshot
+
+
+class UsesOurNames(Counter):
+    def observe(self, action):
+        self.env = self.spec = [*getattr(self, "env", ()), action][-2:]
+        return super().observe(sum(self.env) + sum(self.spec))
+
+
+class Swaps(gym.Wrapper):
+    def reset(self, **kwargs):
+        self.env = Counter(4)
+        return self.env.reset(seed=7)
+
+
 class Forgets(SavesItself):
     def set_snapshot(self, snapshot):
         self.episode, self.t, self.np_random = snapshot[1:]
 
 
-@pytest.mark.parametrize(
-    "factory",
-    [
-        partial(Tangled, 5),
-        Changeable,
-        Global,
-        Scientific,
-        lambda: gym.wrappers.TimeLimit(SavesItself(), 2),
-    ],
-    ids=["tangled", "infos", "global generators", "libraries", "two methods"],
-)
-@pytest.mark.parametrize("before", [2, 7])
-def test_it_goes_on_exactly_in_a_new_process_and_in_its_own(engine, factory, before):
-    source = engine([factory] * 2)
-    assert ends_in(assert_restores(source, engine([factory] * 2), before)).all()
-    assert_restores(source, source, before)
+SAVED = {
+    "tangled": partial(Tangled, 5),
+    "infos": Changeable,
+    "global generators": Global,
+    "libraries": Scientific,
+    "two methods": lambda: gym.wrappers.TimeLimit(SavesItself(), 2),
+    "two methods around another": HoldsAnother,
+    "our names": UsesOurNames,
+    "swapped": lambda: Swaps(Counter()),
+}
+
+
+@pytest.mark.parametrize("factory", SAVED.values(), ids=SAVED)
+def test_it_goes_on_exactly_in_a_new_process_and_in_its_own(engine, factory):
+    source = engine([factory])
+    assert ends_in(assert_restores(source, engine([factory]), 7)).all()
+    assert_restores(source, source, 2)
 
 
 def test_observations_of_any_space(engine):

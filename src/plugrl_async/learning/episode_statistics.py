@@ -12,7 +12,7 @@ from plugrl_async.learning.normalizers import RewardNormalizer
 from plugrl_async.learning.row_wrappers import RowWrapper
 from plugrl_async.transitions.episodes import WHOLE, Ending, EpisodeCounter, EpisodeTotal
 from plugrl_async.transitions.infos import Infos
-from plugrl_async.vector.env import Batch
+from plugrl_async.vector.batch import Batch
 
 
 class RecordEpisodeStatistics(RowWrapper):

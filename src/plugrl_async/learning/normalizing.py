@@ -9,7 +9,7 @@ from gymnasium.vector.utils import batch_space
 
 from plugrl_async.learning.normalizers import ObservationNormalizer, RewardNormalizer
 from plugrl_async.learning.row_wrappers import RowWrapper
-from plugrl_async.vector.env import Batch
+from plugrl_async.vector.batch import Batch
 
 
 class NormalizeObservation(RowWrapper, ObservationNormalizer):

@@ -20,7 +20,8 @@ from plugrl_async.errors import ConfigError
 from plugrl_async.transitions.infos import Infos
 from plugrl_async.transitions.steps import are_steps
 from plugrl_async.vector import checks
-from plugrl_async.vector.env import Batch, EnvIds
+from plugrl_async.vector.batch import Batch
+from plugrl_async.vector.env import EnvIds
 from plugrl_async.vector.shared.env_state import EnvState
 
 

@@ -22,8 +22,9 @@ from plugrl_async.transitions.infos import Infos
 from plugrl_async.transitions.ledger import Ledger
 from plugrl_async.transitions.needs import Needs
 from plugrl_async.transitions.steps import NO_ENVS, Results, Steps, join_steps
+from plugrl_async.vector.batch import Batch
 from plugrl_async.vector.checks import Seed, action_columns, env_id_array, seed_list
-from plugrl_async.vector.env import Batch, EnvIds, SkippingVectorEnv
+from plugrl_async.vector.env import EnvIds, SkippingVectorEnv
 from plugrl_async.vector.shared.env_state import EnvState
 from plugrl_async.vector.source import ActionColumns
 

@@ -10,7 +10,8 @@ from plugrl_async._base.spaces import Tree
 from plugrl_async.errors import ConfigError
 from plugrl_async.learning.row_wrappers import transitions, with_send_and_recv
 from plugrl_async.transitions import infos as batching
-from plugrl_async.vector.env import Batch, SkippingVectorEnv
+from plugrl_async.vector.batch import Batch
+from plugrl_async.vector.env import SkippingVectorEnv
 from plugrl_async.vector.source import ActionColumns
 
 

@@ -18,7 +18,8 @@ from plugrl_async.envs.atari.emulator import load, make_emulator
 from plugrl_async.envs.atari.frames import make_frames
 from plugrl_async.envs.atari.protocols import Cartridge, Protocol
 from plugrl_async.envs.snapshots import ale as emulator_states
-from plugrl_async.envs.snapshots.stack import generator_in, generator_state, release_of
+from plugrl_async.envs.snapshots.generators import generator_in, generator_state
+from plugrl_async.envs.snapshots.stack import release_of
 
 _OF_THE_GAME = (
     *("game_score", "_newest", "_lives", "_played", "_game_over", "_switched_on", "_unreported"),

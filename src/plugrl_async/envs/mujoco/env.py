@@ -20,14 +20,9 @@ from plugrl_async.envs.mujoco.randomizing import scale_generator
 from plugrl_async.envs.mujoco.ranges import Ranges
 from plugrl_async.envs.mujoco.simulator import Simulator
 from plugrl_async.envs.mujoco.task import TunedTask
+from plugrl_async.envs.snapshots.generators import generator_in, generator_state
 from plugrl_async.envs.snapshots.mujoco import has_plain_state
-from plugrl_async.envs.snapshots.stack import (
-    Stack,
-    describe_arguments,
-    generator_in,
-    generator_state,
-    release_of,
-)
+from plugrl_async.envs.snapshots.stack import Stack, describe_arguments, release_of
 
 TASKS: dict[str, type[TunedTask]] = {  # by the entry point of Gymnasium's env
     f"gymnasium.envs.mujoco.{task.module}_{version}:{task.__name__}Env": task

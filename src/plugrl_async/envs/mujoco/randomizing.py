@@ -7,7 +7,8 @@ import mujoco
 import numpy as np
 
 from plugrl_async.envs.mujoco.ranges import OF_THE_WORLD, Ranges
-from plugrl_async.envs.snapshots.stack import describe_arguments, generator_in, generator_state
+from plugrl_async.envs.snapshots.generators import generator_in, generator_state
+from plugrl_async.envs.snapshots.stack import describe_arguments
 from plugrl_async.errors import ConfigError
 
 Values = dict[str, Any]  # by field

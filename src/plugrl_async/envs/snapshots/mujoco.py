@@ -53,7 +53,7 @@ class Arrays:
         return b"".join(self._memory), [getattr(*field) for field in self._numbers]
 
     def restore(self, saved: Any) -> None:
-        if type(saved) is bytearray:
+        if self._is_whole and type(saved) is bytearray:
             mujoco.mj_copyData(self._owner, self._owner.model, pickle.loads(saved))
             return
         data, numbers = saved

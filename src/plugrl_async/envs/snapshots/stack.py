@@ -4,44 +4,40 @@ A layer's state is what its `get_snapshot` returns, or else its attributes. They
 the layers of an env that exists already, so whatever never changes can be left out.
 """
 
-import copyreg
 import pickle
 import re
 import sys
 from collections.abc import Sequence
-from enum import Enum, auto
-from functools import cache, partial
+from functools import partial
 from types import BuiltinFunctionType
 from typing import Any
 
-import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils import EzPickle
 
 from plugrl_async.envs.snapshots import careful_pickle
+from plugrl_async.envs.snapshots.attributes import (
+    LEFT_OUT,
+    SETTINGS,
+    Role,
+    attributes_of,
+    changing,
+    is_fixed,
+    is_known,
+    is_known_value,
+    may_change,
+    role_of,
+    slots_of,
+)
+from plugrl_async.envs.snapshots.generators import generator_in, generator_state
 from plugrl_async.errors import ConfigError
 
 CURE = "Give its class the methods get_snapshot() and set_snapshot(snapshot)."
-_LIBRARIES = ("gymnasium", "ale_py", "plugrl_async")  # whose layers our tests save and restore
-_OF_VALUES = (*_LIBRARIES, "builtins", "collections", "numpy", "mujoco", "pygame")
 _SIMULATED = ("gymnasium.envs.mujoco.", "ale_py.")  # envs whose simulators we save
 _ONLY_WATCH = ("RecordVideo", "HumanRendering", "RenderCollection")
-_SETTINGS = frozenset(
-    {"env", "spec", "_cached_spec", "_saved_kwargs", "metadata", "_metadata", "render_mode"}
-    | {"_ezpickle_args", "_ezpickle_kwargs"}
-)
 _USUAL_DATA = frozenset({type(None), bool, int, float, str, np.ndarray, np.random.Generator})
-_LEFT_OUT = "left out"  # in a layer's state: the names of the attributes that it need not hold
 _ADDRESS = re.compile(r" at 0x\w+")
-
-
-class _Role(Enum):
-    """Of an attribute, by its type."""
-
-    DATA = auto()
-    SPACE = auto()
-    SIMULATOR = auto()  # which is saved apart, and restored in place
-    DRAWING = auto()
 
 
 class Stack:
@@ -60,11 +56,11 @@ class Stack:
         for layer in self._by_attributes:
             _check_has_attributes(layer)
         self._has_users_layer = not all(map(is_known, self._layers))
-        attributes = [x for layer in self._by_attributes for x in _attributes_of(layer).values()]
-        self.is_known = not self._has_users_layer and all(map(_is_known_value, attributes))
+        attributes = [x for layer in self._by_attributes for x in attributes_of(layer).values()]
+        self.is_known = not self._has_users_layer and all(map(is_known_value, attributes))
         # By the id of each of those layers, the attributes that a known one never changes.
         self._fixed = {
-            id(layer): [k for k, x in vars(layer).items() if k in _SETTINGS or _is_fixed(x)]
+            id(layer): [k for k, x in vars(layer).items() if k in SETTINGS or is_fixed(x)]
             for layer in self._by_attributes
         }
         self._arrays: dict[int, Any] = {}  # by the id of a MuJoCo model or its data
@@ -131,8 +127,8 @@ class Stack:
     def _find_simulators(self) -> list[Any]:
         found, arrays = {}, {}
         for layer in self._by_attributes:
-            for value in _attributes_of(layer).values():
-                if _role_of(value) is not _Role.SIMULATOR or id(value) in found:
+            for value in attributes_of(layer).values():
+                if role_of(value) is not Role.SIMULATOR or id(value) in found:
                     continue
                 found[id(value)] = value
                 if _name(value) == "ALEInterface":
@@ -152,27 +148,27 @@ class Stack:
 
     def _state_of(self, layer: Any) -> dict[str, Any]:
         if not self.is_known:
-            return _changing(layer, _attributes_of(layer))
+            return changing(layer, attributes_of(layer))
         state = vars(layer).copy()
         for name in self._fixed[id(layer)]:
             del state[name]
         if not _USUAL_DATA.issuperset(map(type, state.values())):
-            state = _changing(layer, {k: x for k, x in state.items() if k not in _SETTINGS})
+            state = changing(layer, {k: x for k, x in state.items() if k not in SETTINGS})
         if "_np_random" in state:
             state["_np_random"] = generator_state(state["_np_random"])
         return state
 
     def _put_back(self, layer: Any, state: dict[str, Any]) -> None:
-        own, left_out = vars(layer), state.pop(_LEFT_OUT, ())
+        own, left_out = vars(layer), state.pop(LEFT_OUT, ())
         if "_np_random" in state:
             state["_np_random"] = generator_in(state["_np_random"], own.get("_np_random"))
-        for name in () if self.is_known else state.keys() & _slots_of(layer):
+        for name in () if self.is_known else state.keys() & slots_of(layer):
             setattr(layer, name, state.pop(name))
         own.update(state)
         if self.is_known and len(own) == len(state) + len(self._fixed[id(layer)]):
             return
-        for name in own.keys() - state.keys() - _SETTINGS - {*left_out}:  # the saved layer had none
-            if _role_of(own[name]) is _Role.DATA and _may_change(layer, own[name]):
+        for name in own.keys() - state.keys() - SETTINGS - {*left_out}:  # the saved layer had none
+            if role_of(own[name]) is Role.DATA and may_change(layer, own[name]):
                 del own[name]
 
 
@@ -188,33 +184,6 @@ def saves_itself(layer: object) -> bool:
     return hasattr(kind := type(layer), "get_snapshot") and hasattr(kind, "set_snapshot")
 
 
-def is_known(layer: object) -> bool:
-    return type(layer).__module__.partition(".")[0] in _LIBRARIES
-
-
-def generator_state(generator: Any) -> Any:
-    """Plain data for the usual kind of generator, which is much quicker to pickle."""
-    bits = getattr(generator, "bit_generator", None)
-    return bits.state if type(bits) is np.random.PCG64 else generator
-
-
-def generator_in(state: Any, spare: Any) -> Any:
-    """The inverse of `generator_state`. It reuses the generator `spare`, if there is one."""
-    if type(state) is not dict:
-        return state
-    if type(getattr(spare, "bit_generator", None)) is not np.random.PCG64:
-        spare = np.random.Generator(np.random.PCG64(0))
-    spare.bit_generator.state = state
-    return spare
-
-
-def spaces_in(space: Any) -> list[Any]:
-    """Itself and all its parts, each of which has a generator of its own."""
-    parts = getattr(space, "spaces", ())
-    parts = parts.values() if isinstance(parts, dict) else parts
-    return [space, *(inner for part in parts for inner in spaces_in(part))]
-
-
 def release_of(module: str) -> str:
     return f"{module} {sys.modules[module].__version__}"
 
@@ -227,7 +196,7 @@ def describe_arguments(arguments: dict[str, Any]) -> str:
 def _describe(layer: Any) -> str:
     if hasattr(type(layer), "snapshot_kind"):
         return layer.snapshot_kind()
-    if (spec := getattr(layer, "__dict__", {}).get("spec")) is None:
+    if not isinstance(spec := getattr(layer, "__dict__", {}).get("spec"), EnvSpec):
         return _name(layer)
     return f"{_name(layer)} {spec.id} {describe_arguments(spec.kwargs)}".strip()
 
@@ -247,58 +216,3 @@ def _check_has_attributes(layer: Any) -> None:
             f"{_name(layer)} is an EzPickle, which pickling would only make anew from its "
             f"arguments. {CURE}"
         )
-
-
-def _slots_of(layer: Any) -> list[str]:
-    return copyreg._slotnames(type(layer))  # type: ignore[attr-defined]  # noqa: SLF001
-
-
-def _attributes_of(layer: Any) -> dict[str, Any]:
-    slots = {name: getattr(layer, name) for name in _slots_of(layer) if hasattr(layer, name)}
-    return {name: x for name, x in (vars(layer) | slots).items() if name not in _SETTINGS}
-
-
-def _role_of(value: object) -> _Role:
-    return _role_of_type(type(value))  # type: ignore[arg-type]
-
-
-@cache
-def _role_of_type(kind: Any) -> _Role:
-    package, name = kind.__module__.partition(".")[0], kind.__name__
-    if issubclass(kind, gymnasium.Space):
-        return _Role.SPACE
-    if package in ("mujoco", "ale_py") and name in ("MjModel", "MjData", "ALEInterface"):
-        return _Role.SIMULATOR
-    is_pygames = package == "pygame" and name in ("Surface", "Clock", "Font")
-    is_mujocos = name == "MujocoRenderer" or (package == "mujoco" and name == "Renderer")
-    return _Role.DRAWING if is_pygames or is_mujocos else _Role.DATA
-
-
-def _is_known_value(value: Any) -> bool:
-    return type(value).__module__.partition(".")[0] in _OF_VALUES and not callable(value)
-
-
-def _is_fixed(value: Any) -> bool:
-    return _role_of(value) in (_Role.SPACE, _Role.SIMULATOR)
-
-
-def _changing(layer: Any, attributes: dict[str, Any]) -> dict[str, Any]:
-    state = {name: value for name, value in attributes.items() if _may_change(layer, value)}
-    if len(state) < len(attributes):
-        state[_LEFT_OUT] = [name for name in attributes if name not in state]
-    return state
-
-
-def _may_change(layer: Any, value: Any) -> bool:
-    """Whether an attribute is a part of its layer's state."""
-    if type(value) in (list, tuple, dict):  # of sprites, perhaps
-        first = next(iter(value.values() if type(value) is dict else value), None)
-        value = first if _role_of(first) is _Role.DRAWING else value
-    role = _role_of(value)
-    if role is _Role.DATA:
-        return True
-    if role is _Role.SPACE:
-        return not is_known(layer) or any(vars(x).get("_np_random") for x in spaces_in(value))
-    if role is _Role.DRAWING and type(value).__name__ == "Surface":
-        return layer.render_mode is None  # then the env itself looks at what it draws there
-    return False

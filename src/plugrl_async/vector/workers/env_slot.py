@@ -174,7 +174,8 @@ class EnvSlot(Slot):
         return self._saver is not None and self._saver.is_known and not self._stale
 
     def _saver_of_env(self) -> Saver:
-        self._saver = self._saver or Saver(self.env, self.context.has_own_process)
+        if self._saver is None or self._saver.is_outdated(self.env):
+            self._saver = Saver(self.env, self.context.has_own_process)
         return self._saver
 
     def _save(self) -> EnvState:

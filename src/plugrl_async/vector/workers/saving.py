@@ -6,11 +6,13 @@ from typing import Any
 
 import lz4.block
 import numpy as np
+from gymnasium import Wrapper
 
 from plugrl_async import __version__
 from plugrl_async._base import pickling
 from plugrl_async.envs.layers import layers_of
-from plugrl_async.envs.snapshots.stack import CURE, Stack, saves_itself, spaces_in
+from plugrl_async.envs.snapshots.generators import spaces_in
+from plugrl_async.envs.snapshots.stack import CURE, Stack, saves_itself
 from plugrl_async.errors import ConfigError
 from plugrl_async.vector.shared.env_state import Kind
 from plugrl_async.vector.shared.libraries import COMPUTE_OR_DRAW
@@ -30,7 +32,7 @@ class Saver:
     """
 
     def __init__(self, env: Any, has_own_process: bool) -> None:
-        layers = [layer for layer in layers_of(env) if not isinstance(layer, RewardSum)]
+        self._layers = layers = _layers_to_save(env)
         self._stack, self._has_own_process = Stack(layers), has_own_process
         self._draws_globally = False
         self._shared_spaces: list[Any] = []  # whose generators are global too
@@ -40,10 +42,15 @@ class Saver:
         if not self.is_known:
             self._look_for_outside_state(env, layers)
 
+    def is_outdated(self, env: Any) -> bool:
+        """A user's wrapper may put another env beneath itself."""
+        return not self.is_known and [*map(id, _layers_to_save(env))] != [*map(id, self._layers)]
+
     def _look_for_outside_state(self, env: Any, layers: list[Any]) -> None:
         """An env that may share a process has none, so the same rule tells."""
-        rule = SharingRule()
-        for doubt in rule.doubts(env, None, [*filter(saves_itself, layers)]):
+        rule, by_attributes = SharingRule(), {id(x) for x in layers if not saves_itself(x)}
+        exempt = [layer for layer in layers_of(env) if id(layer) not in by_attributes]
+        for doubt in rule.doubts(env, None, exempt):
             if doubt in _AIMED_AT_ITSELF:
                 continue
             if doubt in rule.shared_values:
@@ -93,6 +100,15 @@ class Saver:
             for space, generator in zip(self._shared_spaces, generators[2], strict=True):
                 vars(space)["_np_random"] = generator
         return extra
+
+
+def _layers_to_save(env: Any) -> list[Any]:
+    """An env that saves itself speaks for all that it holds, and a wrapper only for itself."""
+    layers = [layer for layer in layers_of(env) if not isinstance(layer, RewardSum)]
+    for count, layer in enumerate(layers, 1):
+        if saves_itself(layer) and not isinstance(layer, Wrapper):
+            return layers[:count]
+    return layers
 
 
 def _digest(name: str, value: Any) -> str:
