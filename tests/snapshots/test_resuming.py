@@ -75,6 +75,22 @@ def test_an_episode_spans_three_attempts(attempt, kind):
     assert len([*Path("runs/week/open_episodes").iterdir()]) <= 2
 
 
+def test_exactly_whole_episodes_begun_by_an_earlier_attempt_come_first(attempt):
+    job = *COUNTING, "--dataset", "set-v0", "--dataset-infos", "--exact-episodes", "--num-episodes"
+    for _ in range(2):
+        attempt(*job, 2, "--num-steps", 30)
+        assert not len(open_dataset("set-v0"))
+    summary, _ = attempt(*job, 2, "--num-envs", 3)
+    data = open_dataset("set-v0")
+    assert_counts_on(data)
+    assert sorted(about(data, "seed")) == [0, 1] and summary["saved_steps"] == 2 * LENGTH
+    assert data[0].infos["t"][1:].tolist() == [*range(1, LENGTH + 1)]
+    assert inspect_dataset(Path("set-v0"), True)["returns"]
+    _, log = attempt(*job, 4, "--num-envs", 3)
+    assert "3 envs begin new episodes, because the dataset has not kept" in log
+    assert_counts_on(open_dataset("set-v0"))
+
+
 def test_after_a_signal_with_other_envs_and_an_attempt_that_made_no_step(spawn, attempt):
     job = "atari-v1", "--env.name", "PongNoFrameskip-v4", "--dataset", "set-v0", "--num-envs"
     process = spawn(*job, 2, *RESUMED, "--json")

@@ -19,6 +19,12 @@ class Actors:
         if len(new := ids[self._first.take(ids) == _NONE]):
             self._names[new], self._first[new] = actor
 
+    def go_on(self, i: int, name: str | None, first: int | None, last: int | None) -> None:
+        """With what `end` has returned in an earlier attempt."""
+        if first is not None:
+            self._names[i], self._first[i], self._last[i] = name, first, last
+            self._has_seen_one = True
+
     def end(self, i: int, goes_on: bool) -> tuple[str | None, int | None, int | None]:
         """The name, and the first and last version. An episode that `goes_on` has an action out."""
         if not self._has_seen_one or (first := self._first.item(i)) == _NONE:

@@ -19,7 +19,7 @@ import numpy as np
 from plugrl_async.datasets.actors import Actors
 from plugrl_async.datasets.episodes import About, Episode, Piece
 from plugrl_async.datasets.info_text import info_text
-from plugrl_async.datasets.waiting import WaitingPieces
+from plugrl_async.datasets.waiting import Packed, WaitingPieces
 from plugrl_async.datasets.writer import Writer
 from plugrl_async.errors import InvalidAction
 from plugrl_async.recording.backlog import Backlog
@@ -36,6 +36,7 @@ _PIECE_BYTES, _PIECE_ROWS = 8 << 20, 2048
 _WAKE_AT = 2 << 20  # bytes; without that much, the writer comes by twice a second
 _COPIED_SINGLY = 1 << 13  # bytes of an observation, from which a second copy costs more than a loop
 _JOB_BYTES = 4096  # so that many tiny episodes count too
+_MOST_CARRIED = 1 << 30  # bytes of the `pieces` of all that is `Unfinished`
 MAX_EPISODE_BYTES = 1 << 30  # readers load an episode whole; a longer one is stored in parts
 
 
@@ -52,10 +53,15 @@ class _Open:
 class Unfinished(NamedTuple):
     """What the next attempt must know to go on with an env's open episode."""
 
-    entry: int | None  # None if the episode has no step yet
-    stored: int
+    entry: int | None  # the last that holds steps of it
+    stored: int  # the steps in such entries
     seed: int | None
     env_seeds: tuple[int | None, int]
+    # With `exactly`, no entry holds an episode that is not whole. So these hold its steps.
+    pieces: Sequence[Packed] = ()
+    length: int = 0
+    episode_return: float = 0.0
+    actors: tuple[Any, ...] = ()
 
 
 class DatasetTap(Tap):
@@ -106,9 +112,10 @@ class DatasetTap(Tap):
         self._is_open = np.zeros(size, bool)
         self._seeds: list[tuple[int | None, int]] = [(None, -1)] * size  # and episodes since
         self.unfinished: dict[int, Unfinished] = {}  # by env, once it is closed
+        self._awaited: dict[int, Unfinished] = {}  # by env, until it has been restored
         self._actors = Actors(size)
         self._chunks: dict[int, tuple[list[np.ndarray], int]] = {}
-        self._jobs: deque[tuple[int, Piece | None, About | None]] = deque()
+        self._jobs: deque[tuple[int, Piece | list[Packed] | None, About | None]] = deque()
         self._unannounced = self._steps_to_save = 0
         self._waiting = WaitingPieces(writer.scratch)
         self._backlog = Backlog(f"the dataset {writer.folder}", self._work)
@@ -241,23 +248,34 @@ class DatasetTap(Tap):
             self._seeds[i] = (first, count + 1) if seed is None else (seed, 0)
             if progress := (delivery.restored or {}).get(i):
                 self._seeds[i] = None, 0  # its future no longer follows from its own seed
-            if self._to_begin == 0:
-                continue
+            earlier = self._awaited.pop(i, None) if progress else None
             if self._to_begin is not None:
+                # The episodes that an earlier attempt has begun come before any new one.
+                if i in self._awaited or self._to_begin <= (0 if earlier else len(self._awaited)):
+                    continue
                 self._to_begin -= 1
-            episode = _Open(
-                seed, self._stats.steps.item(i), [], (progress and progress.length) or None
-            )
-            self._open[i], self._is_open[i] = episode, True
+            episode = self._open[i] = _Open(seed, self._stats.steps.item(i), [])
+            self._is_open[i] = True
+            if progress and progress.length:
+                episode.restored_at_step = progress.length
+            if earlier:
+                self._go_on(i, earlier)
             if self._layout.has_objects:
                 self._add_objects(i, [x[rows.shown[i]] for x in rows.obs], delivery.info, i)
 
-    def go_on_with(self, unfinished: dict[int, Unfinished]) -> None:
-        """These envs have just been restored to where an earlier attempt has left them."""
-        for i, (entry, stored, seed, env_seeds) in unfinished.items():
-            self._seeds[i] = env_seeds
-            if episode := self._open.get(i):
-                episode.resumes, episode.stored, episode.seed = entry, stored, seed
+    def expect(self, unfinished: dict[int, Any]) -> None:
+        """These envs will be reset, and then restored to where an earlier attempt has left them."""
+        self._awaited = {i: Unfinished(*fields) for i, fields in unfinished.items()}
+
+    def _go_on(self, i: int, earlier: Unfinished) -> None:
+        episode, self._seeds[i] = self._open[i], earlier.env_seeds
+        episode.resumes, episode.stored, episode.seed = earlier.entry, earlier.stored, earlier.seed
+        if earlier.pieces:
+            self._jobs.append((i, [*earlier.pieces], None))
+            self._actors.go_on(i, *earlier.actors)
+            self._counter.add(i, earlier.episode_return, earlier.length)
+            episode.first_step -= earlier.length
+            episode.restored_at_step = earlier.stored or None
 
     def _make_room(self, i: int) -> None:
         """Send off the env's rows but the latest, which becomes its first."""
@@ -332,6 +350,10 @@ class DatasetTap(Tap):
 
     def _do_next_job(self) -> None:
         i, piece, about = self._jobs.popleft()
+        if isinstance(piece, list):
+            for packed in piece:
+                self._waiting.add_packed(i, *packed)
+            return
         if piece is not None and about is None:
             self._waiting.add(i, piece)
             return
@@ -349,17 +371,37 @@ class DatasetTap(Tap):
         stats.saved_episodes, stats.saved_steps = saved["episodes"], saved["steps"]
         stats.saved_whole_episodes = saved["whole_episodes"]
 
-    def close(self) -> None:
-        """Store the episodes that are still open, as stopped."""
-        for i, episode in list(self._open.items()):
-            total = self._counter.end(i, Ending.STOPPED)
-            stored = episode.stored + total.length
-            self.unfinished[i] = Unfinished(episode.resumes, stored, episode.seed, self._seeds[i])
+    def _stop(self, i: int) -> None:
+        episode, total = self._open[i], self._counter.end(i, Ending.STOPPED)
+        known = Unfinished(episode.resumes, episode.stored, episode.seed, self._seeds[i])
+        if self._to_end is None:
+            self.unfinished[i] = known._replace(stored=episode.stored + total.length)
             self._end(total)
+            return
+        self.unfinished[i] = known._replace(
+            length=total.length,
+            episode_return=total.episode_return,
+            actors=self._actors.end(i, goes_on=False),
+        )
+        start, at, size = i * self._stretch, self._at.item(i), self._row_bytes
+        if at > start:  # the restored env will show its latest observation again
+            self._queue(i, self._bytes[start * size : at * size], episode.objects[:-1], None)
+
+    def _carry_pieces(self) -> None:
+        carried, self.unfinished = self.unfinished, {}
+        if self._waiting.total_bytes() <= _MOST_CARRIED:
+            pieces = {i: [*self._waiting.packed(i)] for i in carried}
+            self.unfinished = {i: x._replace(pieces=pieces[i]) for i, x in carried.items()}
+
+    def close(self) -> None:
+        """Store the episodes that are still open, as stopped, and note them as `unfinished`."""
+        for i in list(self._open):
+            self._stop(i)
         self._backlog.close()
         error = self._backlog.error
+        last_steps: list[Callable[[], None]] = [self._writer.commit, self._carry_pieces]
         # After a failure too, because a smaller episode may fit where a larger one did not.
-        for last_step in [self._do_next_job] * len(self._jobs) + [self._writer.commit]:
+        for last_step in [self._do_next_job] * len(self._jobs) + last_steps:
             try:
                 last_step()
             except Exception as failure:

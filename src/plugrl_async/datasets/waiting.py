@@ -4,12 +4,15 @@ import pickle
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import lz4.block
 
 from plugrl_async.datasets.episodes import Piece
 
 IN_MEMORY = 64 << 20
+Packed = tuple[bytes, bytes]
+"""A piece's data and its objects, compressed."""
 
 
 class WaitingPieces:
@@ -19,9 +22,10 @@ class WaitingPieces:
         self._pieces: dict[int, list[tuple[bytes | range, bytes]]] = {}
 
     def add(self, env_id: int, piece: Piece) -> None:
-        data, objects = lz4.block.compress(piece.data), b""
-        if piece.objects:
-            objects = lz4.block.compress(pickle.dumps(piece.objects))
+        objects = lz4.block.compress(pickle.dumps(piece.objects)) if piece.objects else b""
+        self.add_packed(env_id, lz4.block.compress(piece.data), objects)
+
+    def add_packed(self, env_id: int, data: Any, objects: bytes) -> None:
         if self._bytes + len(data) > IN_MEMORY:
             # If the disk is full, the piece just stays in memory. The writer will meet the same
             # error with its next episode, and end the run.
@@ -35,12 +39,19 @@ class WaitingPieces:
         with (self._scratch / str(env_id)).open("ab") as file:
             return range(start := file.tell(), start + file.write(data))
 
-    def pieces(self, env_id: int) -> Iterator[Piece]:
+    def total_bytes(self) -> int:
+        return sum(len(data) + len(objects) for x in self._pieces.values() for data, objects in x)
+
+    def packed(self, env_id: int) -> Iterator[Packed]:
         for data, objects in self._pieces.get(env_id, ()):
             if isinstance(data, range):
                 with (self._scratch / str(env_id)).open("rb") as file:
                     file.seek(data.start)
                     data = file.read(len(data))
+            yield data, objects
+
+    def pieces(self, env_id: int) -> Iterator[Piece]:
+        for data, objects in self.packed(env_id):
             listed = pickle.loads(lz4.block.decompress(objects)) if objects else []
             yield Piece(lz4.block.decompress(data), listed)
 

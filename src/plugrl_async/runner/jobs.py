@@ -2,6 +2,7 @@
 
 from copy import copy
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -24,8 +25,6 @@ if TYPE_CHECKING:
     from plugrl_async.runner.collector.collector import Collector
     from plugrl_async.transitions.steps import Restored
     from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
-
-_DROPS_OPEN_EPISODES = "--exact-episodes does not store the steps of an open one"
 
 
 class Collect(PolicyOptions, ClientOptions, Runner):
@@ -117,11 +116,12 @@ class Collect(PolicyOptions, ClientOptions, Runner):
         files = OpenEpisodeFiles(collector.place, self._attempt)
         collector.at_end(lambda: files.write(collector.dataset))
         envs = collector.make_envs(streaming=True, autoreset_mode="SameStep")
-        infos, restored = files.restore(envs, collector.reset(envs, self.seed), collector.dataset)
+        reset = partial(collector.reset, envs, self.seed)
+        infos, restored = files.start(envs, reset, collector.dataset)
         try:
             self._stream(envs, infos, restored, None)
         finally:
-            files.save(envs, _DROPS_OPEN_EPISODES if self.exact_episodes else None)
+            files.save(envs)
 
     def _meet_server(self, metadata: "ServerMetadata") -> None:
         self._collector.in_lockstep = metadata.lockstep

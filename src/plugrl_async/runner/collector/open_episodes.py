@@ -6,6 +6,7 @@ says which envs it has. Whatever cannot go on begins a new episode, and the log 
 
 import pickle
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,57 +39,57 @@ class OpenEpisodeFiles:
         self._place, self._attempt = place, attempt
         self._states: list[EnvState | Refusal] = []  # by env
 
-    def restore(
-        self, envs: AsyncVectorEnvWithSkipping, infos: Infos, dataset: Any
+    def start(
+        self, envs: AsyncVectorEnvWithSkipping, reset: Callable[[], Infos], dataset: Any
     ) -> tuple[Infos, Restored]:
-        """Continue what can be, in envs that have just been reset and have shown these infos.
+        """Reset the envs, and then restore those whose episodes can go on.
 
         Args:
+            reset: Resets them all, and returns their infos.
             dataset: The `DatasetTap`, if there is one.
 
         Returns:
             The infos that the envs show now, and how far the episodes have come that go on.
         """
         if self._attempt.goes_on_from is None or self._place.life:
-            return infos, {}
+            return reset(), {}
         found = self._read(self._attempt.goes_on_from, envs.num_envs)
         saved = {i: x for i, x in enumerate(found) if isinstance(x, _Saved)}
         reasons = [x for x in found if isinstance(x, str)]
         for env_id, why in _misfits(envs, saved).items():
             del saved[env_id]
             reasons.append(why)
-        if saved:
-            try:
-                infos = _set_states(envs, saved, infos)
-            except EnvError as error:
-                envs.source.check_open("reset")  # which raises if the engine cannot go on
-                reasons += [f"restoring them has failed. {error}"] * len(saved)
-                infos, saved = envs.reset()[1], {}
-        if dataset is not None:
-            dataset.go_on_with({i: x.in_dataset for i, x in saved.items() if x.in_dataset})
+        expect = dataset.expect if dataset else lambda unfinished: None
+        expect({env_id: x.in_dataset for env_id, x in saved.items()})
+        infos = reset()
+        try:
+            infos = _set_states(envs, saved, infos) if saved else infos
+        except EnvError as error:
+            envs.source.check_open("reset")  # which raises if the engine cannot go on
+            reasons += [f"restoring them has failed. {error}"] * len(saved)
+            expect(saved := {})
+            infos = reset()
         if saved:
             logger.info(f"{len(saved):,} envs go on with their episodes.")
         for why, count in Counter(reasons).most_common(3):
             logger.info(f"{count:,} envs begin new episodes, because {why.rstrip('.')}.")
         return infos, {env_id: x.state.progress for env_id, x in saved.items()}
 
-    def save(self, envs: AsyncVectorEnvWithSkipping, refusal: str | None) -> None:
-        """Take the envs' states, unless there is a reason not to. `write` comes later."""
+    def save(self, envs: AsyncVectorEnvWithSkipping) -> None:
+        """Take the envs' states. `write` comes later."""
         try:
-            answers = {} if refusal else _states_of(envs)
+            answers, missing = _states_of(envs), "they were in a step when the last attempt ended"
         except PlugRLAsyncError as error:
-            answers, refusal = {}, f"saving them has failed. {error}"
-        missing = Refusal(refusal or "they were still in a step when the last attempt ended")
-        self._states = [answers.get(i, missing) for i in range(envs.num_envs)]
+            answers, missing = {}, f"saving them has failed. {error}"
+        self._states = [answers.get(i, Refusal(missing)) for i in range(envs.num_envs)]
 
     def write(self, dataset: Any) -> None:
         """Once the dataset is closed, so that it knows where it has stored the open episodes."""
         if not self._states:
             return
-        unfinished = {} if dataset is None else dataset.unfinished
         content = [
-            x.why if isinstance(x, Refusal) else (*x[:3], (*x.progress,), (*unfinished.get(i, ()),))
-            for i, x in enumerate(self._states)
+            _to_plain(state, dataset.unfinished.get(i) if dataset else ())
+            for i, state in enumerate(self._states)
         ]
         first, folder = self._place.first_env, self._folder_of(self._attempt.number)
         try:
@@ -117,8 +118,16 @@ class OpenEpisodeFiles:
         return [found.get(i, _NOT_SAVED) for i in ours]
 
 
-def _from_plain(saved: Any) -> _Saved | str:
+def _to_plain(state: EnvState | Refusal, in_dataset: tuple[Any, ...] | None) -> Any:
     """The files hold none of our classes, so that a later release can tell why they do not fit."""
+    if isinstance(state, Refusal):
+        return state.why
+    if in_dataset is None:
+        return "the dataset has not kept the start of their last ones"
+    return state.kind, state.data, state.has_ended, (*state.progress,), (*in_dataset,)
+
+
+def _from_plain(saved: Any) -> _Saved | str:
     if isinstance(saved, str):
         return saved
     kind, data, has_ended, progress, in_dataset = saved
