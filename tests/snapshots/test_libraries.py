@@ -124,7 +124,7 @@ def test_rendered_pictures(twins):
     assert_restores(*twins("classic-v1", 1, render=True), 3, 3)
 
 
-@pytest.mark.parametrize("name", ["FrozenLake-v1", "CliffWalking-v1"])
+@pytest.mark.parametrize("name", ["FrozenLake-v1", next(x for x in SMALL if "Cliff" in x)])
 def test_an_env_that_has_drawn_goes_into_one_that_has_not(engine, name):
     source, target = (engine([partial(gym.make, name, render_mode="rgb_array")]) for _ in range(2))
     source.reset(seed=0)
@@ -166,6 +166,14 @@ def test_classic_and_toy_text_envs(twins, name):
 def test_gymnasiums_wrappers(engine, wrapper):
     factories = [lambda: wrapper(gym.make("Pendulum-v1", max_episode_steps=10))]
     assert ends_in(assert_restores(engine(factories), engine(factories))).all()
+
+
+def test_a_lambda_that_a_fresh_interpreter_got_by_value(engine):
+    def make():
+        return wrappers.TransformReward(gym.make("Pendulum-v1"), lambda r: r + np.random.random())
+
+    envs = engine([make], context="spawn")
+    assert_restores(envs, envs, 2, 5)
 
 
 class Heavier(gym.Wrapper):

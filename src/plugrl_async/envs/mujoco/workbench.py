@@ -7,14 +7,14 @@ import ctypes
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
 
 from plugrl_async._base.system import kernel_named
+from plugrl_async.envs.mujoco.library import c_library
 from plugrl_async.envs.mujoco.variants import Variants, VariedModel
 
 
@@ -37,7 +37,7 @@ class Workbench(threading.local):
         self._stages = [partial(mujoco.mj_step, model, data, frames)]
         if "cfrc_ext" in layout.derived:
             self._stages.append(partial(mujoco.mj_rnePostConstraint, model, data))
-        self._kernel = kernel_named("envs.mujoco._step_kernel") if _library() else None
+        self._kernel = kernel_named("envs.mujoco._step_kernel") if c_library() else None
         self._for_kernel = self._kernel_arguments() if self._kernel else ()
         _stop_timing()
 
@@ -61,7 +61,7 @@ class Workbench(threading.local):
             record[place] = array
 
     def _kernel_arguments(self) -> tuple[Any, ...]:
-        layout, varied, library = self._layout, self.varied, _library()
+        layout, varied, library = self._layout, self.varied, c_library()
         copiers = library.mj_setState, library.mj_getState
         return (
             layout.width,
@@ -85,20 +85,11 @@ def _table_of(arrays: Sequence[tuple[np.ndarray, slice]]) -> bytes:
     return np.array(rows, np.int64).tobytes()
 
 
-@cache
-def _library() -> Any:
-    """The C library that MuJoCo's Python package has loaded, if that lies beside it."""
-    for path in Path(mujoco.__file__).parent.glob("libmujoco.*"):
-        with suppress(OSError):
-            return ctypes.CDLL(str(path))
-    return None
-
-
 def _stop_timing() -> None:
     """MuJoCo's Python package times each stage of each step, which takes up to a sixth of it.
 
     Its own setter cannot turn that off, but the C library's callback can be null.
     """
-    if _library() and mujoco.get_mjcb_time() is None:  # else the user has asked for it
+    if c_library() and mujoco.get_mjcb_time() is None:  # else the user has asked for it
         with suppress(ValueError):
-            ctypes.c_void_p.in_dll(_library(), "mjcb_time").value = None
+            ctypes.c_void_p.in_dll(c_library(), "mjcb_time").value = None

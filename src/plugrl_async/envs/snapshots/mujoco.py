@@ -4,12 +4,14 @@ MuJoCo's own state is not enough. Tasks read what the last step has derived, suc
 contact forces, and wrappers change the model.
 """
 
+import ctypes
 import pickle
 from typing import Any
 
 import mujoco
 import numpy as np
 
+from plugrl_async.envs.mujoco.library import c_library
 from plugrl_async.errors import ConfigError
 
 _ASSETS = ("tex_", "mesh_", "skin_")  # large, and never changed
@@ -29,7 +31,7 @@ class Arrays:
     def __init__(self, owner: Any, is_whole: bool) -> None:
         self._owner, self._is_data = owner, isinstance(owner, mujoco.MjData)
         self._is_whole = is_whole or not has_plain_state(owner.model if self._is_data else owner)
-        if self._is_whole and not hasattr(mujoco, "mj_copyData"):
+        if self._is_whole and not (hasattr(mujoco, "mj_copyData") or c_library()):
             raise ConfigError("only a newer MuJoCo can copy all of its data")
         parts = [owner] if self._is_data else [owner, owner.opt, owner.stat]
         # A new MjData has none of the arrays whose size depends on the contacts.
@@ -54,7 +56,7 @@ class Arrays:
 
     def restore(self, saved: Any) -> None:
         if self._is_whole and type(saved) is bytearray:
-            mujoco.mj_copyData(self._owner, self._owner.model, pickle.loads(saved))
+            _copy_data(self._owner, pickle.loads(saved))
             return
         data, numbers = saved
         if len(data) != self.size:
@@ -74,6 +76,14 @@ def has_plain_state(model: Any) -> bool:
     bits = mujoco.mjtEnableBit
     stateful = sum(int(getattr(bits, name, 0)) for name in ("mjENBL_SLEEP", "mjENBL_IPC"))
     return not (model.nplugin or model.opt.enableflags & stateful)
+
+
+def _copy_data(target: Any, source: Any) -> None:
+    if hasattr(mujoco, "mj_copyData"):
+        mujoco.mj_copyData(target, target.model, source)
+    else:  # MuJoCo 3.2 has it only in C
+        parts = target, target.model, source
+        c_library().mj_copyData(*(ctypes.c_void_p(x._address) for x in parts))  # noqa: SLF001
 
 
 def _fields_of(part: Any) -> list[tuple[str, Any]]:

@@ -255,7 +255,8 @@ class SharingRule:
             wrapped = [x for x in cells.values() if callable(x)]  # as a decorator has
             self._add(wrapped, holder, title)
             return None
-        if not self._is_own(module):
+        # A fresh interpreter may have got a lambda by value, and never have imported its module.
+        if package_of(module) in sys.modules and not self._is_own(module):
             return self._unknown(module)
         uses = uses_of(function.__code__)
         self.words |= uses.words
