@@ -67,6 +67,14 @@ def dumps(value: object, common: CommonObjects | None = None) -> bytes:
         return file.getvalue()
 
 
+def under_its_name(value: type | FunctionType) -> Any:
+    """What its module has under this class's or function's name, which is where pickle looks."""
+    found: Any = sys.modules.get(value.__module__)
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found
+
+
 def by_value(value: object) -> bytes:
     """For comparing. It has no memo, whose bytes would depend on who else holds an object."""
     pickler = pickle.Pickler(file := io.BytesIO())

@@ -45,7 +45,7 @@ def join_abouts(abouts: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return abouts[0] | {key: abouts[-1][key] for key in _FROM_THE_LAST if key in abouts[-1]} | sums
 
 
-def join_steps(
+def join_entries(
     parts: Sequence[dict[str, Any]], observations: Tree, actions: Tree
 ) -> dict[str, Any]:
     """A part's last observation is the next one's first."""

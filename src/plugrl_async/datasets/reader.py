@@ -12,7 +12,7 @@ from minari.dataset.minari_storage import MinariStorage
 from minari.serialization import deserialize_space
 
 from plugrl_async._base.spaces import Tree
-from plugrl_async.datasets.joining import Numbering, join_abouts, join_steps
+from plugrl_async.datasets.joining import Numbering, join_abouts, join_entries
 from plugrl_async.errors import StorageError
 
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, pa.ArrowException)
@@ -53,7 +53,7 @@ class Reader(MinariStorage):
         return dict(self._metadata)
 
     def get_episodes(self, episode_indices: Iterable[int]) -> Iterator[dict[str, Any]]:
-        join = partial(join_steps, observations=self._observations, actions=self._actions)
+        join = partial(join_entries, observations=self._observations, actions=self._actions)
         return self._each(self._steps, join, episode_indices)
 
     def get_episode_metadata(self, episode_indices: Iterable[int]) -> Iterator[dict[str, Any]]:

@@ -49,7 +49,9 @@ class _Pickler(pickling.Pickler):
         if type(value) is np.ndarray:
             return self._as_view(value)
         if isinstance(value, (type, FunctionType)):
-            return NotImplemented if _has_a_name(value) else super().reducer_override(value)
+            # cloudpickle would copy a class of the main script, whose members then equal no others.
+            has_a_name = pickling.under_its_name(value) is value
+            return NotImplemented if has_a_name else super().reducer_override(value)
         if _would_be_rebuilt(value):
             raise TypeError(f"a {type(value).__name__} would only be made anew from its arguments")
         return NotImplemented
@@ -68,14 +70,6 @@ class _Pickler(pickling.Pickler):
 
 def _own_object(number: int) -> Any:
     return _in_place.get()()[number]
-
-
-def _has_a_name(value: Any) -> bool:
-    """cloudpickle would copy a class of the main script, and the copy's members equal no others."""
-    found: Any = sys.modules.get(value.__module__)
-    for name in value.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is value
 
 
 def _would_be_rebuilt(value: Any) -> bool:

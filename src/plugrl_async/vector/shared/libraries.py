@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from types import FunctionType
 
+from plugrl_async._base import pickling
+
 COVERED = frozenset(
     {"plugrl_async", "gymnasium", "ale_py", "mujoco", "Box2D", "gymnasium_robotics", "envpool"}
     | {"stable_baselines3", "sb3_contrib", "shimmy", "cv2"}
@@ -63,9 +65,7 @@ def is_copied(function: FunctionType) -> bool:
 
     That is so for lambdas, inner functions and those of the main script.
     """
-    found: object = sys.modules.get(function.__module__)
-    for name in function.__qualname__.split("."):
-        found = getattr(found, name, None)
+    found = pickling.under_its_name(function)
     is_itself = getattr(found, "__func__", found) is function
     return function.__module__ == "__main__" or not is_itself
 
