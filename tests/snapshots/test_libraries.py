@@ -168,6 +168,7 @@ def test_gymnasiums_wrappers(engine, wrapper):
     assert ends_in(assert_restores(engine(factories), engine(factories))).all()
 
 
+@pytest.mark.keeps_descriptors  # "spawn" starts a resource tracker for good
 def test_a_lambda_that_a_fresh_interpreter_got_by_value(engine):
     def make():
         return wrappers.TransformReward(gym.make("Pendulum-v1"), lambda r: r + np.random.random())

@@ -126,6 +126,9 @@ class _Stateless(RowWrapper):
         self._observations = [Tree(side.single_observation_space) for side in sides]
         self._actions = [Tree(side.single_action_space) for side in sides]
 
+    def __del__(self) -> None:
+        """Gymnasium 1.1 would close the envs, which outlive the stream that made this stand-in."""
+
     def send(self, actions: Batched, env_ids: EnvIds | None = None, *, chunk: bool = False) -> None:
         if chunk:
             raise ConfigError(
