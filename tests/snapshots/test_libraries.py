@@ -168,12 +168,12 @@ def test_gymnasiums_wrappers(engine, wrapper):
     assert ends_in(assert_restores(engine(factories), engine(factories))).all()
 
 
-@pytest.mark.keeps_descriptors  # "spawn" starts a resource tracker for good
-def test_a_lambda_that_a_fresh_interpreter_got_by_value(engine):
+def test_a_lambda_that_a_fresh_interpreter_got_by_value(engine, monkeypatch):
     def make():
         return wrappers.TransformReward(gym.make("Pendulum-v1"), lambda r: r + np.random.random())
 
-    envs = engine([make], context="spawn")
+    monkeypatch.setenv("PLUGRL_ASYNC_PORTABLE", "1")  # with which workers are no forks
+    envs = engine([make])
     assert_restores(envs, envs, 2, 5)
 
 
