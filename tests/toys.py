@@ -39,6 +39,12 @@ class Gate:
         self.path.unlink(missing_ok=True)
 
 
+def built_once_open(env):
+    """A wrapper that changes nothing, but waits for the file `open` in the current folder."""
+    Gate("open").wait()
+    return env
+
+
 class Counter(gym.Env):
     """Observes (episode, step, last action, a random number). The reward is the step's number."""
 

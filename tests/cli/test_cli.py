@@ -26,7 +26,10 @@ COUNTERS = ("gym-v1", "--env.factory", "tests.toys:Counter")
 
 
 def test_the_main_job(spawn):
-    process = spawn("atari-v1", "--num-envs", 20, "--skip", 0.1, "--num-episodes", 130, "--json")
+    job = "atari-v1", "--num-envs", 20, "--skip", 0.1, "--num-episodes", 130, "--json"
+    process = spawn(*job, "--env.wrappers", "tests.toys:built_once_open")
+    logged(process, "Starting:")  # which a start of under a second does not print
+    Path("open").touch()
     summary, log = summary_of(process), process.log.read_text()
     assert summary["episodes"] >= 130 > summary["scored_episodes"] > 0  # lives, and whole games
     assert 0 < summary["skipped_share"] <= 0.1 and summary["mean_return"] >= 0
