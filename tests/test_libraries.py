@@ -87,7 +87,7 @@ def two_agents():
 
 @pytest.mark.parametrize(
     ("factory", "says"),
-    [(old_cartpole, "old `gym` package.*shimmy"), (two_agents, "PettingZoo.*SuperSuit")],
+    [(old_cartpole, "old `gym` package.*shimmy"), (two_agents, "PettingZoo.*MultiAgentStream")],
 )
 def test_an_env_of_another_api_is_refused_with_the_cure(engine, factory, says):
     with pytest.raises(EnvError, match=says):

@@ -78,7 +78,7 @@ def test_a_worker_can_set_its_thread_limits_before_numpy_loads():
 
 def test_only_public_modules_lie_loose():
     loose = {path.stem for path in PACKAGE.glob("*.py")}
-    assert loose == {"__init__", "__main__", "errors", "rollout", "sb3", "wrappers"}
+    assert loose == {"__init__", "__main__", "errors", "multiagent", "rollout", "sb3", "wrappers"}
 
 
 def test_the_api_page_lists_what_is_exported():

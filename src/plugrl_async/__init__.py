@@ -50,7 +50,7 @@ _HOMES = {
     "PolicyRequest": "policies.functions",
     "Transitions": "policies.functions",
 }
-_MODULES = ("envs", "errors", "rollout", "sb3", "wrappers")
+_MODULES = ("envs", "errors", "multiagent", "rollout", "sb3", "wrappers")
 __all__ = list(_HOMES)
 
 

@@ -197,7 +197,7 @@ def test_a_slow_or_stopped_collector_is_waited_for_once(monkeypatch):
     def round_with(*connections, after=0.001):
         now[0] += after
         for connection in connections:
-            batcher.add(Request(connection, np.zeros(1), None, None, {}, {}, None))
+            batcher.add(Request(None, connection, None, np.zeros(1), None, None, None, {}, {}))
         now[0] += (left := batcher.time_left())
         assert not batcher.time_left()
         batcher.answered(batcher.take(), 0.01)

@@ -8,6 +8,7 @@ import tyro
 
 from plugrl_async._base.flags import check_above
 from plugrl_async._base.loading import require
+from plugrl_async.envs.family import refuse_games
 from plugrl_async.errors import StorageError
 from plugrl_async.runner.options import EnvOptions
 from plugrl_async.server.options import ServerOptions
@@ -56,6 +57,7 @@ class ServeEnvs(EnvOptions):
         from plugrl_async.runner import factories
 
         self.check()
+        refuse_games(self.env, "serve-envs")
         spots = [dataclasses.replace(spot, render=self.render) for spot in factories.spots(self)]
         own = {f.name for f in dataclasses.fields(EnvOptions)} | {"render"}
         serving = {k: v for k, v in vars(self).items() if k not in own}
@@ -85,6 +87,7 @@ class Bench(EnvOptions):
 
         check_above(0, self, "", "seconds", "max_seconds")
         self.check()
+        self.env._expect_random_actions()
         bench(Search(self, self.seconds, self.max_seconds, self.inference_ms), self.json, self.plot)
 
 
@@ -106,6 +109,7 @@ class Check(EnvOptions):
 
         check_above(0, self, "", "steps")
         self.check()
+        self.env._expect_random_actions()
         spots = factories.spots(self)
         pair = [factories.factory(self, spot) for spot in (spots * 2)[:2]]
         report = check_pair(

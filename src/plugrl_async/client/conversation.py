@@ -218,6 +218,11 @@ class Conversation:
             await asyncio.sleep(0.01)
             self._stats.disk_wait += 0.01
         slots = self._framer.slots(group, asking := self._gatherer.askable(group))
+        if self._plan.lockstep and self._run.settings.game and not asking.all():
+            raise ConfigError(
+                "A lockstep server needs a row of every agent in every step, and in this game some "
+                "wait for their turn, or have died. Use a server that is not in lockstep."
+            )
         self._asked.append(_Asked(group, asking, slots, await self._send(slots)))
 
     def _may_overlap(self, group: Group) -> bool:

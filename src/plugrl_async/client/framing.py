@@ -12,7 +12,7 @@ from plugrl_async.client.episode_reports import TOTALS, EpisodeReports
 from plugrl_async.client.info_encoding import ShownInfos, step_infos
 from plugrl_async.client.plan import Group, Plan
 from plugrl_async.protocol import codec, frames
-from plugrl_async.protocol.messages import ENV_INFO, MAX_ENVS, MAX_NAME, TASKS
+from plugrl_async.protocol.messages import AGENTS, ENV_INFO, MAX_ENVS, MAX_NAME, TASKS
 from plugrl_async.protocol.observation import WireFormat, picture_packer
 from plugrl_async.recording.files import as_text
 from plugrl_async.vector.delivery import Delivery
@@ -37,11 +37,13 @@ class Framer:
         self._unused_index = table.size
         self._reusable = table.none.copy()
         self._pictures, self._packer = picture_packer(table.tree, plan.packed_frames)
-        self._tasks: Any = None  # by env, as the wire has them
-        self._untold: set[int] = set()  # the indices whose task the server has yet to hear
+        self._names: dict[str, np.ndarray] = {}  # each env's task and agent, as the wire has them
         if plan.tasks and table.tasks is not None:
-            self._tasks = np.array([as_text(task)[:MAX_NAME] for task in table.tasks])
-            self._untold = set(range(table.size))
+            self._names[TASKS] = np.array([as_text(task)[:MAX_NAME] for task in table.tasks])
+        if plan.agents:
+            self._names[AGENTS] = np.resize([agent[:MAX_NAME] for agent in plan.agents], table.size)
+        # The indices whose names the server has yet to hear.
+        self._untold = set(range(table.size) if self._names else ())
         nobody = table.everyone[:0]
         self._no_observation = codec.Encoded(
             codec.encode(wire.observe(table.rows.obs, nobody, nobody))
@@ -52,8 +54,8 @@ class Framer:
         if not self._plan.padded:
             return self._compact(chosen)
         real = chosen.take(group.envs)
-        if group.has_spare_slot:
-            real[-1] = False
+        if group.spare_slots:
+            real[-group.spare_slots :] = False
         return Slots(group.envs, group.slots, real)
 
     def _compact(self, chosen: np.ndarray) -> Slots:
@@ -65,7 +67,7 @@ class Framer:
         message = self._head("infer", slots, self._reports.step_ids.take(envs))
         if self._untold and not self._untold.isdisjoint(real := slots.indices[slots.real].tolist()):
             self._untold.difference_update(real)
-            message[TASKS] = self._tasks.take(envs)
+            message |= {key: names.take(envs) for key, names in self._names.items()}
         if self._plan.info_keys:
             message[ENV_INFO] = self._infos.of(envs[slots.real])
         if self._plan.reuse:
@@ -104,7 +106,7 @@ class Framer:
             MAX_ENVS - 3 * self._table.size, 2 * self._table.size
         )
         indices = np.arange(self._unused_index - count, self._unused_index)
-        if self._tasks is not None:
+        if self._names:
             self._untold.update(indices.tolist())
         return indices
 

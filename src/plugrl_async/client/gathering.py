@@ -59,7 +59,9 @@ class Gatherer:
     def _quorum(self, group: Group, idle: int, rows: int, max_lag: int | None = None) -> Quorum:
         """All but those that the group may skip, and with its `idle` envs at least `rows`."""
         pending = count(group.members & self._table.pending)
-        at_least = pending if self._plan.lockstep else min(pending, rows - idle)
+        # A game may have agents that no wait brings back, because they have died.
+        needs_all = self._plan.lockstep and self._run.settings.game is None
+        at_least = pending if needs_all else min(pending, rows - idle)
         return self._envs.quorum(group.members, group.may_skip, at_least, max_lag)
 
     async def _wait(self, quorum: Quorum, timeout: float | None) -> bool:

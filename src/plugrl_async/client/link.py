@@ -17,6 +17,7 @@ from plugrl_async._base.connecting import Connect
 from plugrl_async.client.options import ClientOptions
 from plugrl_async.errors import ServerError
 from plugrl_async.protocol import messages
+from plugrl_async.protocol.games import GamePolicy
 from plugrl_async.protocol.spaces import to_header
 
 WARN_AFTER = 30.0
@@ -43,6 +44,7 @@ class Link:
         options: ClientOptions,
         observation_space: Space[Any],
         action_space: Space[Any],
+        game: GamePolicy | None,
         delays: Iterator[float],
         limit: float | None,
     ) -> "Link":
@@ -50,6 +52,7 @@ class Link:
         headers = [(messages.OBSERVATION_HEADER, x) for x in to_header(observation_space, True)]
         headers += [(messages.ACTION_SPACE_HEADER, x) for x in to_header(action_space)]
         headers.append((messages.FEATURES_HEADER, messages.RECEIPTS))
+        headers += game.headers() if game else []
         if key := network.read_secret(network.API_KEY_VARIABLE):
             headers.append(("Authorization", f"Api-Key {key}"))
         shown = network.without_secrets(url)

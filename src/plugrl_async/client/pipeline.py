@@ -11,7 +11,7 @@ from loguru import logger
 from plugrl_async._base import network
 from plugrl_async.client.conversation import Conversation, check_horizon
 from plugrl_async.client.link import Disconnected, Link, ServerStopped
-from plugrl_async.client.plan import Plan, check_fit, make_plan
+from plugrl_async.client.plan import Plan, check_fit, check_game, make_plan
 from plugrl_async.client.run import Run
 from plugrl_async.client.stopping import GRACE, Stopper
 from plugrl_async.errors import ConfigError, ServerError
@@ -48,7 +48,7 @@ class Pipeline:
     ) -> None:
         if run.envs.autoreset_mode is not AutoresetMode.SAME_STEP:
             raise ConfigError("Streaming needs envs with autoreset_mode='SameStep'.")
-        run.options.check_client(run.envs.num_envs)
+        run.options.check_client(run.envs.num_envs // run.settings.rows_per_env)
         check_action_space(run.envs.single_action_space)
         run.envs.source.refuse_wild_rewards(if_restarting=True)
         run.envs.source.tell_unscaled_returns()
@@ -114,7 +114,7 @@ class Pipeline:
         """One connection, from start to end. Returns what ended it, or None if the run stopped."""
         run, stopper, self._conversation = self._run, self._stopper, None
         spaces = run.envs.single_observation_space, run.envs.single_action_space
-        opening = Link.open(self._url, run.options, *spaces, delays, limit)
+        opening = Link.open(self._url, run.options, *spaces, run.settings.game, delays, limit)
         link = self._link = await stopper.wait_for(opening, 0)
         doubt, lockstep = None, False
         try:
@@ -144,10 +144,12 @@ class Pipeline:
         run, envs = self._run, self._run.envs
         check_horizon(run.settings, metadata.action_horizon)
         self._on_metadata(metadata)
+        check_game(metadata, run.options, run.settings.game)
         if doubt := check_fit(metadata, envs.num_envs, envs.source.actions):
             run.warn_once(doubt)
-        plan = make_plan(metadata, run.options, envs.num_envs, envs.skip)
+        plan = make_plan(metadata, run.options, run.settings, envs.num_envs, envs.skip)
         shown = network.without_secrets(self._url)
+        shown += f" for the policy {run.settings.game.name}" if run.settings.game else ""
         logger.info(f"Connected to {shown} ({metadata.description}): {plan.describe()}.")
         run.reports.tell(plan.step_info)
         run.infos.want(plan.info_keys)

@@ -11,6 +11,7 @@ from plugrl_async.client.episode_reports import EpisodeReports
 from plugrl_async.client.info_encoding import ShownInfos
 from plugrl_async.client.options import ClientOptions
 from plugrl_async.client.receipts import Receipts
+from plugrl_async.protocol.games import GamePolicy
 from plugrl_async.protocol.observation import WireFormat
 from plugrl_async.recording.stats import Stats
 from plugrl_async.vector.delivery import Delivery
@@ -30,6 +31,8 @@ class RunSettings:
         wanted: A mask of the envs that still need actions, which the caller may change.
         restarts_in_lockstep: The user accepts that a lockstep server is sent restart markers.
         learner_seconds: How long a stopping run waits to hear that its last steps are learned.
+        game: If the rows are the agents of games, their policy.
+        agents: The names of those of one game.
     """
 
     text: str | Sequence[str] = ""
@@ -37,6 +40,12 @@ class RunSettings:
     wanted: np.ndarray | None = None
     restarts_in_lockstep: bool = True
     learner_seconds: float | None = LEARNER_SECONDS
+    game: GamePolicy | None = None
+    agents: Sequence[str] = ()
+
+    @property
+    def rows_per_env(self) -> int:
+        return len(self.agents) or 1
 
 
 class Run:
@@ -44,7 +53,8 @@ class Run:
 
     Idle, it holds an observation and needs an infer. Running and `owed`, it has an action of the
     present connection, and owes its feedback. Running and not owed, it has an action of an earlier
-    connection: its result is recorded, but never fed back.
+    connection: its result is recorded, but never fed back. Or it is an agent that waits for its
+    first turn.
     """
 
     def __init__(
@@ -72,7 +82,7 @@ class Run:
         fed = delivery.mask & self.owed
         self.owed ^= fed
         if fed.tobytes() != delivery.mask.tobytes():
-            self.receipts.lost(np.flatnonzero(delivery.mask ^ fed), _DISCONNECTED)
+            self._lose((delivery.mask ^ fed) > delivery.reset_only)
         for i in delivery.extras:
             if delivery.restarted[i] and delivery.earlier_steps(i):
                 self.receipts.lost(np.array([i]), "their env failed during the chunk")
@@ -91,7 +101,12 @@ class Run:
         self._last_look = source.table.finished.copy(), self.stats.steps.copy()
         if waiting.any():
             source.record_early(waiting)
-            self.receipts.lost(np.flatnonzero(waiting > self.owed), _DISCONNECTED)
+            self._lose(waiting > (self.owed | source.table.rows.reset_only))
+
+    def _lose(self, steps: np.ndarray) -> None:
+        """These envs have made steps that no feedback will tell of."""
+        if steps.any():
+            self.receipts.lost(np.flatnonzero(steps), _DISCONNECTED)
 
     def connection_ended(self, why: str) -> None:
         self.owed[:] = False

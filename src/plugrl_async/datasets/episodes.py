@@ -36,6 +36,9 @@ class About(NamedTuple):
     last_agent_version: int | None = None
     restored_at_step: int | None = None  # of its episode, if it began with a saved state
     resumes: int | None = None  # the entry that it goes on from, as `Writer.add` numbered that
+    game: str | None = None  # the same for all agents' episodes of one game, from reset to end
+    player: str | None = None  # the agent of that game
+    policy: str | None = None  # that plays it
 
 
 OPTIONAL_FIELDS = (*About._field_defaults,)

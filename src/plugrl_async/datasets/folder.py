@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 from filelock import BaseFileLock, FileLock, Timeout
 
@@ -75,6 +76,21 @@ def datasets_in(folder: Path) -> list[Path]:
     return [path for path in found if (path / "data" / "metadata.json").exists()]
 
 
+def policy_folder(folder: Path, policy: str | None) -> Path:
+    """The policies of a game may have different spaces, so each of several has a dataset."""
+    return folder if policy is None else folder / f"policy_{quote(policy, '+')}-v0"
+
+
+def policy_folders(folder: Path) -> dict[str, Path]:
+    """By policy, those that hold a dataset."""
+    found = (path for path in sorted(folder.glob("policy_*-v0")) if datasets_in(path))
+    return {unquote(path.name[len("policy_") : -len("-v0")]): path for path in found}
+
+
+def datasets_of_all_policies(folder: Path) -> list[Path]:
+    return [x for part in (folder, *policy_folders(folder).values()) for x in datasets_in(part)]
+
+
 def read_metadata(folder: Path) -> dict[str, Any]:
     path = folder / "data" / "metadata.json"
     damaged = StorageError(f"{path} is damaged, or is not a dataset's. Restore it from a copy.")
@@ -118,7 +134,7 @@ def format_of(metadata: Mapping[str, Any]) -> str | None:
 
 def format_for(folder: Path, wanted: str | None) -> str:
     """Without a wish, a folder keeps its format, and a new one gets shards."""
-    found = (format_of(read_metadata(path)) for path in datasets_in(folder))
+    found = (format_of(read_metadata(path)) for path in datasets_of_all_policies(folder))
     return wanted or next(found, None) or "shards"
 
 
@@ -145,9 +161,9 @@ def writable(folder: Path) -> Iterator[None]:
 def make_folder(folder: Path) -> None:
     """Check that it is ours to write."""
     folder.mkdir(parents=True, exist_ok=True)
-    ours = re.compile(r"data|\.lock|\.open|\.samples|\.+seeds\..*|proc_\d+-v0")
+    ours = re.compile(r"data|\.lock|\.open|\.samples|\.+seeds\..*|(proc_\d+|policy_.*)-v0")
     strangers = [path.name for path in folder.iterdir() if not ours.fullmatch(path.name)]
-    if strangers and not datasets_in(folder):
+    if strangers and not datasets_of_all_policies(folder):
         raise StorageError(
             f"{folder} holds other files, such as {strangers[0]!r}. Name a new or empty folder."
         )

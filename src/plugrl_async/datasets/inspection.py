@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from plugrl_async._base.spaces import Tree
-from plugrl_async.datasets.folder import RUNS_KEY, format_of
+from plugrl_async.datasets.folder import RUNS_KEY, format_of, policy_folders
 from plugrl_async.datasets.opening import open_dataset
 from plugrl_async.errors import StorageError
 from plugrl_async.transitions.episodes import WHOLE
@@ -16,6 +16,9 @@ _MOST_PROBLEMS = 20
 
 def inspect_dataset(path: Path, verify: bool) -> dict[str, Any]:
     """With `verify` it reads every step, and else only what is said of each episode."""
+    if folders := policy_folders(path.expanduser()):
+        parts = {name: inspect_dataset(folder, verify) for name, folder in folders.items()}
+        return {"policies": parts, "problems": [x for p in parts.values() for x in p["problems"]]}
     storage = open_dataset(path).storage
     from plugrl_async.datasets.reader import Reader  # which needs the extra
 
@@ -86,6 +89,9 @@ def _verify(about: dict[str, Any], episode: dict[str, Any], tree: Tree) -> None:
 
 
 def describe_dataset(found: dict[str, Any]) -> str:
+    if "policies" in found:
+        parts = found["policies"].items()
+        return "\n\n".join(f"{'Policy':<14}{name}\n{describe_dataset(x)}" for name, x in parts)
     rows = [
         ("Format", found["format"]),
         ("Holds", f"{found['episodes']:,} episodes, {found['steps']:,} steps"),

@@ -28,8 +28,7 @@ from plugrl_async.transitions.episodes import WHOLE, Ending, EpisodeCounter, Epi
 from plugrl_async.transitions.ledger import Ledger
 from plugrl_async.transitions.steps import Results, Steps
 from plugrl_async.vector.delivery import Delivery
-from plugrl_async.vector.parent.pool import Pool
-from plugrl_async.vector.source import Tap
+from plugrl_async.vector.source import Source, Tap
 
 _BUFFERED = 192 << 20  # bytes that all open episodes together may keep in memory
 _PIECE_BYTES, _PIECE_ROWS = 8 << 20, 2048
@@ -48,6 +47,7 @@ class _Open:
     restored_at_step: int | None = None
     resumes: int | None = None  # the entry in which an earlier attempt has stored it
     stored: int = 0  # steps, by all earlier attempts
+    about: dict[str, Any] | None = None  # fields of its `About` that we would not know
 
 
 class Unfinished(NamedTuple):
@@ -69,7 +69,7 @@ class DatasetTap(Tap):
 
     Args:
         writer: Of the dataset's format.
-        pool: The engine's workers.
+        pool: The engine's workers, or the agents of one policy of its games.
         stats: Gets the counts of what is saved.
         tasks: Each env's task, such as its game.
         source: The run's name, the attempt and the process.
@@ -77,6 +77,7 @@ class DatasetTap(Tap):
             that end would be the short ones.
         seed_in: Finds the seed in an episode's last info, for envs that seed themselves.
         first_env: The number under which the engine's env 0 is stored.
+        about_agent: From a row to what must be said of the game whose episode it has just begun.
     """
 
     keeps_records = True
@@ -84,18 +85,19 @@ class DatasetTap(Tap):
     def __init__(
         self,
         writer: Writer,
-        pool: Pool,
+        pool: Source,
         stats: Stats,
         tasks: Sequence[str | None],
         source: tuple[str, int, int],
         exactly: int | None = None,
         seed_in: Callable[[dict[str, Any]], int | None] | None = None,
         first_env: int = 0,
+        about_agent: Callable[[int], dict[str, Any]] | None = None,
     ) -> None:
         self._writer, self._stats, self._tasks, self._source = writer, stats, tasks, source
         self._layout = layout = writer.layout
         self._to_begin = self._to_end = exactly
-        self._seed_in, self._first_env = seed_in, first_env
+        self._seed_in, self._first_env, self._about_agent = seed_in, first_env, about_agent
         size, self._row_bytes = pool.table.size, layout.dtype.itemsize
         most = min(_PIECE_BYTES, _BUFFERED // size, MAX_EPISODE_BYTES) // self._row_bytes
         self._stretch = max(2, min(_PIECE_ROWS, most))
@@ -256,6 +258,8 @@ class DatasetTap(Tap):
                 self._to_begin -= 1
             episode = self._open[i] = _Open(seed, self._stats.steps.item(i), [])
             self._is_open[i] = True
+            if self._about_agent is not None:
+                episode.about = self._about_agent(i)
             if progress and progress.length:
                 episode.restored_at_step = progress.length
             if earlier:
@@ -285,7 +289,7 @@ class DatasetTap(Tap):
         length = self._counter.lengths.item(i)
         if (episode.stored + length + self._stretch) * size > MAX_EPISODE_BYTES:
             self._end(self._counter.end(i, Ending.CONTINUED))
-            episode = _Open(None, episode.first_step + length, [])
+            episode = _Open(None, episode.first_step + length, [], about=episode.about)
             self._open[i], self._is_open[i] = episode, True
         else:
             self._queue(i, self._bytes[start * size : at * size], episode.objects[:-1], None)
@@ -331,6 +335,8 @@ class DatasetTap(Tap):
             episode.restored_at_step,
             episode.resumes,
         )
+        if episode.about is not None:
+            about = about._replace(**episode.about)
         self._queue(i, rows[start * size : end], episode.objects, about)
         rows[flags] = rows[flags + 1] = 0
 

@@ -18,7 +18,7 @@ from plugrl_async.datasets.episodes import About
 LARGE = 1024  # values
 _MOST_FRAMES = 16
 _TYPES = {"rewards_sum": pa.float64(), "ended_at": pa.float64()}
-_TYPES |= dict.fromkeys(("ending", "env", "run", "agent"), pa.string())
+_TYPES |= dict.fromkeys(("ending", "env", "run", "agent", "game", "player", "policy"), pa.string())
 _TYPES |= dict.fromkeys(("seed", "env_seed"), pa.uint64())  # Minari draws them with 64 bits
 INDEX = pa.schema(
     (name, _TYPES.get(name, pa.int64()))

@@ -25,6 +25,7 @@ BUILT_IN = {
     "d4rl-v1": "robots.d4rl:D4RL",
     "robomimic-v1": "robots.robomimic:Robomimic",
     "libero-v1": "robots.libero:Libero",
+    "pettingzoo-v1": "games.family:PettingZoo",
     "socket-v1": "outside.family:Outside",
 }
 

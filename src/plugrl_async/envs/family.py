@@ -43,6 +43,8 @@ class Family:
     wrappers: tuple[str, ...] = ()
     """Each is module:callable, or 'module:callable(key=value)'. The first is innermost."""
 
+    _has_several_agents = False
+
     def check(self) -> None:
         """Raise `ConfigError` for options that cannot work. It runs once, before any worker."""
 
@@ -81,6 +83,9 @@ class Family:
         """Change what the user has left open, for a model that SB3 trained. Returns the flags."""
         return None
 
+    def _expect_random_actions(self) -> None:
+        """The envs will get samples of their action space, whatever their action masks say."""
+
     def _code_by_name(self) -> list[Callable[..., Any]]:
         """What the options name and `make` loads, for the rule on sharing a process to read."""
         return wrappers_of(self)
@@ -90,8 +95,20 @@ def wrappers_of(family: Family) -> list[Callable[[Any], Any]]:
     """What `wrappers` names. Empty for a family that has an option of its own by that name."""
     if family.__dataclass_fields__["wrappers"] is not Family.__dataclass_fields__["wrappers"]:
         return []
-    given: Any = [family.wrappers] if isinstance(family.wrappers, str) else family.wrappers
+    return load_wrappers(family.wrappers)
+
+
+def load_wrappers(given: Any) -> list[Callable[[Any], Any]]:
+    given = [given] if isinstance(given, str) else given
     return [wrapper if callable(wrapper) else _load_wrapper(wrapper) for wrapper in given]
+
+
+def refuse_games(family: Family, where: str) -> None:
+    if family._has_several_agents:
+        raise ConfigError(
+            f"{where} needs envs with one agent. Games run under plugrl_async.multiagent."
+            "MultiAgentStream, and in the commands that collect, eval, check and bench."
+        )
 
 
 def _load_wrapper(text: str) -> Callable[[Any], Any]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from plugrl_async.envs import Spot, configure_family
 from plugrl_async.envs.building import build_env
+from plugrl_async.envs.family import refuse_games
 from plugrl_async.envs.wrappers import AsGymnasium
 from plugrl_async.errors import ConfigError
 
@@ -20,6 +21,7 @@ def make(
     family: str, options: dict[str, Any], render_mode: str | None = None, task: str | None = None
 ) -> Any:
     configured = configure_family(family, options)
+    refuse_games(configured, "recover_environment")
     spots = [Spot(i, _MOST_TASKS, i, render=render_mode is not None) for i in range(_MOST_TASKS)]
     by_task = {str(configured.task(spot)) or family: spot for spot in reversed(spots)}
     if task is None and len(by_task) == 1:

@@ -20,6 +20,11 @@ from plugrl_async.transitions.records import EpisodeRecord
 from plugrl_async.transitions.steps import NO_ENVS, Steps
 from plugrl_async.transitions.wanted_infos import WantedInfos, are_info_keys
 
+_KEPT = (  # as they are, of the steps that have them
+    *("env_ids", "rewards", "terminated", "truncated", "steps"),
+    *("tasks", "versions", "agents", "states"),
+)
+
 
 @dataclass(frozen=True)
 class Rollout:
@@ -36,6 +41,8 @@ class Rollout:
         infos: Those of `info_keys` that each step returned. `_key` says which rows have one.
         episodes: A record of each episode that has ended, with its true return.
         tasks: Each row's game or task, if that is known.
+        agents: In a game with several agents, each row's.
+        states: The game's state when each action was chosen, from a `MultiAgentStream`.
     """
 
     env_ids: np.ndarray
@@ -53,6 +60,8 @@ class Rollout:
     infos: Infos
     episodes: list[EpisodeRecord]
     tasks: np.ndarray | None
+    agents: np.ndarray | None = None
+    states: Batched = None
 
     def __len__(self) -> int:
         return len(self.env_ids)
@@ -113,16 +122,18 @@ class RolloutBuffer:
         """Add transitions. For advantages, their extras must have `values`.
 
         Args:
-            steps: From `Stream.act`, or those that `Agent.learn` got. The action of a chunk is
-                kept as [rows, horizon, ...], and is discounted by the steps that it took.
+            steps: From `Stream.act`, those of one policy from `MultiAgentStream.act`, or those that
+                `Agent.learn` got. The action of a chunk is kept as [rows, horizon, ...], and is
+                discounted by the steps that it took.
 
         Raises:
             ConfigError: They have other shapes than the earlier ones.
         """
-        self.add_at(steps, np.arange(self._count, self._count + len(steps)))
+        places = np.arange(self._count, self._count + len(steps))
+        self.add_at(steps, places, map_columns(as_float32, getattr(steps, "next_states", None)))
 
     def add_at(self, steps: Steps, places: np.ndarray, states: Batched = None) -> None:
-        """Not public. `places` are their rows, and `states` the recurrent states after them."""
+        """Not public. `places` are their rows, and `states` what else a value may depend on."""
         reached = {} if states is None else {"states": states}
         try:
             if count := len(steps):
@@ -130,7 +141,7 @@ class RolloutBuffer:
                 reached["observations"] = self._observations.kept(steps.next_observations, count)
                 self._rows.put(places, count, self._row_of(steps))
                 self._put_infos(steps.infos, places)
-            self._chains.add(steps, places, reached)
+            self._chains.add(steps.by_agent(), places, reached)
         except Misfit as error:
             raise ConfigError(
                 f"A rollout cannot hold these steps: {error}. Each part must keep its shape. If a "
@@ -143,8 +154,7 @@ class RolloutBuffer:
         actions = steps.actions
         if getattr(steps, "horizon", 1) > 1:
             actions = map_columns(lambda chunks: chunks.swapaxes(0, 1), actions)
-        names = "env_ids", "rewards", "terminated", "truncated", "steps", "tasks", "versions"
-        row = {name: x for name in names if (x := getattr(steps, name, None)) is not None}
+        row = {name: x for name in _KEPT if (x := getattr(steps, name, None)) is not None}
         row["observations"] = self._observations.kept(steps.observations, len(steps))
         return row | {"actions": self._actions.kept(actions, len(steps)), "extras": steps.extras}
 
@@ -154,24 +164,33 @@ class RolloutBuffer:
         if names:
             self._infos.put(places, len(places), {name: infos[name] for name in names})
 
-    def rollout(self, value: Callable[[Batched], Any] | None = None) -> Rollout:
+    def rollout(
+        self,
+        value: Callable[[Batched], Any] | None = None,
+        *,
+        central_value: Callable[[Batched, Batched], Any] | None = None,
+    ) -> Rollout:
         """Return all that was added, and empty the buffer.
 
         Args:
             value: From observations to their values. It is called once, for the rows at which a
                 time limit, a fault or this rollout's end cuts an episode. Without it, the rollout
                 has no advantages.
+            central_value: In place of `value`, for a critic that sees a game's state. It gets the
+                observations and the states.
 
         Raises:
             ConfigError: The extra `values`, or what `value` returned, is not a number for each row.
             NotReady: The buffer is empty.
         """
+        if central_value and (value or (self._count and "states" not in self._rows.columns)):
+            raise ConfigError("central_value takes the place of value, for a game with a state().")
         if value is None:
-            return self.rollout_with_states(None)
+            return self.rollout_with_states(central_value)
         return self.rollout_with_states(lambda observations, _: value(observations))
 
     def rollout_with_states(self, value: Callable[[Batched, Batched], Any] | None) -> Rollout:
-        """Not public. `value` also gets the recurrent states."""
+        """Not public. `value` also gets the states that came with the steps."""
         if not (count := self._count):
             raise NotReady("The buffer is empty. Call add() first.")
         rows = take(self._rows.columns, slice(count))
@@ -199,6 +218,8 @@ class RolloutBuffer:
             infos=self._infos.take(np.arange(count)),
             episodes=self._episodes,
             tasks=rows.get("tasks"),
+            agents=rows.get("agents"),
+            states=map_columns(as_float32, rows.get("states")),
         )
         self._wanted.report(count)
         self.clear(count + count // 8)

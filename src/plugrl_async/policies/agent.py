@@ -66,6 +66,9 @@ class AgentRequest:
         infos: Those of `Agent.info_keys` that came with these observations.
         connections: The number of each row's connection.
         tasks: Each row's game or task, as text. It is empty for a client that does not say.
+        policy: In a game with several agents, the policy of all these rows. Else None.
+        agents: Each row's agent in its game, as text.
+        action_masks: Those that a game has in its observations or its infos, or None.
     """
 
     observations: Batched
@@ -75,6 +78,9 @@ class AgentRequest:
     infos: Infos
     connections: np.ndarray
     tasks: np.ndarray | None = None
+    policy: str | None = None
+    agents: np.ndarray | None = None
+    action_masks: Batched = None
 
     def __len__(self) -> int:
         return len(self.env_ids)
@@ -91,11 +97,15 @@ class AgentSteps(Steps):
         versions: The agent's `version` when it chose each action.
         connection: The connection's number.
         horizon: The steps in each action chunk.
+        policy: In a game with several agents, the policy of all these rows. Else None.
+        agents: Each row's agent in its game, as text.
     """
 
     versions: np.ndarray
     connection: int
     horizon: int = 1
+    policy: str | None = None
+    agents: np.ndarray | None = None
 
 
 class Agent:
@@ -107,6 +117,8 @@ class Agent:
     Attributes:
         observation_space: Of one env. If it is None, the first client's is put here.
         action_space: The same for actions.
+        observation_spaces: If the first client plays a game, the space of each of its policies,
+            like `action_spaces`. Where those differ, the two attributes above stay None.
         info_keys: The envs' infos that `act` and `learn` should get.
         max_batch: The most rows in a call of `act`.
         batch_sizes: If given, every batch is padded to one of these.
@@ -119,6 +131,8 @@ class Agent:
 
     observation_space: Space[Any] | None = None
     action_space: Space[Any] | None = None
+    observation_spaces: Mapping[str, Space[Any]] = {}
+    action_spaces: Mapping[str, Space[Any]] = {}
     info_keys: Sequence[str] = ()
     max_batch: int = 1024
     batch_sizes: Sequence[int] = ()

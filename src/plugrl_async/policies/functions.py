@@ -27,6 +27,9 @@ class PolicyRequest:
         connection: The connection's number.
         horizon: The steps in each action chunk.
         action_space: None if neither the client nor an option has given it.
+        policy: In a game with several agents, the policy of all these rows. Else None.
+        agents: Each row's agent in its game, as text.
+        action_masks: Those that a game has in its observations or its infos, or None.
     """
 
     obs: dict[str, Any]
@@ -35,6 +38,9 @@ class PolicyRequest:
     connection: int
     horizon: int
     action_space: Space[Any] | None
+    policy: str | None = None
+    agents: np.ndarray | None = None
+    action_masks: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,7 @@ class Transitions:
         obs: In the form of `PolicyRequest.obs`, like `next_obs`.
         actions: [horizon, rows, ...].
         steps: How many of each chunk's actions ran, or 0 if the client did not say.
+        policy: As in `PolicyRequest`, like `agents`.
     """
 
     connection: int
@@ -59,6 +66,8 @@ class Transitions:
     next_obs: dict[str, Any]
     terminated: np.ndarray
     truncated: np.ndarray
+    policy: str | None = None
+    agents: np.ndarray | None = None
 
 
 class PolicyAgent(Agent):
@@ -71,7 +80,9 @@ class PolicyAgent(Agent):
         connection: int,
         horizon: int,
         action_space: Space[Any] | None,
+        game_policy: str | None,
     ) -> None:
+        self._game_policy = game_policy
         self._policy, self._hook, self._connection = policy, hook, connection
         self._horizon, self.action_space = horizon, action_space
         self._held = Columns("transitions")  # each env's last, until it is known to go on
@@ -81,8 +92,9 @@ class PolicyAgent(Agent):
     def act(self, request: AgentRequest) -> Batched:
         assert self._policy is not None
         rows = request.observations, request.mask, request.env_ids
+        of_game = request.policy, request.agents, request.action_masks
         return self._policy(
-            PolicyRequest(*rows, self._connection, self._horizon, self.action_space)
+            PolicyRequest(*rows, self._connection, self._horizon, self.action_space, *of_game)
         )
 
     def learn(self, transitions: AgentSteps) -> None:
@@ -99,6 +111,8 @@ class PolicyAgent(Agent):
             "terminated": transitions.terminated,
             "truncated": transitions.truncated,
         }
+        if transitions.agents is not None:
+            fields["agents"] = transitions.agents
         self._held.put(rows, len(rows), fields)
         self._holding.update(ids)
         ended = transitions.terminated | transitions.truncated
@@ -117,7 +131,7 @@ class PolicyAgent(Agent):
         fields = self._held.take(np.array([self._row_of[i] for i in held]))
         fields["actions"] = _swap_horizon_and_rows(fields["actions"])
         fields["truncated"] |= cut
-        self._hook(Transitions(self._connection, **fields))
+        self._hook(Transitions(self._connection, **fields, policy=self._game_policy))
 
 
 def _swap_horizon_and_rows(actions: Batched) -> Batched:

@@ -19,6 +19,8 @@ OVERLAP = "overlapping-infers"
 NESTED_ACTIONS = "nested-actions"
 RECEIPTS = "receipts"
 TASKS = "tasks"  # also the key under which an infer names its rows' tasks
+GAMES = "multi-agent"
+AGENTS = "agents"  # the key under which an infer names its rows' agents
 SB3 = "stable-baselines3"  # as a server's `policy_library`
 ENV_INFO = "env_info"  # the key of the infos that a server has asked for
 FEATURES_HEADER = "PlugRL-Features"  # those for which a server must know that the client has them
@@ -62,6 +64,7 @@ class Infer:
     obs: dict[str, Any]  # the rows that are not reused
     infos: dict[Any, Any] | None  # of the real rows, if the client sent any
     tasks: np.ndarray | None = None
+    agents: np.ndarray | None = None
 
 
 @dataclass(slots=True)
@@ -159,17 +162,18 @@ def read_infer(message: Mapping[str, Any]) -> Infer:
     reuse = _flags(message, "reuse", len(indices), False)
     obs = check_observation(message.get("data"), len(indices) - reuse.tobytes().count(1))
     infos = read_map(message[ENV_INFO], ENV_INFO) if ENV_INFO in message else None
-    tasks = _tasks(message[TASKS], len(indices)) if TASKS in message else None
-    return Infer(indices, mask, reuse, obs, infos, tasks)
+    tasks = _names(message, TASKS, len(indices)) if TASKS in message else None
+    agents = _names(message, AGENTS, len(indices)) if AGENTS in message else None
+    return Infer(indices, mask, reuse, obs, infos, tasks, agents)
 
 
-def _tasks(tasks: Any, rows: int) -> np.ndarray:
-    is_text = isinstance(tasks, np.ndarray) and tasks.dtype.kind == "U"
-    if not (is_text and tasks.shape == (rows,) and tasks.itemsize <= 4 * MAX_NAME):
+def _names(message: Mapping[str, Any], key: str, rows: int) -> np.ndarray:
+    is_text = isinstance(names := message[key], np.ndarray) and names.dtype.kind == "U"
+    if not (is_text and names.shape == (rows,) and names.itemsize <= 4 * MAX_NAME):
         raise ProtocolError(
-            f"{TASKS} must be {rows} strings of up to {MAX_NAME} characters, not {brief(tasks)}."
+            f"{key} must be {rows} strings of up to {MAX_NAME} characters, not {brief(names)}."
         )
-    return tasks
+    return names
 
 
 def read_feedback(message: Mapping[str, Any], extended: bool = True) -> Feedback:

@@ -74,15 +74,32 @@ def snapshot_from(summary: Mapping[str, Any]) -> dict[str, Any]:
         "steps": summary.get("steps_by_env", []),
         "busy": summary.get("seconds_by_env", []),
         "tasks": {task: scores(row) for task, row in summary.get("tasks", {}).items()},
+        "policies": {
+            name: scores(row) | {"transitions": row["transitions"]}
+            for name, row in summary.get("policies", {}).items()
+        },
     }
 
 
 def summarize_tasks(snapshots: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    return {task: _scores(parts) for task, parts in _by_name(snapshots, "tasks").items()}
+
+
+def summarize_policies(snapshots: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The part of a summary that only a run of games has."""
+    policies = {
+        name: _scores(parts) | {"transitions": sum(part["transitions"] for part in parts)}
+        for name, parts in _by_name(snapshots, "policies").items()
+    }
+    return {"policies": policies} if policies else {}
+
+
+def _by_name(snapshots: Sequence[Mapping[str, Any]], key: str) -> dict[str, list[Any]]:
     parts: dict[str, list[Any]] = {}
     for snapshot in snapshots:
-        for task, scores in snapshot["tasks"].items():
-            parts.setdefault(task, []).append(scores)
-    return {task: _scores(found) for task, found in parts.items()}
+        for name, scores in snapshot.get(key, {}).items():
+            parts.setdefault(name, []).append(scores)
+    return parts
 
 
 def _scores(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

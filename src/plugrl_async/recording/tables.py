@@ -1,4 +1,4 @@
-"""Scores by task as text, for the terminal and the report."""
+"""Scores by task or by policy as text, for the terminal and the report."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +12,8 @@ _COLUMNS = {
 
 def task_rows(summary: Mapping[str, Any]) -> list[list[str]]:
     """With a heading. Empty if they would only repeat the run's mean return."""
+    if policies := summary.get("policies"):
+        return _policy_rows(policies)
     tasks = summary.get("tasks") or {}
     normalized = any(row["normalized_score"] is not None for row in tasks.values())
     if len(tasks) < 2 and not normalized:
@@ -19,9 +21,21 @@ def task_rows(summary: Mapping[str, Any]) -> list[list[str]]:
     keys = list(_COLUMNS)[: 2 + normalized]
     rows = [["task", "scored", *(_COLUMNS[key] for key in keys)]]
     for task, row in tasks.items():
-        cells = ["-" if row[key] is None else f"{row[key]:,.1f}" for key in keys]
-        rows.append([task, f"{row['scored_episodes']:,}", *cells])
+        rows.append([task, f"{row['scored_episodes']:,}", *_cells(row, keys, ",.1f")])
     return rows
+
+
+def _policy_rows(policies: Mapping[str, Any]) -> list[list[str]]:
+    keys = list(_COLUMNS)[:2]
+    rows = [["policy", "transitions", "agents' episodes", *(_COLUMNS[key] for key in keys)]]
+    for name, row in policies.items():
+        counts = f"{row['transitions']:,}", f"{row['scored_episodes']:,}"
+        rows.append([name, *counts, *_cells(row, keys, ",.2f")])
+    return rows
+
+
+def _cells(row: Mapping[str, Any], keys: list[str], form: str) -> list[str]:
+    return ["-" if row[key] is None else format(row[key], form) for key in keys]
 
 
 def describe_across(table: Mapping[str, Any]) -> str:

@@ -10,6 +10,7 @@ from plugrl_async._base import network
 from plugrl_async._base.flags import check_above
 from plugrl_async._base.loading import require
 from plugrl_async.client.options import ClientOptions
+from plugrl_async.envs.family import refuse_games
 from plugrl_async.errors import ConfigError
 from plugrl_async.policies.options import PolicyOptions
 from plugrl_async.runner.base import Runner
@@ -19,10 +20,9 @@ from plugrl_async.server.options import ServerOptions
 if TYPE_CHECKING:
     from contextlib import ExitStack
 
-    import numpy as np
-
     from plugrl_async.protocol.messages import ServerMetadata
     from plugrl_async.runner.collector.collector import Collector
+    from plugrl_async.runner.collector.evaluation import Evaluation
     from plugrl_async.transitions.steps import Restored
     from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
 
@@ -50,6 +50,8 @@ class Collect(PolicyOptions, ClientOptions, Runner):
         super().check()
         self.check_client(self.num_envs)
         self.check_policy()
+        if self.env._has_several_agents:
+            self._check_for_games()
         if self._embedded:
             self.reconnect_on_server_stop = False  # no other run will come
             if self.is_sb3_model():
@@ -71,6 +73,17 @@ class Collect(PolicyOptions, ClientOptions, Runner):
         self._url = network.url_for(
             host, default_port if self.server_port is None else self.server_port
         )
+
+    def _check_for_games(self) -> None:
+        if (self.runner.replan_steps or 1) > 1:
+            raise ConfigError(
+                "An agent of a game makes one move at a time. Leave --runner.replan-steps out."
+            )
+        if self.exact_episodes:
+            raise ConfigError(
+                "--exact-episodes is for envs with one agent. To store a fixed set of games, use "
+                "`plugrl-async eval` with --dataset."
+            )
 
     def _resumes(self) -> bool:
         return self.resume
@@ -113,6 +126,10 @@ class Collect(PolicyOptions, ClientOptions, Runner):
         from plugrl_async.runner.collector.open_episodes import OpenEpisodeFiles
 
         collector = self._collector
+        if self.env._has_several_agents:  # games cannot be saved, so an attempt begins new ones
+            envs = collector.make_envs(streaming=True, autoreset_mode="SameStep")
+            self._stream(envs, collector.reset(envs, self.seed), {}, None)
+            return
         files = OpenEpisodeFiles(collector.place, self._attempt)
         collector.at_end(lambda: files.write(collector.dataset))
         envs = collector.make_envs(streaming=True, autoreset_mode="SameStep")
@@ -138,21 +155,27 @@ class Collect(PolicyOptions, ClientOptions, Runner):
         envs: "AsyncVectorEnvWithSkipping",
         infos: dict[str, Any],
         restored: "Restored",
-        wanted: "np.ndarray | None",
+        evaluation: "Evaluation | None",
     ) -> None:
         from plugrl_async._base.system import run_loop
         from plugrl_async.client.pipeline import Pipeline
+        from plugrl_async.client.policies import stream_policies
         from plugrl_async.client.run import LEARNER_SECONDS, Run, RunSettings
 
         collector = self._collector
         settings = RunSettings(
             text=collector.texts(),
             replan_steps=self.runner.replan_steps,
-            wanted=wanted,
+            wanted=None if evaluation is None else evaluation.wanted,
             restarts_in_lockstep=self.on_error == "restart",
             # The run waits for an embedded agent in any case.
             learner_seconds=None if self._embedded else LEARNER_SECONDS,
         )
+        if (playing := collector.playing) is not None:
+            runs = playing.runs(self, settings, evaluation and evaluation.wanted_rows)
+            ending = collector.should_stop, self._meet_server
+            collector.reason = run_loop(stream_policies(playing.games, runs, self._url, *ending))
+            return
         run = Run(envs, infos, self, settings, collector.stats)
         run.reports.go_on_from(restored)
         pipeline = Pipeline(run, self._url, collector.should_stop, self._meet_server)
@@ -197,7 +220,7 @@ class Evaluate(Collect):
         evaluation, envs = collector.start_evaluation(self.num_episodes, self.render, self.gif_fps)
         if envs is not None:
             collector.finished = lambda: not evaluation.wanted.any()
-            self._stream(envs, collector.reset(envs, None), {}, evaluation.wanted)
+            self._stream(envs, collector.reset(envs, None), {}, evaluation)
 
 
 class Custom(Runner):
@@ -205,6 +228,10 @@ class Custom(Runner):
 
     eval: bool = False
     """Do not call run: evaluate the runner's `act` on --num-episodes episodes."""
+
+    def check(self) -> None:
+        super().check()
+        refuse_games(self.env, "A Runner")
 
     def _has_fixed_seeds(self) -> bool:
         return self.eval

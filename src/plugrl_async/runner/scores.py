@@ -55,12 +55,22 @@ def score_table(episodes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     episodes = sorted(episodes, key=lambda episode: episode["seed"])
     labels = dict.fromkeys(episode["task"] for episode in episodes)
     tasks = {task: _scores([e for e in episodes if e["task"] == task]) for task in labels}
-    return {
+    return _by_policy(episodes) | {
         "overall": _scores(episodes) if episodes else None,
         "tasks": tasks,
         "across_tasks": across_tasks(tasks),
         "episodes": episodes,
     }
+
+
+def _by_policy(games: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The agents of one game are not independent, so a game counts once for each policy."""
+    returns: dict[str, list[Mapping[str, Any]]] = {}
+    for game in games:
+        for name, mean in game.get("policies", {}).items():
+            returns.setdefault(name, []).append({**game, "return": mean})
+    policies = {name: _scores(returns[name]) for name in sorted(returns)}
+    return {"policies": policies} if policies else {}
 
 
 def across_tasks(tasks: Mapping[str, Mapping[str, Any]]) -> dict[str, Any] | None:
@@ -87,10 +97,12 @@ def format_scores(table: Mapping[str, Any]) -> str:
         value = format(scores[key], form) if scores.get(key) is not None else "-"
         return f"{value} [{bounds[0]:{form}}, {bounds[1]:{form}}]" if bounds else value
 
-    named = dict(table["tasks"])
-    if len(named) > 1:
-        named["all tasks"] = table["overall"]
-    rows = [["task", "episodes", "return [95%]", "success [95%]", "normalised [95%]"]]
+    kind, named = "policy", table.get("policies")
+    if named is None:
+        kind, named = "task", dict(table["tasks"])
+        if len(named) > 1:
+            named["all tasks"] = table["overall"]
+    rows = [[kind, "episodes", "return [95%]", "success [95%]", "normalised [95%]"]]
     for task, scores in named.items():
         rows.append([task, str(scores["episodes"])])
         rows[-1].append(cell(scores, "mean_return", "return_interval", ".2f"))

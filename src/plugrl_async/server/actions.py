@@ -35,13 +35,16 @@ class Actions:
     def on_the_wire(self, leaves: list[np.ndarray]) -> Any:
         return leaves[0] if self._tree.bare else leaves
 
-    def draw(self, rows: int) -> list[np.ndarray]:
-        return [part.draw((self.horizon, rows)) for part in self._random]
+    def draw(self, rows: int, masks: Any = None) -> list[np.ndarray]:
+        """Here and below, a random action is one that the action masks allow."""
+        return [part.draw((self.horizon, rows), masks) for part in self._random]
 
     def blank(self, rows: int) -> list[np.ndarray]:
         return [np.zeros((self.horizon, rows, *x.shape), np.float32) for x in self._tree.leaves]
 
-    def read(self, answer: Any, rows: int, exact: bool = False) -> list[np.ndarray]:
+    def read(
+        self, answer: Any, rows: int, exact: bool = False, masks: Any = None
+    ) -> list[np.ndarray]:
         """An answer for one step is repeated. Unless `exact`, the client checks a row's shape."""
         chunks, lead = [], (self.horizon, rows)
         for leaf in self._tree.leaves:
@@ -58,15 +61,15 @@ class Actions:
                     f"[{self.horizon}, {rows}{row}]."
                 )
             chunks.append(chunk)
-        return self._with_noise(chunks)
+        return self._with_noise(chunks, masks)
 
-    def _with_noise(self, chunks: list[np.ndarray]) -> list[np.ndarray]:
+    def _with_noise(self, chunks: list[np.ndarray], masks: Any) -> list[np.ndarray]:
         deviation, epsilon = self._options.action_noise, self._options.epsilon
         if deviation:
             chunks = [part.shaken(chunk, deviation) for part, chunk in zip(self._random, chunks)]
         if epsilon:
             chosen = self._rng.random(chunks[0].shape[:2]) < epsilon
-            chunks = [part.replaced(chunk, chosen) for part, chunk in zip(self._random, chunks)]
+            chunks = [part.replaced(x, chosen, masks) for part, x in zip(self._random, chunks)]
         return chunks
 
 
@@ -93,11 +96,11 @@ class RandomPolicy:
         noisy = actions + self._rng.normal(0, deviation, actions.shape)
         return noisy.clip(self.space.low, self.space.high).astype(self.space.dtype)
 
-    def replaced(self, actions: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-        drawn = self.draw((len(chosen), chosen.shape[1])).reshape(actions.shape)
+    def replaced(self, actions: np.ndarray, chosen: np.ndarray, masks: Any) -> np.ndarray:
+        drawn = self.draw((len(chosen), chosen.shape[1]), masks).reshape(actions.shape)
         return np.where(chosen.reshape(*chosen.shape, *[1] * (actions.ndim - 2)), drawn, actions)
 
-    def draw(self, lead: tuple[int, int]) -> np.ndarray:
+    def draw(self, lead: tuple[int, int], masks: Any = None) -> np.ndarray:
         space, rng = self.space, self._rng
         size = (*lead, *space.shape)
         if self.has_floats:
@@ -107,5 +110,12 @@ class RandomPolicy:
             return rng.integers(0, 2, size, space.dtype)
         if isinstance(space, spaces.Box):
             return rng.integers(space.low, space.high, size, space.dtype, endpoint=True)
+        if isinstance(space, spaces.Discrete) and _are_masks(masks, (lead[1], int(space.n))):
+            chances = (1 - rng.random((*lead, space.n))) * (masks != 0)
+            return (space.start + chances.argmax(2)).astype(space.dtype)
         count = space.n if isinstance(space, spaces.Discrete) else space.nvec
         return (space.start + rng.integers(0, count, size)).astype(space.dtype)
+
+
+def _are_masks(masks: Any, shape: tuple[int, int]) -> bool:
+    return isinstance(masks, np.ndarray) and masks.shape == shape and masks.dtype.kind in "biuf"

@@ -13,21 +13,25 @@ from plugrl_async.server import info_keys
 from plugrl_async.server.agent_episodes import AgentEpisodes
 from plugrl_async.server.agent_service import AgentService
 from plugrl_async.server.batcher import Request
-from plugrl_async.server.client_envs import ClientEnvs, results_of
+from plugrl_async.server.client_envs import ClientEnvs, Names, results_of
+from plugrl_async.server.row_format import RowFormat
 from plugrl_async.server.user_code import Stopping
 from plugrl_async.transitions.columns import Columns, Flat, concatenate, take
 from plugrl_async.transitions.steps import NO_ENVS, Results
 
 
 class AgentEnvs(ClientEnvs):
-    def __init__(self, service: AgentService, connection: int, limit: int) -> None:
+    def __init__(
+        self, service: AgentService, format: RowFormat, connection: int, limit: int
+    ) -> None:
         """`limit` is the most bytes of a message."""
         super().__init__()
         self._service, self._connection, self._limit = service, connection, limit
+        self._format = format
         self._loop = asyncio.get_running_loop()  # asking for it takes a system call
         self._ids = np.zeros(0, np.int64)  # by slot; -1 until its env asks, and after a restart
         self._goes_on = np.zeros(0, bool)  # its next observation is of the same episode
-        self._tasks = np.zeros(0, object)
+        self._tasks = Names()
         self._records = AgentEpisodes(service.episode_ids)
         # The last feedback's infos, for a client that sends none with an infer.
         self._last_infos = Columns("infos")
@@ -51,15 +55,17 @@ class AgentEnvs(ClientEnvs):
         if masked := 0 in mask.tobytes():
             obs, slots = take(obs, mask), slots[mask]
         if not len(slots):
-            return service.actions.blank(len(mask))
+            return self._format.actions.blank(len(mask))
         self._make_room(slots)
         if infer.tasks is not None:
-            self._tasks[slots] = infer.tasks[mask]
+            self._tasks.put(slots, infer.tasks[mask])
+        if infer.agents is not None:
+            self._agents.put(slots, infer.agents[mask])
         answer = await self._ask(slots, obs, infer.infos)
         self.version = answer["version"].item(0)
         if service.learns:
             service.learner.later(self._note_action, slots, self._ids.take(slots), obs, answer)
-        chunks = [answer["action", k].swapaxes(0, 1) for k in service.actions.parts]
+        chunks = [answer["action", k].swapaxes(0, 1) for k in self._format.actions.parts]
         for k, chunk in enumerate(chunks if masked else ()):
             chunks[k] = np.zeros((len(chunk), len(mask), *chunk.shape[2:]), chunk.dtype)
             chunks[k][:, mask] = chunk
@@ -67,13 +73,13 @@ class AgentEnvs(ClientEnvs):
 
     def _note_action(self, slots: np.ndarray, ids: np.ndarray, obs: Flat, answer: Flat) -> None:
         extras = answer | {"env_ids": ids}
-        actions = tuple(extras.pop(("action", k)) for k in self._service.actions.parts)
+        actions = tuple(extras.pop(("action", k)) for k in self._format.actions.parts)
         self._ledger.show(slots, obs)
         self._ledger.act(slots, actions, extras)
 
     def _leaves(self, obs: dict[str, Any]) -> Flat:
         """One simulation that blows up must not reach the weights that all collectors share."""
-        leaves = self._service.structure.leaves(obs)
+        leaves = self._format.structure.leaves(obs)
         for column in () if self._service.agent.allows_nan else leaves.values():
             if column.dtype.kind == "f" and 1 in np.isnan(column).tobytes():
                 raise Mismatch("An observation holds NaN. Mend the env, or set allows_nan.")
@@ -83,36 +89,36 @@ class AgentEnvs(ClientEnvs):
         ids, most = self._ids_of(slots), self._service.batcher.max_rows
         first, told = ~self._goes_on.take(slots), {}
         tasks = self._tasks.take(slots)
-        if self._service.infos.keys and sent_infos is not None:
+        agents = tasks if self._format.policy is None else self._agents.take(slots)
+        if self._format.infos.keys and sent_infos is not None:
             told = self._read_infos(sent_infos, len(slots))
-        elif self._service.infos.keys:
+        elif self._format.infos.keys:
             self._check_infos_fit(len(slots))
             told = self._last_infos.take(slots) or {}
         if self._service.model is not None:
             self._service.model.check_infos(told)
+        rows = ids, first, tasks, agents, obs, told
         if len(slots) <= most:
-            answer = await self._request(ids, first, tasks, obs, told)
+            answer = await self._request(rows)
         else:
             parts = [slice(start, start + most) for start in range(0, len(slots), most)]
-            futures = [self._request(*take((ids, first, tasks, obs, told), x)) for x in parts]
+            futures = [self._request(take(rows, part)) for part in parts]
             answers = [await future for future in futures]
             answer = answers[-1] and concatenate(answers)
         if answer is None:
             raise Stopping
         return answer
 
-    def _request(
-        self, ids: np.ndarray, first: np.ndarray, tasks: np.ndarray, obs: Flat, infos: Flat
-    ) -> asyncio.Future[Flat | None]:
+    def _request(self, rows: Any) -> asyncio.Future[Flat | None]:
+        """`rows` has the fields of a `Request`, from its ids to its infos."""
         answer: asyncio.Future[Flat | None] = self._loop.create_future()
-        self._service.ask(Request(self._connection, ids, first, tasks, obs, infos, answer))
+        self._service.ask(Request(answer, self._connection, self._format, *rows))
         return answer
 
     def _make_room(self, slots: np.ndarray) -> None:
         if (more := max(slots.tolist()) + 1 - len(self._ids)) > 0:
             self._ids = np.append(self._ids, np.full(more, -1))
             self._goes_on = np.append(self._goes_on, np.zeros(more, bool))
-            self._tasks = np.append(self._tasks, np.full(more, "", object))
 
     def _ids_of(self, slots: np.ndarray) -> np.ndarray:
         ids = self._ids.take(slots)
@@ -123,15 +129,15 @@ class AgentEnvs(ClientEnvs):
 
     def _read_infos(self, sent: dict[Any, Any], rows: int) -> Flat:
         self._check_infos_fit(rows)
-        return self._service.infos.read(sent, rows)
+        return self._format.infos.read(sent, rows)
 
     def _check_infos_fit(self, rows: int) -> None:
-        size = max(HELD_MESSAGES * rows, len(self._ids)) * self._service.infos.row_bytes
+        size = max(HELD_MESSAGES * rows, len(self._ids)) * self._format.infos.row_bytes
         check_size("The infos of this connection's envs", size, HELD_MESSAGES * self._limit)
 
     async def fed_back(self, feedback: Feedback, slots: np.ndarray, number: int) -> None:
         service = self._service
-        results = results_of(feedback, slots, unsaid_steps=int(service.actions.horizon == 1))
+        results = results_of(feedback, slots, unsaid_steps=int(self._format.actions.horizon == 1))
         feedback_slots, slots, rows = slots, results.env_ids, len(results.env_ids)
         if not rows:
             return
@@ -140,13 +146,14 @@ class AgentEnvs(ClientEnvs):
         self._fed_back.put(slots, rows, results.observations)
         over = results.terminated | results.truncated | results.restarted
         self._goes_on[slots] = ~over
-        if service.infos.keys:
+        if self._format.infos.keys:
             told: Any = self._read_infos(feedback.infos, rows)
             results.infos, ended = told, int(over.sum())
             self._last_infos.put(slots, rows, told)
-            self._last_infos.put(slots[over], ended, service.infos.filled({}, ended))
-            if service.infos.wanted.missing:
-                service.report_missing_infos(bool(ended and feedback.scores(feedback_slots)))
+            self._last_infos.put(slots[over], ended, self._format.infos.filled({}, ended))
+            if self._format.infos.wanted.missing:
+                has_ended = bool(ended and feedback.scores(feedback_slots))
+                service.report_missing_infos(self._format, has_ended)
         restarts = results.restarted.tobytes()
         if 1 in restarts:  # under a new id, no learner can splice the two episodes
             self._forget(slots[results.restarted])
@@ -159,23 +166,25 @@ class AgentEnvs(ClientEnvs):
     def _pass_on(self, results: Results, scores: dict[int, tuple[float, int]]) -> None:
         service, steps = self._service, self._ledger.settle(results)
         chunks = [leaf.swapaxes(0, 1) for leaf in steps.actions]
-        actions = [chunk[0] for chunk in chunks] if service.actions.horizon == 1 else chunks
+        actions = [chunk[0] for chunk in chunks] if self._format.actions.horizon == 1 else chunks
         transitions = AgentSteps(
             env_ids=steps.extras["env_ids"],
-            observations=service.structure.nest(steps.observations),
-            actions=service.actions.nest(actions),
+            observations=self._format.structure.nest(steps.observations),
+            actions=self._format.actions.nest(actions),
             rewards=steps.rewards,
-            next_observations=service.structure.nest(_copied(steps.next_observations)),
+            next_observations=self._format.structure.nest(_copied(steps.next_observations)),
             terminated=steps.terminated,
             truncated=steps.truncated,
             infos=info_keys.nested(_copied(steps.infos)),
-            extras=service.extras_in(steps.extras),
+            extras=self._format.extras_in(steps.extras),
             steps=steps.steps,
             restarted_env_ids=NO_ENVS,  # an agent hears of them in `envs_gone`
             versions=steps.extras["version"],
             connection=self._connection,
-            horizon=service.actions.horizon,
+            horizon=self._format.actions.horizon,
             tasks=self._tasks.take(steps.env_ids),
+            policy=self._format.policy,
+            agents=None if self._format.policy is None else self._agents.take(steps.env_ids),
         )
         if scores:
             transitions.episodes = self._records.of(transitions, steps.env_ids, scores)

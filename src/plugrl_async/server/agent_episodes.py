@@ -38,6 +38,7 @@ class AgentEpisodes:
                     end=now,
                     final_info=split(steps.infos, row),
                     task=None if steps.tasks is None else steps.tasks[row] or None,
+                    agent=None if steps.agents is None else steps.agents[row],
                 )
                 records.append(record)
                 self._starts[slot] = now

@@ -3,32 +3,30 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
-from plugrl_async._base.spaces import Misfit, Tree, to_numpy
 from plugrl_async.errors import ConfigError
-from plugrl_async.policies.agent import Agent, AgentRequest, Mismatch, Serving
+from plugrl_async.policies.agent import Agent, AgentRequest, Serving
 from plugrl_async.policies.model import ModelAgent
 from plugrl_async.protocol.spaces import check_action_space
 from plugrl_async.server import info_keys
-from plugrl_async.server.actions import Actions
+from plugrl_async.server.admission import Admission
 from plugrl_async.server.agent_run import AgentRun
 from plugrl_async.server.batcher import Batcher, Request
 from plugrl_async.server.learner import Learner
 from plugrl_async.server.options import ServerOptions
+from plugrl_async.server.row_format import RowFormat
 from plugrl_async.server.stats import ServerStats
-from plugrl_async.server.structure import Structure, check_alike
+from plugrl_async.server.structure import Structure
 from plugrl_async.server.user_code import Ending, Outcome, Stopping, UserThread, outcome_of
-from plugrl_async.transitions.columns import Flat, leaves_in, nested_like, take
+from plugrl_async.transitions.columns import Flat, take
+from plugrl_async.transitions.masks import action_masks_in
 from plugrl_async.transitions.wanted_infos import are_info_keys
 
 _ROWS_FOR_AN_INFO = 10_000  # after which a key that has not come is reported
-EXTRAS = ("extras",)  # the start of their paths, in an answer
 
 
 def check_agent(agent: Any) -> None:
@@ -57,9 +55,6 @@ def check_agent(agent: Any) -> None:
 
 
 class AgentService:
-    structure: Structure  # these two once the agent has started
-    actions: Actions
-
     def __init__(
         self,
         agent: Agent,
@@ -70,67 +65,31 @@ class AgentService:
         ending: Ending,
         stats: ServerStats,
     ) -> None:
-        self.agent, self._options, self._rng = agent, options, rng
+        self.agent, self._options = agent, options
         self._thread, self._ending, self._stats = thread, ending, stats
         self.model = agent if isinstance(agent, ModelAgent) else None
         self._sizes = sorted(agent.batch_sizes)
         self.batcher = Batcher(min([agent.max_batch, *self._sizes[-1:]]), agent.max_wait)
         self.learner = Learner(agent, ending, stats, self.batcher.wake)
         self.learns = options.learns and getattr(agent.learn, "__func__", None) is not Agent.learn
-        self.infos = info_keys.InfoColumns(agent.info_keys)
-        self.started = self._closed = False
-        self._starting = asyncio.Lock()
+        self.admission = Admission(agent, options, rng, thread, ending)
+        self._closed = False
         self._unused_id = 0
         self.episode_ids = itertools.count()
         (serving := Serving(options.evaluating, run.folder, run.log)).attach_to(agent)
         self._act_lock = serving.act_lock
-        self._extras: Any = None  # as `act` first gave them
-        self._extra_shapes: dict[Any, Any] = {}
 
-    async def admit(self, structure: Structure | None, stated: Any, action_space: Any) -> None:
-        """Start the agent for a first client, which has this `structure`, or check a later one."""
-        agent = self.agent
-        async with self._starting:
-            for what, theirs in (("observation", stated), ("action", action_space)):
-                if theirs is None or (ours := getattr(agent, f"{what}_space")) is None:
-                    continue
-                if what == "observation" and self.started:
-                    self.structure.check(theirs)
-                else:
-                    check_alike(what, theirs, ours)
-            if not self.started:
-                await self._start(structure, action_space)
-            # This happens only if the space of one side is unknown, as a plain client's may be.
-            if Tree(agent.action_space).bare != Tree(action_space).bare:
-                raise Mismatch(
-                    f"The actions {agent.action_space or action_space} are not one array, as those "
-                    "of a plain PlugRL client are. One agent cannot serve both."
-                )
+    @property
+    def started(self) -> bool:
+        return self.admission.started
 
-    async def _start(self, structure: Structure | None, action_space: Any) -> None:
-        agent = self.agent
-        declared = agent.observation_space, agent.action_space
-        if self._ending.event.is_set():
-            raise Stopping
-        self.structure = structure if structure and declared[0] is None else Structure(declared[0])
-        action_space = action_space if declared[1] is None else declared[1]
-        self.actions = Actions(action_space, self._options, self._rng)
-        agent.observation_space, agent.action_space = self.structure.space, action_space
-        if error := (await self._thread.call(agent.start))[1]:
-            agent.observation_space, agent.action_space = declared
-            raise error if isinstance(error, Mismatch) else self._ending.because_of(error)
-        self.started = True
-
-    def report_missing_infos(self, has_an_episode_ended: bool) -> None:
+    def report_missing_infos(self, format: RowFormat, has_an_episode_ended: bool) -> None:
         if has_an_episode_ended or self._stats.rows >= _ROWS_FOR_AN_INFO:
-            self.infos.wanted.report(self._stats.rows)
+            format.infos.wanted.report(self._stats.rows)
 
     def new_ids(self, count: int) -> np.ndarray:
         self._unused_id += count
         return np.arange(self._unused_id - count, self._unused_id)
-
-    def extras_in(self, flat: Flat) -> dict[str, Any]:
-        return nested_like(self._extras, EXTRAS, flat)
 
     def ask(self, request: Request) -> None:
         if self._closed:
@@ -143,7 +102,7 @@ class AgentService:
         helpers = [asyncio.create_task(job()) for job in (self._wake_at_end, self._checkpoints)]
         try:
             if self.agent.observation_space is not None and self.agent.action_space is not None:
-                await self.admit(None, None, self.agent.action_space)
+                await self.admission.admit(None, None, self.agent.action_space, None)
             while not self._ending.event.is_set():
                 await self._take_turn()
         except Stopping:
@@ -161,8 +120,9 @@ class AgentService:
         """Once the connections have closed."""
         agent = self.agent
         await self.learner.wait_for(bool)
-        if self._stats.rows:
-            self.infos.wanted.report(self._stats.rows)
+        for format in self.admission.formats.values():
+            if format.has_had_rows:
+                format.infos.wanted.report(self._stats.rows)
         saves = self.started and self._options.learns and self._ending.failure is None
         last_calls = [agent.checkpoint] if saves else []
         if self.started:
@@ -195,24 +155,25 @@ class AgentService:
     async def _answer(self, batch: list[Request]) -> None:
         sizes, flat = [len(request.env_ids) for request in batch], None
         try:
-            outcome, error = await self._call_act(self._join(batch, sizes))
+            outcome, error = await self._call_act(self._join(batch, sizes), batch[0].format)
             if error is not None:
                 raise self._ending.because_of(error)
             flat, seconds = outcome
+            batch[0].format.has_had_rows = True
             self._stats.batched(sum(sizes))
             self.batcher.answered(batch, seconds)
         finally:
             for request, size, end in zip(batch, sizes, accumulate(sizes)):
                 request.answer.set_result(flat and take(flat, slice(end - size, end)))
 
-    async def _call_act(self, request: AgentRequest) -> Outcome:
+    async def _call_act(self, request: AgentRequest, format: RowFormat) -> Outcome:
         is_small = self.model is not None and self.model.is_small
         if is_small and not self._options.inference_seconds(len(request)):
-            return outcome_of(self._act, request)  # the way to a thread and back takes as long
-        return await self._thread.call(self._act, request, meanwhile=self.learner.catch_up)
+            return outcome_of(self._act, request, format)  # a trip to a thread takes as long
+        return await self._thread.call(self._act, request, format, meanwhile=self.learner.catch_up)
 
     def _join(self, batch: list[Request], sizes: list[int]) -> AgentRequest:
-        rows = sum(sizes)
+        rows, format = sum(sizes), batch[0].format
         padding = next((size for size in self._sizes if size >= rows), rows) - rows
 
         def joined(parts: list[np.ndarray], blank: int | None = None) -> np.ndarray:
@@ -228,21 +189,26 @@ class AgentService:
             return {key: joined([flat[key] for flat in flats]) for key in flats[0]}
 
         infos = {}
-        if self.infos.keys:
-            filled = [self.infos.filled(request.infos, size) for request, size in zip(batch, sizes)]
+        if format.infos.keys:
+            filled = [format.infos.filled(x.infos, size) for x, size in zip(batch, sizes)]
             infos = info_keys.nested(all_joined(filled))
         connections = [x.connection for x, size in zip(batch, sizes) for _ in range(size)]
+        observations = format.structure.nest(all_joined([x.observations for x in batch]))
+        is_game = format.policy is not None
         return AgentRequest(
-            observations=self.structure.nest(all_joined([x.observations for x in batch])),
+            observations=observations,
             mask=np.arange(rows + padding) < rows,
             env_ids=joined([request.env_ids for request in batch], -1),
             first=joined([request.first for request in batch]),
             infos=infos,
             connections=np.array(connections + [-1] * padding),
             tasks=joined([request.tasks for request in batch]),
+            policy=format.policy,
+            agents=joined([request.agents for request in batch]) if is_game else None,
+            action_masks=action_masks_in(observations, infos) if is_game else None,
         )
 
-    def _act(self, request: AgentRequest) -> tuple[Flat, float]:
+    def _act(self, request: AgentRequest, format: RowFormat) -> tuple[Flat, float]:
         """Every array of the answer has its rows first."""
         rows, times = len(request), self._stats.times
         with times["held"]:
@@ -252,37 +218,13 @@ class AgentService:
             if not (isinstance(version, (int, np.integer)) and 0 <= version < 2**63):
                 raise ConfigError(f"An agent's version counts its updates. It is {version!r}.")
             with times["act"]:
-                actions, extras = self._split(self.agent.act(request))
-                chunks = self.actions.read(actions, rows, exact=True)
+                actions, extras = format.split(self.agent.act(request))
+                chunks = format.actions.read(actions, rows, True, request.action_masks)
                 flat: Flat = {("action", k): x.swapaxes(0, 1).copy() for k, x in enumerate(chunks)}
                 if self.learns:
-                    flat |= self._read_extras(extras, rows)
+                    flat |= format.read_extras(extras, rows)
                 flat["version"] = np.array([version]).repeat(rows)
                 self._options.simulate_inference(rows)
             return flat, time.perf_counter() - began
         finally:
             self._act_lock.release()
-
-    def _split(self, answer: Any) -> tuple[Any, Mapping[str, Any]]:
-        if not (type(answer) is tuple and len(answer) == 2 and isinstance(answer[1], Mapping)):
-            return answer, {}
-        space = self.agent.action_space
-        last = space[1] if isinstance(space, spaces.Tuple) and len(space) == 2 else None
-        is_action = isinstance(last, spaces.Dict) and answer[1].keys() == last.spaces.keys()
-        return (answer, {}) if is_action else answer
-
-    def _read_extras(self, extras: Mapping[str, Any], rows: int) -> Flat:
-        flat = {path: np.array(to_numpy(value)) for path, value in leaves_in(extras, EXTRAS)}
-        for path, array in flat.items():
-            if array.shape[:1] != (rows,):
-                raise Misfit(
-                    f"The extra {list(path[1:])} has shape {array.shape}, not {rows} rows."
-                )
-        shapes = {path[1:]: array.shape[1:] for path, array in flat.items()}
-        if self._extras is None:
-            self._extras, self._extra_shapes = nested_like(extras, EXTRAS, flat), shapes
-        if shapes != self._extra_shapes:
-            raise Misfit(
-                f"The extras have the rows {shapes}, but had {self._extra_shapes} at first."
-            )
-        return flat

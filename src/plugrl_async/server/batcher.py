@@ -13,6 +13,7 @@ from time import monotonic
 
 import numpy as np
 
+from plugrl_async.server.row_format import RowFormat
 from plugrl_async.transitions.columns import Flat
 
 _MAX_WAIT = 0.01
@@ -23,13 +24,15 @@ _SHORTEST = 0.001  # the event loop has no finer timer
 class Request:
     """Some of one connection's envs, no more than fit a batch."""
 
+    answer: asyncio.Future[Flat | None]  # None if the server is ending
     connection: int
+    format: RowFormat
     env_ids: np.ndarray
     first: np.ndarray
     tasks: np.ndarray
+    agents: np.ndarray
     observations: Flat
     infos: Flat
-    answer: asyncio.Future[Flat | None]  # None if the server is ending
 
 
 class Batcher:
@@ -84,10 +87,15 @@ class Batcher:
         return 0.0
 
     def take(self) -> list[Request]:
-        batch, room = [], self.max_rows
+        """The oldest requests that fit a batch, of those that have the format of the first."""
+        batch, others, room = list[Request](), list[Request](), self.max_rows
         while self.waiting and len(self.waiting[0].env_ids) <= room:
-            batch.append(self.waiting.popleft())
-            room -= len(batch[-1].env_ids)
+            if batch and self.waiting[0].format is not batch[0].format:
+                others.append(self.waiting.popleft())
+            else:
+                batch.append(self.waiting.popleft())
+                room -= len(batch[-1].env_ids)
+        self.waiting.extendleft(reversed(others))
         self._rows -= self.max_rows - room
         return batch
 

@@ -28,6 +28,28 @@ def results_of(feedback: Feedback, slots: np.ndarray, unsaid_steps: int = 0) -> 
     return Results(*[column[feedback.mask] for column in columns])
 
 
+class Names:
+    """A text for each slot, which a client tells once. Until then it is empty."""
+
+    def __init__(self) -> None:
+        self._names = np.zeros(0, object)
+
+    def put(self, slots: np.ndarray, names: np.ndarray) -> None:
+        self._make_room(slots)
+        self._names[slots] = names
+
+    def take(self, slots: np.ndarray) -> np.ndarray:
+        try:
+            return self._names.take(slots)
+        except IndexError:
+            self._make_room(slots)
+            return self._names.take(slots)
+
+    def _make_room(self, slots: np.ndarray) -> None:
+        if (more := max(slots.tolist(), default=-1) + 1 - len(self._names)) > 0:
+            self._names = np.append(self._names, np.full(more, "", object))
+
+
 class ClientEnvs(ABC):
     """Envs are known by their slots, which `protocol/turns.py` gives out densely from 0."""
 
@@ -37,6 +59,7 @@ class ClientEnvs(ABC):
     def __init__(self) -> None:
         self._ledger = Ledger()
         self._fed_back = Columns("observations")  # the last ones, which an infer may reuse
+        self._agents = Names()  # in a game
 
     @abstractmethod
     async def act(self, infer: Infer, slots: np.ndarray) -> list[np.ndarray]:

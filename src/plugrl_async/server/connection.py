@@ -19,31 +19,38 @@ from plugrl_async.policies.agent import Mismatch
 from plugrl_async.protocol import codec, frames, messages
 from plugrl_async.protocol.actions import STOPPING, write_action
 from plugrl_async.protocol.forms import FormDecoder
+from plugrl_async.protocol.games import GamePolicy, read_game_policy
 from plugrl_async.protocol.spaces import actions_from_header, from_header
 from plugrl_async.protocol.turns import Turns, check_size
 from plugrl_async.server.actions import Actions, unknown_space
 from plugrl_async.server.agent_envs import AgentEnvs
 from plugrl_async.server.client_envs import ClientEnvs, results_of
 from plugrl_async.server.deadline import Deadline
+from plugrl_async.server.info_keys import InfoColumns
 from plugrl_async.server.policy_envs import PolicyEnvs
 from plugrl_async.server.service import Service
 from plugrl_async.server.structure import Structure
 from plugrl_async.server.user_code import Stopping
 from plugrl_async.transitions.episodes import EpisodeCounter
 
-_FEATURES = [messages.MASKED_SLOTS, messages.REUSE, messages.STEP_INFO, messages.NESTED_ACTIONS]
+_FEATURES = [
+    *(messages.MASKED_SLOTS, messages.REUSE, messages.STEP_INFO),
+    *(messages.NESTED_ACTIONS, messages.GAMES),
+]
 _LAST_FEEDBACK_SECONDS = 10.0  # that a server which is stopping waits for the steps under way
 _NUMBER_BYTES = 8  # that an element of an action or a bound takes while it is worked out
 
 
 class Connection:
     _actions: Actions
+    _game: GamePolicy | None
 
     def __init__(self, service: Service, client: ServerConnection, number: int) -> None:
         assert client.request is not None
         self._service, self._client, self._number = service, client, number
         self._stated_actions = client.request.headers.get_all(messages.ACTION_SPACE_HEADER)
         self._stated_observations = client.request.headers.get_all(messages.OBSERVATION_HEADER)
+        self._headers = client.request.headers
         self._ours = bool(self._stated_actions or self._stated_observations)  # else it is plain
         self._limit = int(service.options.max_message_mb * 2**20)
         self._turns, self._unpacker = Turns(self._limit), frames.FrameUnpacker(self._limit)
@@ -219,6 +226,7 @@ class Connection:
     async def _greet(self) -> None:
         service, options, agents = self._service, self._service.options, self._service.agents
         space = self._action_space()
+        self._game = read_game_policy(self._headers.get_all, self._limit // (2 * _NUMBER_BYTES))
         self._actions = Actions(space, options, service.rng)
         if agents is None:
             self._envs = self._policy_envs(None)
@@ -238,9 +246,11 @@ class Connection:
             metadata["policy_library"] = messages.SB3
         if space is not None:
             metadata["action_dim"] = self._actions.width
+        if agents is not None or self._game is not None:
+            asked = () if agents is None else agents.agent.info_keys
+            metadata["info_keys"] = InfoColumns(asked, with_masks=self._game is not None).keys
         if agents is not None:
             metadata["features"].append(messages.TASKS)
-            metadata["info_keys"] = agents.infos.keys
             if self._stated_observations or agents.started:
                 await self._admit(None)
         await self._client.send(codec.encode({"message_type": "metadata", "data": metadata}))
@@ -273,13 +283,14 @@ class Connection:
         if not agents.started:
             own = agents.model and agents.model.own_observation_space
             structure = Structure.of_client(own if stated is None else stated, obs)
-        await agents.admit(structure, stated, self._actions.space)
-        envs = AgentEnvs(agents, self._number, self._limit)
+        format = await agents.admission.admit(structure, stated, self._actions.space, self._game)
+        envs = AgentEnvs(agents, format, self._number, self._limit)
         self._envs = envs if self._service.hook is None else self._policy_envs(envs)
 
     def _policy_envs(self, under_agent: AgentEnvs | None) -> PolicyEnvs:
         actions = self._actions, self._stated_actions
-        return PolicyEnvs(self._service, self._number, self._turns, *actions, under_agent)
+        policy = None if self._game is None else self._game.name
+        return PolicyEnvs(self._service, self._number, self._turns, *actions, policy, under_agent)
 
     async def _act(self, infer: messages.Infer, slots: np.ndarray) -> list[np.ndarray]:
         self._service.check_going()

@@ -11,6 +11,7 @@ import numpy as np
 from plugrl_async.policies.agent import Mismatch
 from plugrl_async.protocol.codec import brief
 from plugrl_async.transitions.columns import Flat
+from plugrl_async.transitions.masks import ACTION_MASK
 from plugrl_async.transitions.wanted_infos import WantedInfos
 
 MAX_ROW_BYTES = 1 << 18  # of all the keys together
@@ -19,8 +20,10 @@ _MAP = np.zeros(0, "V1")  # stands for a nested map
 
 
 class InfoColumns:
-    def __init__(self, keys: Sequence[str]) -> None:
-        self.keys, self.wanted = list(keys), WantedInfos(keys)
+    def __init__(self, keys: Sequence[str], with_masks: bool = False) -> None:
+        """`with_masks` also asks for a game's action masks, which it need not have."""
+        self.keys = [*dict.fromkeys([*keys, *[ACTION_MASK] * with_masks])]
+        self.wanted = WantedInfos(keys)
         self.row_bytes = 0
         self._blanks: Flat = {}  # by path: an array without rows
 

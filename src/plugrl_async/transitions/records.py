@@ -1,5 +1,6 @@
 """`EpisodeRecord`: what users are told of one episode."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ class EpisodeRecord:
         end: The Unix time at which its last row was.
         final_info: The info of its last step.
         task: Its game or task, if the envs are a family's.
+        agent: In a game with several agents, the one whose episode it is.
     """
 
     id: int
@@ -34,6 +36,7 @@ class EpisodeRecord:
     end: float
     final_info: dict[str, Any]
     task: str | None = None
+    agent: Hashable | None = None
 
     @property
     def duration(self) -> float:

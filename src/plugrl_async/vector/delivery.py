@@ -86,7 +86,10 @@ class Delivery:
 
     def begun(self) -> np.ndarray:
         """Whose shown observation is the first of an episode."""
-        return self.reset_only | self.ended if self.table.same_step else self.reset_only
+        if not self.table.same_step:
+            return self.reset_only
+        begun, without = self.reset_only | self.ended, self.table.without_next_episode
+        return begun if without is None else begun > without
 
     def last_rows(self) -> np.ndarray:
         """The row of what each env observed after its last step, before any reset."""

@@ -291,6 +291,9 @@ class Source(Waiting):
     def refuse_wild_rewards(self, if_restarting: bool = False) -> None:
         """From now on, a reward that is not usable is its env's fault, where that can be done."""
 
+    def trace(self, infos: bool = False) -> None:
+        """From now on, results carry the earlier steps of their chunks, where that can be done."""
+
     def count_moving_calls(self) -> None:
         """From now on, a call that changes an env's state counts among the `moves`."""
 

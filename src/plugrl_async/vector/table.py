@@ -37,6 +37,8 @@ class Table:
         self.final_rows = rows.final_row(self.everyone)
         self.all, self.none = np.ones(self.size, bool), np.zeros(self.size, bool)
         self.offline: np.ndarray | None = None  # envs whose host is away
+        # For agents of games: the rows whose last result was an end, with no start of an episode.
+        self.without_next_episode: np.ndarray | None = None
         self.lag: np.ndarray | None = None  # how many deliveries in a row have skipped each env
         self.ended = np.zeros(self.size, bool)  # delivered a done row, and has not reset since
         self.autoresets = mode is not AutoresetMode.DISABLED

@@ -61,7 +61,7 @@ class Waiting(ABC):
     def __init__(self, wake_up: WakeUp) -> None:
         """`wake_up` is signalled when there is something to absorb."""
         self.failure: BaseException | None = None
-        self._wake_up = wake_up
+        self.wake_up = wake_up
         self._waiters: list[asyncio.Future[None]] = []
         self._watchers = 0
         self._timer: asyncio.TimerHandle | None = None  # while an event loop watches
@@ -109,7 +109,7 @@ class Waiting(ABC):
         deadline, short = monotonic() + left, quorum.missing(self.table)
         while True:
             if short > 0 and self._expect(quorum.among, short):
-                self._wake_up.wait(max(0.0, min(self._tick(), left, quorum.patience)))
+                self.wake_up.wait(max(0.0, min(self._tick(), left, quorum.patience)))
             self._absorb_for_caller()
             if (short := quorum.missing(self.table)) <= 0 or (left := deadline - monotonic()) <= 0:
                 return short <= 0
@@ -141,7 +141,7 @@ class Waiting(ABC):
         if not self._watchers:
             self._loop = asyncio.get_running_loop()
             self._failed: asyncio.Future[None] = self._loop.create_future()
-            self._loop.add_reader(self._wake_up.listener.fileno(), self._on_wake_up)
+            self._loop.add_reader(self.wake_up.listener.fileno(), self._on_wake_up)
             self._timer = self._loop.call_later(TICK, self._on_timer)
         self._watchers += 1
         try:
@@ -156,10 +156,10 @@ class Waiting(ABC):
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
-            self._loop.remove_reader(self._wake_up.listener.fileno())
+            self._loop.remove_reader(self.wake_up.listener.fileno())
 
     def _on_wake_up(self) -> None:
-        self._wake_up.wait(0.0)
+        self.wake_up.wait(0.0)
         self.look_again()
 
     def _on_timer(self) -> None:

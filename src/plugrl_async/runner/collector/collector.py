@@ -6,23 +6,27 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from loguru import logger
 
 from plugrl_async._base.system import process_age, tree_memory
+from plugrl_async.datasets.folder import policy_folder
+from plugrl_async.envs.games.family import PettingZoo
 from plugrl_async.errors import CallTimeout, ConfigError, PlugRLAsyncError
 from plugrl_async.recording.files import plain
+from plugrl_async.recording.game_stats import GameStats
 from plugrl_async.recording.stats import Stats
 from plugrl_async.runner import factories
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.collector.evaluation import Evaluation
+from plugrl_async.runner.collector.playing import Playing
 from plugrl_async.runner.messages import Check, Place, Report
 from plugrl_async.runner.process_files import process_folder, write_process_files
 from plugrl_async.runner.scores import score_table
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
-from plugrl_async.vector.parent.pool import Pool
 from plugrl_async.vector.source import Source, Tap
 
 if TYPE_CHECKING:
@@ -41,7 +45,9 @@ class Collector:
     ) -> None:
         self.runner, self.place, self.stop = runner, place, stop
         self._publish = publish
-        self.stats = Stats(runner.recorder.metric_window)
+        kind = GameStats if runner.env._has_several_agents else Stats
+        self.stats = kind(runner.recorder.metric_window)
+        self.playing: Playing | None = None  # if its envs are games
         if place.part is not None:
             self.stats.created -= process_age() + place.part.launcher_age
         elif place.world == 1 and not place.alone:
@@ -62,7 +68,7 @@ class Collector:
         self._stack = ExitStack()
         self._recording = False
         self.dataset: DatasetTap | None = None
-        self._writer: Writer | None = None  # of the dataset
+        self._writers: list[Writer] = []  # of the dataset, or of that of each policy
         self._failure: Exception | None = None
         self._server: dict[str, Any] | None = None  # the embedded one's figures
         self._memory, self._weigh_at = 0, 0.0
@@ -111,17 +117,35 @@ class Collector:
         if not first:
             return envs
         self.stats.attach(envs, not streaming, tasks if len(tasks) == envs.num_envs else ())
+        if isinstance(runner.env, PettingZoo) and isinstance(self.stats, GameStats):
+            self.playing = Playing(envs, runner.env, self.stats, place.first_env)
+            for policy in self.playing.policies:
+                about = partial(self.playing.about, policy)
+                self._start_recorders(policy.envs.source, policy.stats, policy.name, about)
+        else:
+            self._start_recorders(source, self.stats, None, None)
+        return envs
+
+    def _start_recorders(
+        self,
+        source: Source,
+        stats: Stats,
+        policy: str | None,
+        about_agent: Callable[[int], dict[str, Any]] | None,
+    ) -> None:
+        """The last two are as for `start_dataset`."""
+        runner, rank, options = self.runner, self.place.rank, self.runner.recorder
         if runner.dataset is not None:
-            self._start_dataset(source)
-        options = runner.recorder
-        if options.episode_freq and (place.rank == 0 or not options.thread0_only):
+            self._start_dataset(source, stats, policy, about_agent)
+        if options.episode_freq and (rank == 0 or not options.thread0_only):
             from plugrl_async.recording.sampler import Sampler
 
             attempt = runner._attempt.number  # each numbers its episodes from 1
             folder = self._folder / f"attempt_{attempt:03d}" if attempt else self._folder
-            sampler = Sampler(folder, options, source, self.stats, place.rank, self.texts())
+            texts = self.texts()
+            texts = np.repeat(texts, max(1, source.table.size // len(texts))).tolist()
+            sampler = Sampler(policy_folder(folder, policy), options, source, stats, rank, texts)
             self._stack.callback(sampler.close)
-        return envs
 
     def at_end(self, callback: Callable[[], None]) -> None:
         """It is called once all engines and recorders that are made after this have closed."""
@@ -143,6 +167,8 @@ class Collector:
         fixed = {"on_error": "raise", "recycle_episodes": None, "recycle_memory_mb": None}
         envs = self.make_envs(evaluation.env_fns, streaming, autoreset_mode="SameStep", **fixed)
         envs.source.taps.append(evaluation)
+        if self.playing is not None:
+            evaluation.follow(self.playing.games)
         return evaluation, envs
 
     def evaluate(self, policy: Callable[[Any], Any], count: int | None) -> dict[str, Any]:
@@ -158,12 +184,12 @@ class Collector:
             self.finished = limits
         return score_table(evaluation.episodes)
 
-    def _start_dataset(self, pool: Pool) -> None:
+    def _start_dataset(self, source: Source, stats: Stats, *of_game: Any) -> None:
         from plugrl_async.runner.collector.storing import start_dataset
 
-        runner, stats, evaluating = self.runner, self.stats, self.evaluated is not None
-        tap, self._writer = start_dataset(runner, self.place, pool, stats, evaluating)
-        self.dataset = tap
+        runner, evaluating = self.runner, self.evaluated is not None
+        tap, writer = start_dataset(runner, self.place, source, stats, evaluating, *of_game)
+        self.dataset, self._writers = tap, [*self._writers, writer]
         self._stack.callback(tap.close)
         if runner.exact_episodes:
             other_limits = self.finished
@@ -238,7 +264,7 @@ class Collector:
             "built": self._built,
             "reached": bool(self.finished()),
             "memory": self._memory,
-            "disk": self._writer and self._writer.disk_report(),
+            "disks": [report for x in self._writers if (report := x.disk_report())],
             "server": self._server,
         }
 

@@ -3,16 +3,18 @@
 import platform
 import re
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib import metadata
+from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 
 from plugrl_async import __version__
 from plugrl_async.datasets.episodes import RowLayout
-from plugrl_async.datasets.folder import Origin, folder_to_write, format_for
+from plugrl_async.datasets.folder import Origin, folder_to_write, format_for, policy_folder
 from plugrl_async.datasets.formats import open_writer
 from plugrl_async.datasets.recorder import DatasetTap
 from plugrl_async.datasets.writer import Writer
@@ -22,22 +24,30 @@ from plugrl_async.recording.stats import Stats
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.messages import Place, share_of
 from plugrl_async.runner.same_env import check_dataset_runs, env_options
-from plugrl_async.vector.parent.pool import Pool
+from plugrl_async.vector.source import Source
 
 _PACKAGES = ("gymnasium", "numpy", "ale-py", "mujoco", "gymnasium-robotics", "robosuite")
+_PACKAGES_OF_GAMES = ("pettingzoo", "mpe2")
 
 
 def start_dataset(
-    runner: Runner, place: Place, pool: Pool, stats: Stats, evaluating: bool
+    runner: Runner,
+    place: Place,
+    pool: Source,
+    stats: Stats,
+    evaluating: bool,
+    game_policy: str | None = None,
+    about_agent: Callable[[int], dict[str, Any]] | None = None,
 ) -> tuple[DatasetTap, Writer]:
+    """The last two are for the agents of games. The policy is named if there are several."""
     layout = RowLayout(pool.table.tree, pool.actions, runner.dataset_infos)
     folder, attempt, name = runner.dataset, runner._attempt, as_text(place.folder.name)
     assert folder is not None
     kind = format_for(folder, runner.dataset_format)
-    folder = folder_to_write(folder, kind, place.rank, place.world)
+    folder = folder_to_write(policy_folder(folder, game_policy), kind, place.rank, place.world)
     setup = {"run": name, "family": attempt.family, "env": env_options(runner)}
     policy = runner._policy()
-    setup |= {"policy": policy, "versions": _versions()}
+    setup |= {"policy": policy, "versions": _versions(about_agent is not None)}
     about = {"env_spec": _env_spec(runner), "algorithm_name": as_text(policy["name"])}
     check = partial(check_dataset_runs, runner, attempt.family, folder)
     origin = Origin(attempt.run_id, plain(setup), about, None, attempt.dataset_id, check)
@@ -55,12 +65,13 @@ def start_dataset(
         exactly,
         (lambda info: info.get("evaluated", {}).get("seed")) if evaluating else None,
         place.first_env,
+        about_agent,
     ), writer
 
 
-def _versions() -> dict[str, str]:
+def _versions(is_game: bool) -> dict[str, str]:
     versions = {"plugrl-async": __version__, "python": platform.python_version()}
-    for package in _PACKAGES:
+    for package in _PACKAGES + _PACKAGES_OF_GAMES * is_game:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return versions | {"platform": sys.platform}

@@ -125,7 +125,8 @@ def summary_text(summary: Mapping[str, Any]) -> str:
         "Env steps": f"{summary['env_steps']:,} ({summary['steps_per_second']:,.0f} per second)",
         "Episodes": f"{episodes:,}",
         "Mean return": _return(summary["mean_return"])
-        + (f" over {scored:,} whole games" if scored != episodes else ""),
+        + (f" over {scored:,} whole games" if scored != episodes else "")
+        + (" for all agents of a game together" if "policies" in summary else ""),
         "Skipped": f"{summary['skipped_share']:.1%} of rows",
         "Bottleneck": summary["bottleneck"],
     }

@@ -15,7 +15,12 @@ from loguru import logger
 
 from plugrl_async.recording.files import FORMAT_VERSION, append_capped, append_json, write_json
 from plugrl_async.recording.run_folder import timeline_pause
-from plugrl_async.recording.summary import snapshot_from, summarize, summarize_tasks
+from plugrl_async.recording.summary import (
+    snapshot_from,
+    summarize,
+    summarize_policies,
+    summarize_tasks,
+)
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.launcher.disk import DiskWatch
 from plugrl_async.runner.launcher.display import Display, progress_line
@@ -158,7 +163,7 @@ class Progress:
             reports = list(self._reports.values())
             if len(reports) == self._world and all(r["reached"] or r.get("done") for r in reports):
                 self._stop.set()
-            if disks := [report["disk"] for report in reports if report["disk"]]:
+            if disks := [disk for report in reports for disk in report["disks"]]:
                 full = self._disk.look(disks, max(r["snapshot"]["seconds"] for r in reports))
                 if full and not self._stop.is_set():
                     self.no_room = full
@@ -223,6 +228,7 @@ class Progress:
                 **summarize(snapshots),
                 **(self._disk.figures if self._runner.dataset is not None else {}),
                 **task_table(summarize_tasks(snapshots), self._runner.env),
+                **summarize_policies(snapshots),
                 "current_steps_per_second": (after - before) / (end - start)
                 if end > start
                 else 0.0,

@@ -95,8 +95,10 @@ def _read_dataset(runner: Runner, family: str, world: int) -> list[dict[str, Any
     with datasets.writable(folder):
         datasets.make_folder(folder)
         kind = datasets.format_for(folder, runner.dataset_format)
-        parts = {path: prepare_to_append(path, kind) for path in datasets.datasets_in(folder)}
-    if kind == "minari" and world > 1 and folder in parts:
+        found = datasets.datasets_of_all_policies(folder)
+        parts = {path: prepare_to_append(path, kind) for path in found}
+    whole = {folder, *datasets.policy_folders(folder).values()}
+    if kind == "minari" and world > 1 and whole & parts.keys():
         raise ConfigError(
             f"{folder} is one process's dataset. Name another folder. In the shards format, any "
             "number of processes can add to one."
@@ -135,7 +137,8 @@ def _resume(
     config["stored_elsewhere"] = base = _stored_elsewhere(previous, is_same, here)
     if runner.dataset is not None:
         saved = {key: base[key] + here[key] for key in datasets.COUNTS}
-        done |= {"env_steps": saved["steps"], "episodes": saved["whole_episodes"]}
+        if not runner.env._has_several_agents:  # whose dataset counts agents, and its limits games
+            done |= {"env_steps": saved["steps"], "episodes": saved["whole_episodes"]}
         before |= {"saved_episodes": saved["episodes"], "saved_steps": saved["steps"]}
         if previous.was_killed or before.get("error") or not runner.exact_episodes:
             unsaved = max(0, before.get("env_steps", 0) - done["env_steps"])
@@ -144,7 +147,7 @@ def _resume(
         message += " The one before was killed, so its last steps may not have reached the server."
     if unsaved:
         message += f" At least {unsaved:,} steps were not stored, and no longer count."
-    if previous.was_killed or unsaved:
+    if previous.was_killed or unsaved or runner.env._has_several_agents:
         message += " Every env begins a new episode."
     elif runner.dataset is not None and not is_same:
         message += " Every env begins a new episode, as this dataset lacks the start of its last."

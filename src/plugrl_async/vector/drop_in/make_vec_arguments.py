@@ -11,7 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 from plugrl_async._base.limits import check_fits
 from plugrl_async.envs import Spot, configure_family
 from plugrl_async.envs.building import Wrappers, family_factory, wrap
-from plugrl_async.envs.family import suited_engine_options
+from plugrl_async.envs.family import refuse_games, suited_engine_options
 from plugrl_async.envs.gym import find_spec
 from plugrl_async.errors import ConfigError
 from plugrl_async.vector.drop_in.exceptions import also
@@ -33,6 +33,7 @@ def arguments_for_family(
     """`given` has the arguments that say how to vectorise, and `kwargs` those of the env."""
     count, _, options, wrappers = _checked(given, "sync", "async")
     family = configure_family(name, kwargs)
+    refuse_games(family, "make_vec")
     family.check_env_count(count)
     factories: list[Any] = [
         family_factory(family, Spot(i, count, i), family.max_episode_steps, None, wrappers)

@@ -79,9 +79,7 @@ class Pool(Source):
         super().__init__(self._launcher.wake_up)
         self._workers = Workers(self._launcher)
         try:
-            found = startup.FirstBuild(self._workers, settings, context).run(
-                self._wake_up, progress
-            )
+            found = startup.FirstBuild(self._workers, settings, context).run(self.wake_up, progress)
             startup.check_agreement(found, settings)
             self._lay_out(found, settings)
         except BaseException:
@@ -127,7 +125,6 @@ class Pool(Source):
         yield from ()
 
     def trace(self, infos: bool = False) -> None:
-        """From now on, results carry the earlier steps of their chunks."""
         self._switch_on("tracing")
         if infos:
             self._switch_on("tracing_infos")
@@ -168,7 +165,7 @@ class Pool(Source):
             and (kernel := self.table.kernel)
             and not (self._workers.backlog or self._supervisor.tasks or self.refuses_wild_rewards)
         ):
-            if kernel.ready(quorum, self._wake_up.listener.fileno(), self._check_at):
+            if kernel.ready(quorum, self.wake_up.listener.fileno(), self._check_at):
                 return True
             self._absorb_for_caller()  # the kernel may have been woken for a reply or a fault
         return super().ready(quorum, timeout)

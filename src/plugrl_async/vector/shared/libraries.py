@@ -6,14 +6,23 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 from types import FunctionType
+from typing import Any
 
 from plugrl_async._base import pickling
 
 COVERED = frozenset(
     {"plugrl_async", "gymnasium", "ale_py", "mujoco", "Box2D", "gymnasium_robotics", "envpool"}
-    | {"stable_baselines3", "sb3_contrib", "shimmy", "cv2"}
+    | {"stable_baselines3", "sb3_contrib", "shimmy", "cv2", "pettingzoo", "mpe2"}
 )
 """Packages whose envs and wrappers our tests run side by side in one process."""
+
+_NOT_COVERED = ("pettingzoo.classic.go",)  # it keeps the size of its board in a module
+
+_GAMES = (
+    *("pettingzoo.classic", "pettingzoo.butterfly", "pettingzoo.sisl"),
+    *("mpe2.simple", "mpe2.collect"),
+)
+_USED_BY_GAMES = frozenset({"pygame", "pymunk", "rlcard", "chess"})
 
 _STATELESS = frozenset(
     """abc array bisect builtins cmath collections contextlib copy csv dataclasses datetime decimal
@@ -57,7 +66,19 @@ def package_of(module: str | None) -> str:
 
 def is_trusted(module: str | None) -> bool:
     """Whether we know that the objects of this module keep their state to themselves."""
+    if str(module).startswith(_NOT_COVERED):
+        return False
     return (package := package_of(module)) in COVERED or package in _STATELESS
+
+
+def libraries_kept_apart_by(env: Any) -> frozenset[str]:
+    """Those of which one of PettingZoo's own games has objects, that it shares with no other.
+
+    A game that renders may use pygame's one window.
+    """
+    module = type(env).__module__
+    is_covered = is_trusted(module) and module.startswith(_GAMES)
+    return _USED_BY_GAMES if is_covered and not getattr(env, "render_mode", None) else frozenset()
 
 
 def is_copied(function: FunctionType) -> bool:

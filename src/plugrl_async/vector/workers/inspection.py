@@ -49,8 +49,8 @@ def _refuse_other_apis(env: Any) -> None:
     name = type(env).__name__
     if any(kind.__module__.startswith("pettingzoo.") for kind in type(env).__mro__):
         raise TypeError(
-            f"The factory returned a {name}, a PettingZoo env with several agents. Wrap it as one "
-            "Gymnasium env whose spaces are Dicts by agent, or use SuperSuit's vector envs."
+            f"The factory returned a {name}, a PettingZoo env with several agents. Pass its "
+            "factory to plugrl_async.multiagent.MultiAgentStream, or use the family pettingzoo-v1."
         )
     if has_old_gym_spaces(env):
         raise TypeError(

@@ -33,12 +33,13 @@ from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec
 
 from plugrl_async._base import pickling
-from plugrl_async.envs.layers import layers_of
+from plugrl_async.envs.layers import layers_of, wrapped_by
 from plugrl_async.vector.shared.libraries import (
     COVERED,
     is_copied,
     is_installed,
     is_trusted,
+    libraries_kept_apart_by,
     package_of,
 )
 from plugrl_async.vector.workers.code_uses import Name, Scope, uses_of
@@ -70,7 +71,7 @@ def declaration(env: Any) -> bool | None:
     """What an env or a wrapper says of itself. A wrapper only passes the metadata beneath it on."""
     own = getattr(env, "__dict__", {})
     metadata = own.get("metadata") or own.get("_metadata") or getattr(type(env), "metadata", None)
-    if not isinstance(metadata, dict) or metadata is getattr(own.get("env"), "metadata", None):
+    if not isinstance(metadata, dict) or metadata is getattr(wrapped_by(env), "metadata", None):
         return None
     return metadata.get("shares_process")
 
@@ -101,6 +102,7 @@ class SharingRule:
         self._factory_classes: set[type] = set()  # of the objects that the factory holds
         layers = layers_of(env)
         self._own_packages |= {package_of(_module_of(type(layer))) for layer in layers}
+        self._kept_apart = {name for layer in layers for name in libraries_kept_apart_by(layer)}
         self._declared = _declared_layers(layers) | {id(layer): layer for layer in exempt}
         for layer in layers:
             if declaration(layer) is False and not any(layer is other for other in exempt):
@@ -199,6 +201,8 @@ class SharingRule:
         kind = type(value)
         if holder is Holder.ENV and id(value) in self._declared:
             return None
+        if holder is Holder.ENV and package_of(_module_of(kind)) in self._kept_apart:
+            return None
         if holder is Holder.PROCESS and issubclass(kind, Space):
             self.shared_spaces.append((name, value))
             self._add([kind], holder, name)
@@ -229,7 +233,9 @@ class SharingRule:
     def _look_at_class(self, kind: type) -> str | None:
         if any(type(layer) is kind for layer in self._declared.values()):
             return None
-        self._add(kind.__bases__, Holder.PROCESS, kind.__name__)
+        known = self._kept_apart if is_trusted(_module_of(kind)) else ()
+        bases = [base for base in kind.__bases__ if package_of(_module_of(base)) not in known]
+        self._add(bases, Holder.PROCESS, kind.__name__)
         if _module_of(kind) == "builtins" and _is_from_an_extension(kind):
             return self._native(kind.__name__)
         if is_trusted(_module_of(kind)):
