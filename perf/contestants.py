@@ -86,29 +86,36 @@ def ours_blocks(num_envs, blocks):
     yield from drive(AsyncVectorEnvWithSkipping([make] * blocks))
 
 
-def _bare_loop(fns, pipe):
-    def calls():
-        envs = [fn() for fn in fns]
-        for seed, env in enumerate(envs):
-            env.reset(seed=seed)
-        for batch in actions(envs[0].action_space, len(envs)):
-            for env, action in zip(envs, batch):
-                _, _, terminated, truncated, _ = env.step(action)
-                if terminated or truncated:
-                    env.reset()
-            yield len(envs)
-
-    loop = calls()
-    while True:
-        pipe.send(time_calls(loop, pipe.recv()))
+def _bare_loop(fns):
+    envs = [fn() for fn in fns]
+    for seed, env in enumerate(envs):
+        env.reset(seed=seed)
+    for batch in actions(envs[0].action_space, len(envs)):
+        for env, action in zip(envs, batch):
+            _, _, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                env.reset()
+        yield len(envs)
 
 
 def limit(env, num_envs):
     """One bare loop per core over the same envs, with no communication."""
-    fns, cores, pipes = factories(env, num_envs), usable_cores(), []
-    for core in range(cores):
+    fns, cores = factories(env, num_envs), usable_cores()
+    yield from on_each_core([partial(_bare_loop, fns[core::cores]) for core in range(cores)])
+
+
+def _time_on_request(start_loop, pipe):
+    loop = start_loop()
+    while True:
+        pipe.send(time_calls(loop, pipe.recv()))
+
+
+def on_each_core(loops):
+    """Each of `loops` starts a generator of steps, in a process of its own."""
+    pipes = []
+    for loop in loops:
         ours, theirs = multiprocessing.Pipe()
-        multiprocessing.Process(target=_bare_loop, args=(fns[core::cores], theirs)).start()
+        multiprocessing.Process(target=_time_on_request, args=(loop, theirs)).start()
         pipes.append(ours)
     seconds = yield None
     while True:

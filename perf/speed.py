@@ -15,6 +15,7 @@ from perf import (
     datasets,
     families,
     filling,
+    games,
     sampling,
     serving,
     skipping,
@@ -195,6 +196,7 @@ SUITES = (
     sampling.sampling,
     cloning.cloning,
     snapshots.snapshots,
+    games.games,
     atari,
 )
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from examples import dqn, ppo, random_shooting
+from examples import dqn, ppo, random_shooting, self_play
 from plugrl_async import make_vec
 from tests.conftest import ROOT
 
@@ -77,3 +77,10 @@ def test_the_sb3_example_learns(monkeypatch):
 def test_random_shooting_beats_the_random_policy():
     planned, at_random = random_shooting.main(steps=40, candidates=24, horizon=6)
     assert planned > max(at_random, 0) + 10
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_self_play_beats_a_random_player():
+    args = self_play.Args(num_games=64, total_moves=16_000, rollout_moves=1024, test_games=256)
+    wins, _, losses = self_play.against_random(self_play.train(args), args)
+    assert wins - losses > 0.35  # a random player gets 0, with a deviation of 0.06

@@ -10,7 +10,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from pettingzoo.utils import BaseParallelWrapper
 
+from plugrl_async.envs.games.mpe import is_plain_mpe
 from plugrl_async.errors import ConfigError, EnvError, InvalidAction, NotReady
 from plugrl_async.multiagent import MultiAgentStream
 from plugrl_async.rollout import RolloutBuffer
@@ -33,6 +35,7 @@ def game(name, api, **options):
 
 GAMES = {
     "tag": game("mpe2.simple_tag", "parallel_env", max_cycles=6, continuous_actions=True),
+    "spread": game("mpe2.simple_spread", "parallel_env", max_cycles=5),
     "speaker": game("mpe2.simple_speaker_listener", "env", max_cycles=4),
     "tictactoe": game("pettingzoo.classic.tictactoe", "env"),
     "poker": game("pettingzoo.classic.texas_holdem", "env", num_players=3),
@@ -100,7 +103,19 @@ def test_every_agent_gets_what_the_plain_loop_gives_it(stream, logs, name, skip)
             np.testing.assert_equal(turns, states)
         has_ended_early |= any(x.terminated for rows in played.transitions.values() for x in rows)
     assert sum(map(len, played.transitions.values())) > calls
-    assert has_ended_early or name in ("tag", "speaker")
+    assert has_ended_early or name in ("tag", "spread", "speaker")
+
+
+def test_mpes_quick_path_leaves_actions_out_of_bounds_to_pettingzoo(stream):
+    games, plain = stream([GAMES["tag"]], seed=0), GAMES["tag"]()
+    assert is_plain_mpe(plain) and not is_plain_mpe(BaseParallelWrapper(plain))
+    plain.reset(seed=0)
+    for force in (0.5, 7.0, 0.2):
+        action = np.array([0, force, 0, 0, 0], np.float32)
+        steps = games.act({name: [action] * len(rows) for name, rows in games.ready().items()})
+        seen = plain.step(dict.fromkeys(plain.agents, action))[0]
+        assert (steps["agent"].next_observations == seen["agent_0"]).all()
+        assert (steps["agent"].next_states == plain.state()).all()
 
 
 def test_the_loser_gets_its_last_reward(stream):

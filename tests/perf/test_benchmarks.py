@@ -44,6 +44,13 @@ def test_a_contestant_makes_steps(name):
         assert contestant.measure(0.3)["rate"] > 0
 
 
+@pytest.mark.parametrize("name", ["games:ours", "games:process_per_game"])
+def test_a_contestant_plays_games(name):
+    contestant = entry(name, num_games=2)()
+    with contestant.process, closing(contestant):
+        assert contestant.measure(0.1)["rate"] > 0
+
+
 def test_the_learning_runs_stall_by_the_torsos_upward_speed():
     env = import_module("perf.stalls").StallsWhileRising(gymnasium.make("Walker2d-v5"))
     with env:

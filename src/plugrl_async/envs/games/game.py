@@ -13,6 +13,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from plugrl_async.envs.games.layout import LAYOUT_KEY, GameLayout
+from plugrl_async.envs.games.mpe import DirectMPE, is_plain_mpe
 from plugrl_async.envs.games.report import Report, Seen
 from plugrl_async.envs.layers import layers_of
 from plugrl_async.transitions.masks import ACTION_MASK
@@ -39,6 +40,7 @@ class Game(ABC):
 
     def __init__(self, env: Any, with_state: bool) -> None:
         self.env, self.mends_actions = env, False
+        self._direct = DirectMPE(env) if is_plain_mpe(env) else env  # the quickest way to the env
         self._layout = layout = GameLayout.of(env, with_state)
         self.observation_space, self.action_space = layout.report_space(), layout.action_space()
         self.metadata, self.render_mode = {LAYOUT_KEY: layout}, getattr(env, "render_mode", None)
@@ -109,7 +111,7 @@ class Game(ABC):
     def _report_state(self) -> None:
         if self._layout.state is not None:
             try:
-                self._report.add_state(self.env.state())
+                self._report.add_state(self._direct.state())
             except Exception as error:
                 error.add_note("To do without the game's state(), pass states=False.")
                 raise
@@ -129,7 +131,7 @@ class Game(ABC):
 
 class ParallelGame(Game):
     def _start(self, seed: int | None, options: Any) -> list[Seen]:
-        result = self.env.reset(seed=seed, options=options)
+        result = self._direct.reset(seed=seed, options=options)
         if not isinstance(result, tuple) or len(result) != 2:
             raise TypeError(f"reset() must return (observations, infos), not {type(result)}.")
         observations, infos = result
@@ -137,7 +139,7 @@ class ParallelGame(Game):
 
     def _play(self, actions: dict[Hashable, Any]) -> list[Seen]:
         acted = dict.fromkeys(actions)  # the env may change its argument
-        observations, rewards, terminations, truncations, infos = self.env.step(actions)
+        observations, rewards, terminations, truncations, infos = self._direct.step(actions)
         turns, living = [], dict.fromkeys(self.env.agents)
         for agent in acted | living:
             seen = Seen(agent, observations.get(agent), rewards.get(agent, 0.0), infos.get(agent))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plugrl_async._base.spaces import Tree
+from plugrl_async._base.spaces import Leaf, Tree
 from plugrl_async.envs.games.layout import (
     END,
     FLAGS,
@@ -47,6 +47,7 @@ class Report:
                 self._columns[group.observed[k]] = np.empty((2, len(group.numbers)), object)
         self.observation = dict(zip(space.keys(), self._columns))
         self._flags, self._rewards = self._columns[FLAGS], self._columns[REWARDS]
+        self._state_keys = [*self.observation][layout.state_columns.start :]
         self.clear()
 
     def clear(self) -> None:
@@ -75,13 +76,12 @@ class Report:
 
     def add_state(self, state: Any) -> None:
         assert self._layout.state is not None
-        keys = [*self.observation][self._layout.state_columns.start :]
-        for key, leaf in zip(keys, self._layout.state.leaves):
+        for key, leaf in zip(self._state_keys, self._layout.state.leaves):
             value = leaf.pick(state, "state()")
             if leaf.opaque:
                 self.observation[key] = value
             else:
-                self.observation[key][...] = leaf.observed(value, "state()")
+                self.observation[key][...] = _checked(value, leaf, "state()")
 
     def _place_of(self, agent: Hashable) -> Any:
         if (found := self._layout.places.get(agent)) is None:
@@ -93,19 +93,23 @@ class Report:
         agent, observation, reward, info = seen
         number, group, place = self._place_of(agent)
         try:
-            self._rewards[kind, number] = reward.item() if hasattr(reward, "item") else reward
+            is_plain = isinstance(reward, (float, int))
+            self._rewards[kind, number] = reward if is_plain else np.asarray(reward).item()
         except (TypeError, ValueError, RuntimeError):
             raise TypeError(f"The reward of {agent!r} must be a number, not {reward!r}.") from None
         self.reward += self._rewards.item(kind, number)
         columns = () if observation is None else group.observed
         for k, leaf in zip(columns, group.observations.leaves):
             value = leaf.pick(observation, "observation") if leaf.path else observation
-            fits = type(value) is np.ndarray and value.dtype is leaf.dtype
-            if not (leaf.opaque or (fits and value.shape == leaf.shape)):
-                value = leaf.observed(value, f"The observation of {agent!r}")
-            self._columns[k][kind, place] = value
+            self._columns[k][kind, place] = value if leaf.opaque else _checked(value, leaf, agent)
         if info:
             self.info.setdefault(INFO_KEYS[kind], {})[str(number)] = own = dict(info)
             if type(own.get(ACTION_MASK)) is list:
                 own[ACTION_MASK] = np.array(own[ACTION_MASK], np.int8)
         return number
+
+
+def _checked(value: Any, leaf: Leaf, whose: Hashable) -> np.ndarray:
+    if type(value) is np.ndarray and value.dtype is leaf.dtype and value.shape == leaf.shape:
+        return value
+    return leaf.observed(value, f"What {whose} shows")
