@@ -85,7 +85,7 @@ def test_the_api_page_lists_what_is_exported():
     sections = re.findall(
         r"## `(\S+)`\n(.*?)(?=\n## |\Z)", (ROOT / "docs/api.md").read_text(), re.S
     )
-    assert len(sections) == 6
+    assert len(sections) == 7
     for module, text in sections:
         cells = re.findall(r"^\| (`.*?) \|", text, re.M)
         assert set(re.findall(r"\w+", " ".join(cells))) == set(import_module(module).__all__)
