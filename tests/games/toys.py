@@ -20,7 +20,7 @@ class Toy:
 
     def __init__(self, length=9, gate=None, equal=False, fails_at=None):
         self.length, self.gate, self.equal, self.fails_at = length, gate, equal, fails_at
-        self.steps = 0
+        self.steps, self.rng = 0, np.random.default_rng()
 
     def observation_space(self, agent):
         return spaces.Box(-np.inf, np.inf, (self.width(agent),), np.float64)
