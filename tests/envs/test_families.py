@@ -102,7 +102,7 @@ def test_d4rl_scores_are_normalised():
 def test_a_missing_extra_is_named(monkeypatch, capsys):
     monkeypatch.setattr(loading.importlib.util, "find_spec", lambda name: None)
     assert main(["atari-v1"]) == 2
-    assert "pip install '.[atari]'" in capsys.readouterr().err
+    assert "pip install 'plugrl-async[atari]'" in capsys.readouterr().err
 
 
 def test_a_family_from_an_entry_point_and_a_factory_from_the_current_folder(

@@ -1,6 +1,8 @@
 """The run folder, metrics and the report."""
 
 import json
+import re
+import shlex
 import urllib.request
 from pathlib import Path
 
@@ -103,7 +105,13 @@ def test_metrics_and_report_keep_users_text_as_text(spawn, capsys):
     assert main(["report", summary["run_dir"], "--output", "page.html"]) == 0
     page = Path("page.html").read_text()
     assert (
-        page.count("<polyline") == 2 and page.count("&lt;script&gt;alert(1)") >= summary["restarts"]
+        page.count("<polyline") == 4 and page.count("&lt;script&gt;alert(1)") >= summary["restarts"]
+    )
+    assert page.index("recent return") < page.index("env steps") and "policy was random" in page
+    by_time, by_steps = re.findall(r'class="chart.*?</div>', page)[:2]
+    assert " s</span>" in by_time and " s</span>" not in by_steps
+    assert (
+        f"plugrl-async report {shlex.quote(summary['run_dir'])} --open" in process.log.read_text()
     )
     assert "<script" not in page and name not in page and "http" not in page
 

@@ -12,7 +12,7 @@ import pytest
 from gymnasium import wrappers
 
 from plugrl_async import errors, make_vec
-from plugrl_async.envs.family import render_headless
+from plugrl_async._base.rendering import render_headless
 from tests.conftest import needs_gl
 from tests.snapshots.replay import assert_restores, assert_same, ends_in, play
 

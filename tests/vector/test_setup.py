@@ -290,7 +290,7 @@ def test_a_start_method_that_needs_a_guard_says_so():
 @needs_gl
 def test_after_the_program_has_rendered_only_envs_that_render_are_not_forks():
     body = """
-        from plugrl_async.envs.family import render_headless
+        from plugrl_async._base.rendering import render_headless
         from tests import toys
         render_headless()
         def make():

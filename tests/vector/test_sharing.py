@@ -21,6 +21,26 @@ from tests.vector.test_lifecycle import output_of
 
 
 @needs_gl
+@pytest.mark.parametrize(
+    "making",
+    [
+        'make_vec("Hopper-v5", 2, render_mode="rgb_array", wrappers=[AddRenderObservation])',
+        'AsyncVectorEnvWithSkipping([lambda: gym.make("Hopper-v5", render_mode="rgb_array")] * 2)',
+    ],
+)
+def test_a_plain_id_renders_without_a_display(monkeypatch, making):
+    for name in ("MUJOCO_GL", "PYOPENGL_PLATFORM", "DISPLAY", "WAYLAND_DISPLAY"):
+        monkeypatch.delenv(name, raising=False)
+    script = f"""import gymnasium as gym, mujoco
+from gymnasium.wrappers import AddRenderObservation
+from plugrl_async import AsyncVectorEnvWithSkipping, make_vec
+with {making} as envs:
+    envs.reset(seed=0)
+    assert all(frame.std() > 10 for frame in envs.render())"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@needs_gl
 @pytest.mark.parametrize("gl", [x.lower() for x in ("EGL", "OSMesa") if find_library(x)])
 def test_each_env_of_a_worker_draws_its_own_scene_even_after_a_neighbours_restart(
     engine, monkeypatch, gl

@@ -17,8 +17,8 @@ def require(extra: str, *modules: str) -> None:
     for module in modules:
         if importlib.util.find_spec(module) is None:
             raise ConfigError(
-                f"This needs the '{extra}' extra ({module} is missing). In the plugrl-async "
-                f"checkout, run: pip install '.[{extra}]'"
+                f"This needs the '{extra}' extra ({module} is missing). Run: "
+                f"pip install 'plugrl-async[{extra}]'"
             )
 
 

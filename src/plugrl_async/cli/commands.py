@@ -1,6 +1,7 @@
 """The commands that are not runners."""
 
 import dataclasses
+import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -133,12 +134,18 @@ class Report:
     run: Annotated[Path, tyro.conf.Positional]
     """The run's folder."""
     output: Path | None = None
-    """Default: report.html in the run's folder."""
+    """The page to write. Default: report.html in the run's folder."""
+    open: bool = False
+    """Show it in your browser."""
 
     def start(self) -> None:
+        import webbrowser
+
         from plugrl_async.recording.report import write_report
 
-        print(write_report(self.run, self.output))
+        print(page := write_report(self.run, self.output))
+        if self.open and not webbrowser.open(page.absolute().as_uri()):
+            print("No browser was found. The page is one file, so copy it to one.", file=sys.stderr)
 
 
 @dataclasses.dataclass

@@ -9,9 +9,10 @@ from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, get_args, get_origin
 
 from plugrl_async._base.flags import literal
+from plugrl_async.cli.options import options_of
 from plugrl_async.errors import ConfigError
 
 _BOOLS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -96,17 +97,12 @@ def _flatten(tree: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def _options(kind: type, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    hints = get_type_hints(kind)
-    for option in dataclasses.fields(kind):
-        name, hint = prefix + option.name.replace("_", "-"), hints[option.name]
-        yield name, hint
-        if dataclasses.is_dataclass(hint) and isinstance(hint, type):
-            yield from _options(hint, f"{name}.")
+def _hints(kind: type) -> dict[str, Any]:
+    return {option.name: option.hint for option in options_of(kind)}
 
 
 def as_arguments(config: Mapping[str, Any], kind: type, path: Path) -> list[str]:
-    known, arguments = dict(_options(kind)), []
+    known, arguments = _hints(kind), []
     for key, value in config.items():
         if key not in known:
             near = get_close_matches(key, known, 1) or [k for k in known if k.endswith(f".{key}")]
@@ -186,7 +182,7 @@ def _describe(hint: Any) -> str:
 def spell_optional_flags(words: list[str], kind: type) -> list[str]:
     """Let an option that is true, false or left out be given as --x, --no-x or --x false."""
     meanings: dict[str, tuple[str, bool]] = {}
-    for key in [key for key, hint in _options(kind) if hint == bool | None]:
+    for key in [key for key, hint in _hints(kind).items() if hint == bool | None]:
         section, dot, name = key.rpartition(".")
         meanings |= {f"--{key}": (key, True), f"--{section}{dot}no-{name}": (key, False)}
     spelled, left = [], list(words)
@@ -200,3 +196,26 @@ def spell_optional_flags(words: list[str], kind: type) -> list[str]:
             equals, value = "=", left.pop(0)
         spelled.append(f"--{key}={_BOOLS.get(value.lower(), value) if equals else given}")
     return spelled
+
+
+def spell_numbers(words: list[str], kind: type) -> list[str]:
+    """Let a count be written as 1e6, as in a config file, and say plainly what is no number."""
+    hints, spelled = _hints(kind), list(words)
+    for k, word in enumerate(words):
+        flag, equals, value = word.partition("=")
+        hint = hints.get(flag[2:].replace("_", "-")) if flag.startswith("--") else None
+        if hint not in (int, float, int | None, float | None) or not (equals or words[k + 1 :]):
+            continue
+        value = value if equals else words[k + 1]
+        if (found := _spell(value, hint)) is not None:
+            spelled[k + (not equals)] = f"{flag}={found[0]}" if equals else found[0]
+        elif not _is_number(value, float if hint in (float, float | None) else int):
+            raise ConfigError(f"{flag} must be {_describe(hint)}, not {value!r}.")
+    return spelled
+
+
+def _is_number(text: str, kind: type) -> bool:
+    """Also those that are no literals, such as inf and 007."""
+    with suppress(ValueError):
+        return kind(text) is not None
+    return False

@@ -11,7 +11,7 @@ import tyro
 
 from plugrl_async._base.loading import load_file
 from plugrl_async.cli import commands
-from plugrl_async.cli.config import as_arguments, read_config, spell_optional_flags
+from plugrl_async.cli.config import as_arguments, read_config, spell_numbers, spell_optional_flags
 from plugrl_async.envs import find_family
 from plugrl_async.errors import ConfigError
 from plugrl_async.runner.base import Runner
@@ -61,6 +61,13 @@ def parse(argv: Sequence[str]) -> tuple[Any, str]:
             raise ConfigError(f"Name a family, as in: {' '.join(prog)} atari-v1 (see --help)")
         prog.append(str(family))
         kind = _with_family(kind, find_family(str(family)))
+    if {"-h", "--help"} & set(words):
+        from plugrl_async.cli.help import help_text
+
+        command = first if first in (*_WITH_FAMILY, *_WITHOUT_FAMILY, "run") else ""
+        print(help_text(kind, command, " ".join(prog), family), end="")
+        raise SystemExit(0)
+    words = spell_numbers(words, kind)
     if path is not None:
         words = as_arguments(config, kind, path) + words  # so that the command line wins
     return tyro.cli(kind, args=spell_optional_flags(words, kind), prog=" ".join(prog)), str(family)

@@ -1,7 +1,6 @@
 """What every family provides."""
 
 import ast
-import os
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -132,17 +131,6 @@ def unknown(what: str, name: str, known: Iterable[str], ignoring: str = "^$") ->
     return ConfigError(
         f"There is no {what} {name!r}. {'Did you mean' if near else 'Try'}: {options}"
     )
-
-
-def render_headless() -> None:
-    """Choose EGL, or OSMesa without it. Call this before MuJoCo is imported."""
-    if sys.platform == "linux":
-        from ctypes.util import find_library
-
-        if "MUJOCO_GL" not in os.environ:
-            os.environ["MUJOCO_GL"] = "egl" if find_library("EGL") else "osmesa"
-        if os.environ["MUJOCO_GL"] in ("egl", "osmesa"):
-            os.environ.setdefault("PYOPENGL_PLATFORM", os.environ["MUJOCO_GL"])
 
 
 def tame_mujoco_warnings() -> None:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from plugrl_async._base.flags import read_keywords
 from plugrl_async._base.loading import load_callable, require, search_here
-from plugrl_async.envs.family import Family, Spot, render_headless, tame_mujoco_warnings, unknown
+from plugrl_async._base.rendering import render_headless
+from plugrl_async.envs.family import Family, Spot, tame_mujoco_warnings, unknown
 from plugrl_async.errors import ConfigError
 
 if TYPE_CHECKING:

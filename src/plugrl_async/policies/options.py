@@ -20,7 +20,7 @@ class PolicyOptions:
     agent: str | None = None
     """module:Class of a plugrl_async.Agent, which acts for all collectors at once, and learns."""
     agent_kwargs: tuple[str, ...] = ()
-    """Its arguments: words such as lr=0.001, or a JSON object."""
+    """The agent's arguments: words such as lr=0.001, or a JSON object."""
     learn: bool = True
     """Call the agent's learn and checkpoint. eval never does."""
     policy: str | None = None

@@ -15,6 +15,7 @@ class RecorderOptions:
     record_video: bool = False
     """Save an mp4 of each sampled episode of env 0."""
     video_fps: int = 30
+    """Frames per second of those videos."""
     record_full_rollout: bool = False
     """Save one grid video of all envs. Needs --recorder.record-video and an episode-freq of 1."""
     record_obs_stats: bool = True

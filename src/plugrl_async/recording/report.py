@@ -1,7 +1,6 @@
 """Draw a run folder as one HTML page that needs no other file, script or network."""
 
 import json
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -10,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from plugrl_async.errors import ConfigError
+from plugrl_async.recording import charts
 from plugrl_async.recording.files import FORMAT_VERSION, older_lines, read_lines, replace_text
 from plugrl_async.recording.run_folder import AGENT_VALUES, SERVER_CONFIG, SERVER_TIMELINE
 from plugrl_async.recording.tables import describe_across, task_rows
 
-_MOST_POINTS = 2000  # of one of the agent's curves
+_WHAT_ACTS = ("policy", "agent", "server_host", "server_port")
 _STYLE = """
 :root{color-scheme:light dark;--ink:#1c2330;--soft:#667085;--line:#d9dee7;
 --mark:#2563eb;--bad:#d92d20}
@@ -22,20 +22,22 @@ _STYLE = """
 --mark:#6ea8fe}}
 body{font:15px/1.5 system-ui,sans-serif;color:var(--ink);
 max-width:900px;margin:2em auto;padding:0 1em}
-h1{overflow-wrap:anywhere;margin-bottom:0}
+h1{overflow-wrap:anywhere;margin-bottom:0;font-size:clamp(1.2em,4vw,1.8em);line-height:1.2}
 h2{margin-top:1.8em;font-size:1.15em}
 p,th{color:var(--soft)}
-.tiles{display:grid;grid-template-columns:repeat(auto-fit,minmax(170px,1fr));gap:.7em}
+.tiles{display:grid;grid-template-columns:repeat(auto-fit,minmax(min(190px,45%),1fr));gap:.7em}
 .tiles div{border:1px solid var(--line);border-radius:8px;padding:.6em .8em}
 .tiles b{display:block;font-size:1.4em}
 time{white-space:nowrap}
 table{border-collapse:collapse;width:100%}
 td,th{text-align:left;padding:.25em .8em .25em 0;border-bottom:1px solid var(--line);
 vertical-align:top}
+td:last-child{overflow-wrap:anywhere}
 .bar{background:var(--mark);height:.9em;border-radius:2px}
 td:has(.bar){width:40%;vertical-align:middle}
 pre{white-space:pre-wrap;overflow-wrap:anywhere;font-size:.85em}
-svg text{fill:var(--soft);font-size:12px}
+.note{border-left:4px solid var(--mark);padding:.3em .8em;color:var(--ink)}
+.wide{overflow-x:auto}
 """
 
 
@@ -51,7 +53,7 @@ def write_report(run: Path, output: Path | None = None) -> Path:
     title = escape(config["exp_name"])
     page = f"""<!doctype html><html lang="en"><meta charset="utf-8">
 <meta name="viewport" content="width=device-width">
-<title>{title}</title><style>{_STYLE}</style>
+<title>{title}</title><style>{_STYLE}{charts.STYLE}</style>
 <h1>{title}</h1>{(_of_server if is_servers else _of_collector)(run, config)}</html>"""
     output = output or run / "report.html"
     try:
@@ -65,11 +67,12 @@ def write_report(run: Path, output: Path | None = None) -> Path:
 def _of_server(run: Path, config: Mapping[str, Any]) -> str:
     timeline = list(read_lines(run / SERVER_TIMELINE))
     last = timeline[-1] if timeline else {}
-    shown = {key: _number(last.get(key)) for key in ("rows", "episodes", "version")}
-    shown["recent return"] = _number(last.get("recent_return"))
+    shown = {"recent return": _number(last.get("recent_return"))}
+    shown |= {key: _number(last.get(key)) for key in ("rows", "episodes", "version")}
     return f"""<p>{escape(config["agent"])}, in its latest attempt</p>{_tiles(shown)}
-<h2>Rows per second</h2>{_chart(timeline, "rows_per_second", ())}
-<h2>Return of the last 100 episodes</h2>{_chart(timeline, "recent_return", ())}
+{charts.AXIS_CHOICE}
+<h2>Return of the last 100 episodes</h2>{charts.chart(timeline, "recent_return", "rows")}
+<h2>Rows per second</h2>{charts.chart(timeline, "rows_per_second", "rows")}
 {_agent_curves(run)}"""
 
 
@@ -77,10 +80,10 @@ def _agent_curves(run: Path) -> str:
     curves: dict[str, list[dict[str, Any]]] = {}
     for line in read_lines(run / AGENT_VALUES):
         for name, value in line["values"].items():
-            curves.setdefault(name, []).append({"time": line["time"], "value": value})
+            curves.setdefault(name, []).append(line | {"value": value})
     return "".join(
         f"<h2>The agent's {escape(name)}</h2><p>Last: {_number(points[-1]['value'])}</p>"
-        + _chart(points[:: 1 + len(points) // _MOST_POINTS], "value", ())
+        + charts.chart(points, "value", "steps")
         for name, points in curves.items()
     )
 
@@ -96,11 +99,12 @@ def _of_collector(run: Path, config: Mapping[str, Any]) -> str:
         summary = json.loads((run / "summary.json").read_text(encoding="utf-8"))
     events = [*read_lines(older_lines(run / "events.jsonl")), *read_lines(run / "events.jsonl")]
     timeline = list(read_lines(run / "timeline.jsonl"))
+    window = config["options"].get("recorder", {}).get("metric_window", 100)
     shown = {
+        "recent return": _number(summary.get("recent_return")),
         "env steps": _number(summary.get("env_steps")),
         "steps per second": _number(summary.get("steps_per_second")),
         "episodes": _number(summary.get("episodes")),
-        "mean return": _number(summary.get("mean_return")),
         "skipped": f"{summary.get('skipped_share', 0):.1%}",
         "restarts": _number(summary.get("restarts")),
         "reconnects": _number(summary.get("reconnects")),
@@ -116,55 +120,35 @@ def _of_collector(run: Path, config: Mapping[str, Any]) -> str:
     bottleneck = escape(summary.get("bottleneck", "unknown"))
     ending = summary.get("reason", "still running, or killed")
     about = f"{config['family']}, {len(steps)} envs, skip {config['options']['skip']}: {ending}"
-    return f"""<p>{escape(about)}</p>{_tiles(shown)}
-<h2>Env steps per second</h2>{_chart(timeline, "current_steps_per_second", marks)}
-<h2>Return, over the metric window</h2>{_chart(timeline, "recent_return", marks)}
+    return f"""<p>{escape(about)}</p>{_policy_note(config["options"], summary)}{_tiles(shown)}
+{charts.AXIS_CHOICE}<h2>Recent return</h2>
+<p>The mean of the last {escape(str(window))} episodes of each process. Over the whole run, the mean
+is {_number(summary.get("mean_return"))}.</p>
+{charts.chart(timeline, "recent_return", "env_steps", marks)}
+<h2>Env steps per second</h2>
+{charts.chart(timeline, "current_steps_per_second", "env_steps", marks)}
 {_agent_curves(run)}{_tasks(summary)}<h2>Where the time went</h2>
 <p>What the collector waited for. The bottleneck: {bottleneck}.</p>
 {_bars(waits, "s")}<h2>Slowest envs</h2><p>Mean time per step, resets included.</p>
 {_bars(slowest, "ms")}<h2>Faults ({len(events)})</h2>{_faults(events)}"""
 
 
+def _policy_note(options: Mapping[str, Any], summary: Mapping[str, Any]) -> str:
+    """Older summaries do not say. A custom runner has no `server_host`, and acts by itself."""
+    names_none = "server_host" in options and all(options.get(key) is None for key in _WHAT_ACTS)
+    if not summary.get("has_random_policy", names_none):
+        return ""
+    return (
+        '<p class="note">The policy was random, so the return shows no learning. '
+        "<code>--policy</code>, <code>--agent</code> or <code>--server-host</code> "
+        "names another.</p>"
+    )
+
+
 def _number(value: float | None) -> str:
     if value is None:
         return "none yet"
     return f"{value:,.0f}" if abs(value) >= 100 or value == int(value) else f"{value:.3g}"
-
-
-def _chart(timeline: Sequence[Mapping[str, Any]], key: str, marks: Sequence[float]) -> str:
-    points = [(row["time"], row[key]) for row in timeline if row.get(key) is not None]
-    if len(points) < 2:
-        return "<p>The run was too short to draw this.</p>"
-    start, span = timeline[0]["time"], max(timeline[-1]["time"] - timeline[0]["time"], 1e-9)
-    low, high = min(0, *(v for _, v in points)), max(0, *(v for _, v in points))
-    rough = (high - low) / 4 or 1
-    tick = next(t for m in (1, 2, 5, 10) if (t := m * 10 ** math.floor(math.log10(rough))) >= rough)
-    first, last = math.floor(low / tick), max(1, math.ceil(high / tick))
-
-    def x(moment: float) -> str:
-        return f"{70 + 800 * min(1, max(0, (moment - start) / span)):.1f}"
-
-    def y(value: float) -> str:
-        return f"{190 - 180 * (value / tick - first) / (last - first):.1f}"
-
-    unit, seconds = ("h", 3600) if span > 7200 else ("min", 60) if span > 300 else ("s", 1)
-    parts = [
-        f'<path d="M70 {y(k * tick)}H870" stroke="var(--line)"/><text x="62" y="{y(k * tick)}" '
-        f'dy="4" text-anchor="end">{_number(k * tick)}</text>'
-        for k in range(first, last + 1)
-    ]
-    parts += [
-        f'<text x="{x(start + span * k / 4)}" y="216" text-anchor="middle">'
-        f"{span * k / 4 / seconds:.3g} {unit}</text>"
-        for k in range(5)
-    ]
-    parts += [f'<path d="M{at} 191v8" stroke="var(--bad)"/>' for at in sorted({*map(x, marks)})]
-    line = " ".join(f"{x(moment)},{y(value)}" for moment, value in points)
-    parts.append(f'<polyline points="{line}" fill="none" stroke="var(--mark)" stroke-width="2"/>')
-    legend = "<p>Red ticks mark faults.</p>" if marks else ""
-    return (
-        f'<svg viewBox="0 0 900 222" role="img" aria-label="{key}">{"".join(parts)}</svg>{legend}'
-    )
 
 
 def _bars(values: Mapping[str, float], unit: str) -> str:
@@ -182,8 +166,9 @@ def _tasks(summary: Mapping[str, Any]) -> str:
         "<tr>" + "".join(f"<{'td' if k else 'th'}>{escape(cell)}" for cell in row)
         for k, row in enumerate(task_rows(summary))
     ]
-    table = f"<table>{''.join(rows)}</table><p>{describe_across(summary)}</p>"
-    return f"<h2>Scores by task</h2>{table}" if rows else ""
+    table = f'<div class="wide"><table>{"".join(rows)}</table></div>'
+    kind = "policy" if summary.get("policies") else "task"
+    return f"<h2>Scores by {kind}</h2>{table}<p>{describe_across(summary)}</p>" if rows else ""
 
 
 def _faults(events: Sequence[Mapping[str, Any]]) -> str:

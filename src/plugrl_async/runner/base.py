@@ -41,8 +41,8 @@ class Runner(EnvOptions):
     """Stop after this many seconds from the first step."""
     num_procs: int = 1
     """Processes, each with its own envs and connection. A large machine needs no more than 1."""
-    launcher: Literal["auto", "local", "ray", "mpi"] = "auto"
-    """Where the processes run. auto: MPI under mpirun, else this machine."""
+    launcher: Literal["auto", "local", "ray", "mpi", "slurm"] = "auto"
+    """Where the processes run. auto: as the ranks of srun or mpirun, else on this machine."""
     ray_address: str | None = None
     """The Ray cluster to join. Default: RAY_ADDRESS, or a new local one."""
     exp_name: str | None = None
@@ -64,6 +64,7 @@ class Runner(EnvOptions):
     metrics_port: int | None = None
     """Serve Prometheus metrics on this port. 0 picks a free one."""
     metrics_host: str = "127.0.0.1"
+    """The address on which metrics are served."""
     tensorboard: bool = False
     """Write TensorBoard events into the run folder."""
     json: bool = False

@@ -142,6 +142,7 @@ class Collect(PolicyOptions, ClientOptions, Runner):
 
     def _meet_server(self, metadata: "ServerMetadata") -> None:
         self._collector.in_lockstep = metadata.lockstep
+        self._collector.has_random_policy = metadata.policy == "random"
         # The envs exist by now, so it is too late to suit them to the server's model.
         flags = metadata.has_sb3_model and not self._embedded and copy(self.env)._suit_sb3_model()
         if flags:
@@ -190,6 +191,7 @@ class Evaluate(Collect):
     render: Literal["none", "human", "gif"] = "none"
     """Show env 0 in a window, or save its episodes as GIFs in the run folder."""
     gif_fps: float = 30.0
+    """Frames per second, in the window too."""
 
     def check(self) -> None:
         super().check()

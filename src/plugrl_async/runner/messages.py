@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 Report = dict[str, Any]
-"""JSON data: snapshot, events, logs, built, reached, memory, disk, server; at the end also done,
-reason, error, result and evaluated."""
+"""JSON data: snapshot, events, logs, built, reached, memory, disks, server, has_random_policy; at
+the end also done, reason, error, result and evaluated."""
 
 Check = Callable[[], dict[str, Any] | None]
 """Raises if a service has failed. Returns the embedded server's figures, if there are any."""

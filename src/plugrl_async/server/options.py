@@ -42,6 +42,7 @@ class ServerOptions(PolicyOptions):
     metrics_port: int | None = None
     """Serve Prometheus metrics on this port. 0 picks a free one."""
     metrics_host: str = "127.0.0.1"
+    """The address on which metrics are served."""
     evaluating: bool = False
     """Tell the agent that it is being scored. It then does not learn."""
     exp_name: str | None = None

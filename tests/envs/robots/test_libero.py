@@ -7,8 +7,8 @@ behind LIBERO's interface.
 import numpy as np
 import pytest
 
+from plugrl_async._base.rendering import render_headless
 from plugrl_async.envs import Spot
-from plugrl_async.envs.family import render_headless
 from plugrl_async.envs.robots.libero import STEP_LIMITS, Libero, load_suite
 from plugrl_async.errors import ConfigError
 

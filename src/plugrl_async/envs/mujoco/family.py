@@ -7,7 +7,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from plugrl_async._base.flags import flag_of
-from plugrl_async.envs.family import Spot, render_headless
+from plugrl_async._base.rendering import render_headless
+from plugrl_async.envs.family import Spot
 from plugrl_async.envs.gym import Classic, find_spec, make_gym
 from plugrl_async.envs.mujoco.ranges import read_ranges
 from plugrl_async.errors import ConfigError
@@ -27,29 +28,53 @@ class TaskArguments:
     frame_skip: int | None = None
     """Steps of the simulation in one step of the env."""
     reset_noise_scale: float | None = None
+    """How far a reset moves the start at random."""
     terminate_when_unhealthy: bool | None = None
+    """End an episode when the robot is outside its healthy ranges."""
     healthy_reward: float | None = None
+    """The reward for each step inside those ranges."""
     healthy_z_range: Range | None = None
+    """The torso's healthy heights."""
     healthy_angle_range: Range | None = None
+    """The torso's healthy angles."""
     healthy_state_range: Range | None = None
+    """The healthy values of the rest of the state."""
     main_body: int | str | None = None
+    """The body whose movement is rewarded, by its number or name."""
     forward_reward_weight: float | None = None
+    """Scales the reward for moving forward."""
     ctrl_cost_weight: float | None = None
+    """Scales the cost of large actions."""
     contact_cost_weight: float | None = None
+    """Scales the cost of contact forces."""
     contact_cost_range: Range | None = None
+    """Bounds that cost."""
     contact_force_range: Range | None = None
+    """Bounds the contact forces that are counted."""
     use_contact_forces: bool | None = None
+    """Ant-v4: observe contact forces, and pay for them."""
     uph_cost_weight: float | None = None
+    """HumanoidStandup: scales the reward for rising."""
     impact_cost_weight: float | None = None
+    """HumanoidStandup: scales the cost of impacts."""
     impact_cost_range: Range | None = None
+    """Bounds that cost."""
     reward_near_weight: float | None = None
+    """Pusher: scales the reward for being near the object."""
     reward_dist_weight: float | None = None
+    """Pusher and Reacher: scales the reward for being near the goal."""
     reward_control_weight: float | None = None
+    """Pusher and Reacher: scales the cost of large actions."""
     exclude_current_positions_from_observation: bool | None = None
+    """Leave out where on the ground the robot is."""
     include_cinert_in_observation: bool | None = None
+    """Observe the bodies' masses and inertias."""
     include_cvel_in_observation: bool | None = None
+    """Observe the bodies' velocities."""
     include_qfrc_actuator_in_observation: bool | None = None
+    """Observe the actuators' forces."""
     include_cfrc_ext_in_observation: bool | None = None
+    """Observe the external forces on the bodies."""
 
 
 @dataclass(kw_only=True)

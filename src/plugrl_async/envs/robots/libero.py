@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from plugrl_async._base.loading import require
-from plugrl_async.envs.family import Family, Spot, render_headless, unknown
+from plugrl_async._base.rendering import render_headless
+from plugrl_async.envs.family import Family, Spot, unknown
 from plugrl_async.errors import ConfigError
 
 STEP_LIMITS = {
@@ -86,6 +87,7 @@ class Libero(Family):
     seed: int = 7
     """Seeds the scene."""
     resize_size: int = 224
+    """The side of the images that are sent, in pixels."""
     randomize_initial_state: bool = True
     """Otherwise they go in order, and envs that share a task take equal blocks of them."""
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from plugrl_async._base.loading import require
-from plugrl_async.envs.family import Family, Spot, render_headless, unknown
+from plugrl_async._base.rendering import render_headless
+from plugrl_async.envs.family import Family, Spot, unknown
 from plugrl_async.errors import ConfigError
 
 TASKS = {
@@ -33,6 +34,7 @@ class Robomimic(Family):
     horizon: int | None = None
     """Steps before truncation. Default: 400, or 700 for transport."""
     terminate_on_success: bool = True
+    """End an episode once its task is done."""
 
     def check(self) -> None:
         if self.name.removesuffix("-img") not in TASKS:

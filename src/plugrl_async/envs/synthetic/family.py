@@ -12,11 +12,17 @@ class Dummy(Family):
     """Random images, states and rewards. It ignores its actions."""
 
     img_width: int = 224
+    """Of the image `base`, in pixels."""
     img_height: int = 224
+    """The same for its height."""
     action_dim: int = 7
+    """Numbers in an action."""
     state_dim: int = 10
+    """Numbers in the state."""
     text: str = "do something"
+    """The text sent with every row."""
     terminated_prob: float = 0.01
+    """The chance that a step ends its episode."""
 
     def check(self) -> None:
         if min(self.img_width, self.img_height, self.state_dim) < 2 or self.action_dim < 1:
@@ -39,6 +45,7 @@ class Probe(Family):
     """The env that PlugRL's conformance checker expects."""
 
     action_dim: int = 3
+    """Numbers in an action."""
 
     def check(self) -> None:
         if self.action_dim < 1:

@@ -54,6 +54,7 @@ class Collector:
             self.stats.created -= process_age()
         self.reason = "finished"
         self.in_lockstep = False  # whether its server is
+        self.has_random_policy = False  # as its server says
         self.evaluated: list[dict[str, Any]] | None = None
         self.finished: Callable[[], bool] = lambda: self.stats.reached(
             runner.num_steps,
@@ -266,6 +267,7 @@ class Collector:
             "memory": self._memory,
             "disks": [report for x in self._writers if (report := x.disk_report())],
             "server": self._server,
+            "has_random_policy": self.has_random_policy,
         }
 
     def _write_files(self) -> None:

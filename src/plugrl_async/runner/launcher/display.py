@@ -1,5 +1,6 @@
 """Progress on stderr: one live line on a terminal, plain lines now and then elsewhere."""
 
+import shlex
 import sys
 import threading
 import time
@@ -7,6 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -124,7 +126,8 @@ def summary_text(summary: Mapping[str, Any]) -> str:
         f"(and {summary['startup_seconds']:.1f} s to start)",
         "Env steps": f"{summary['env_steps']:,} ({summary['steps_per_second']:,.0f} per second)",
         "Episodes": f"{episodes:,}",
-        "Mean return": _return(summary["mean_return"])
+        "Return": f"{_return(summary['recent_return'])} of late. The mean is "
+        + _return(summary["mean_return"])
         + (f" over {scored:,} whole games" if scored != episodes else "")
         + (" for all agents of a game together" if "policies" in summary else ""),
         "Skipped": f"{summary['skipped_share']:.1%} of rows",
@@ -141,6 +144,9 @@ def summary_text(summary: Mapping[str, Any]) -> str:
     if summary["unsaved_steps"]:
         rows["Not saved"] = f"{summary['unsaved_steps']:,} steps"
     rows["Run folder"] = summary["run_dir"]
+    folder = Path(summary["run_dir"])
+    folder = folder.absolute() if str(folder).startswith("-") else folder  # or it would be a flag
+    rows["Report"] = f"plugrl-async report {shlex.quote(str(folder))} --open"
     lines = [*(f"{label:<12}{text}" for label, text in rows.items()), *summary["notes"]]
     if tasks := task_rows(summary):
         lines += ["", align(tasks), describe_across(summary)]

@@ -1,4 +1,4 @@
-"""Run a job as the ranks of an MPI job. Rank 0 is also the launcher.
+"""Run a job as the ranks of an MPI job.
 
 Ranks exchange JSON by polling: MPI's blocking calls spin, and would take cores from the envs.
 """
@@ -8,31 +8,19 @@ import os
 import sys
 import threading
 import time
-from pathlib import Path
 from typing import Any
 
 from plugrl_async._base.loading import require
-from plugrl_async.errors import ConfigError
 from plugrl_async.runner.base import Runner
-from plugrl_async.runner.collector.collector import Collector
-from plugrl_async.runner.launcher.progress import Progress
+from plugrl_async.runner.launcher.ranks import Ranks
 from plugrl_async.runner.launcher.splitting import cores_of
-from plugrl_async.runner.messages import Place, Report
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-_POLL = 0.05
 _AGREED = 1 << 16  # bytes
 
 
-def join_mpi(runner: Runner) -> "World | None":
-    under_mpirun = any(os.environ.get(name, "1") != "1" for name in _SIZE_VARIABLES)
-    if runner.launcher != "mpi" and not (runner.launcher == "auto" and under_mpirun):
-        return None
-    require("mpi", "mpi4py")
-    world = World()
-    if runner.num_procs not in (1, world.size):
-        raise ConfigError(f"Under MPI the {world.size} ranks are the processes. Drop --num-procs.")
-    return world
+def is_under_mpirun() -> bool:
+    return any(os.environ.get(name, "1") != "1" for name in _SIZE_VARIABLES)
 
 
 def abort_if_joined() -> None:
@@ -43,12 +31,14 @@ def abort_if_joined() -> None:
         mpi.COMM_WORLD.Abort(1)
 
 
-class World:
-    def __init__(self) -> None:
+class MPIRanks(Ranks):
+    def __init__(self, runner: Runner) -> None:
+        require("mpi", "mpi4py")
         from mpi4py import MPI
 
         self._mpi, self._comm = MPI, MPI.COMM_WORLD.Dup()
         self.rank, self.size = self._comm.rank, self._comm.size
+        self.check_processes(runner)
         self._lock = threading.Lock()
         # Ranks that mpirun has bound to the same cores share them; others have theirs alone.
         node = self._comm.Split_type(MPI.COMM_TYPE_SHARED)
@@ -59,7 +49,6 @@ class World:
         self._cores = cores_of(sharing.index(node.rank), len(sharing))
 
     def agree(self, value: Any) -> Any:
-        """Rank 0's value, which is a little JSON data."""
         buffer = bytearray(json.dumps(value).encode()[:_AGREED].ljust(_AGREED))
         self._comm.Bcast(buffer)
         return json.loads(buffer)
@@ -83,46 +72,3 @@ class World:
             data = bytearray(status.Get_count())
             self._comm.Recv(data, status.source)
         return status.source, json.loads(data)
-
-    def _place(self, folder: Path) -> Place:
-        return Place(folder, self.rank, self.size, self._cores, alone=True)
-
-    def follow(self, runner: Runner, folder: Path, stop: threading.Event) -> None:
-        told = False
-
-        def publish(report: Report) -> None:
-            nonlocal told
-            self._send(0, report)
-            if self._receive() is not None:
-                told = True
-                stop.set()
-
-        collector = Collector(runner, self._place(folder), publish, stop)
-        collector.forward_logs()
-        collector.run()
-        while not told and self._receive() is None:  # rank 0 tells everyone once
-            time.sleep(_POLL)
-
-    def lead(self, runner: Runner, folder: Path, progress: Progress, stop: threading.Event) -> None:
-        def listen() -> None:
-            untold = list(range(1, self.size))
-            while untold or not (progress.error or all(map(progress.done, range(self.size)))):
-                while stop.is_set() and untold:
-                    self._send(untold.pop(), "stop")
-                if received := self._receive():
-                    progress.update(*received)
-                else:
-                    time.sleep(_POLL)
-            deadline = time.monotonic() + 15  # after a failure, time for the others to flush
-            while time.monotonic() < deadline and not all(map(progress.done, range(self.size))):
-                if received := self._receive():
-                    progress.update(*received)
-                time.sleep(_POLL)
-
-        listener = threading.Thread(target=listen, daemon=True)
-        listener.start()
-        Collector(
-            runner, self._place(folder), lambda report: progress.update(0, report), stop
-        ).run()
-        while listener.is_alive():
-            listener.join(0.2)

@@ -51,6 +51,7 @@ class Progress:
         self._lock = threading.RLock()
         self._reports: dict[int, Report] = {}
         self._retired: list[dict[str, Any]] = []  # the last snapshots of processes that were lost
+        self._given_up: set[int] = set()
         self._history: deque[tuple[float, int]] = deque()
         self._began = time.monotonic()
         self._note_at = self._save_at = self._shown_at = 0.0
@@ -131,7 +132,12 @@ class Progress:
         return server_metrics(["run", "server"], servers)
 
     def done(self, rank: int) -> bool:
-        return bool(self._reports.get(rank, {}).get("done"))
+        return bool(self._reports.get(rank, {}).get("done")) or rank in self._given_up
+
+    def give_up_on(self, rank: int, error: str) -> None:
+        """It has failed, and will send no last report."""
+        self._given_up.add(rank)
+        self.fail(rank, error)
 
     def fail(self, rank: int, error: str) -> None:
         name = self._name(rank).capitalize()
@@ -233,6 +239,9 @@ class Progress:
                 if end > start
                 else 0.0,
                 "memory_bytes": sum(report["memory"] for report in self._reports.values()),
+                "has_random_policy": any(x["has_random_policy"] for x in self._reports.values())
+                if self._reports
+                else bool(self._start.before.get("has_random_policy")),
                 "steps_by_env": self._by_env("steps"),
                 "seconds_by_env": self._by_env("busy"),
             }, snapshots

@@ -20,9 +20,11 @@ from plugrl_async.recording.run_folder import claim, new_run_name, writing
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.launcher.display import Display, summary_text
 from plugrl_async.runner.launcher.local import launch_local
-from plugrl_async.runner.launcher.mpi import World, join_mpi
+from plugrl_async.runner.launcher.mpi import MPIRanks, is_under_mpirun
 from plugrl_async.runner.launcher.previous_attempts import holds_a_run
 from plugrl_async.runner.launcher.progress import Progress
+from plugrl_async.runner.launcher.ranks import Ranks
+from plugrl_async.runner.launcher.slurm import SlurmTasks, is_under_srun
 from plugrl_async.runner.launcher.splitting import local_jobs, plan_split
 from plugrl_async.runner.launcher.start import plan_start, with_orders
 from plugrl_async.runner.messages import Place
@@ -34,23 +36,38 @@ from plugrl_async.vector.shared.rows import skip_count
 def execute(runner: Runner, family: str) -> None:
     """Raises `PlugRLAsyncError` if the run failed."""
     forgive_streams()
-    mpi = join_mpi(runner)
-    if mpi is None and runner.launcher != "ray" and runner.num_procs > 1:
+    with ExitStack() as stack:
+        if (ranks := _join_ranks(runner)) is not None:
+            stack.callback(ranks.close)
+        _execute(runner, family, ranks)
+
+
+def _join_ranks(runner: Runner) -> Ranks | None:
+    """None unless Slurm or MPI has started this process as one of a job's."""
+    if runner.launcher == "slurm" or (runner.launcher == "auto" and is_under_srun()):
+        return SlurmTasks(runner)
+    if runner.launcher == "mpi" or (runner.launcher == "auto" and is_under_mpirun()):
+        return MPIRanks(runner)
+    return None
+
+
+def _execute(runner: Runner, family: str, ranks: Ranks | None) -> None:
+    if ranks is None and runner.launcher != "ray" and runner.num_procs > 1:
         workers = min(runner.num_workers or 1, runner.num_envs) * (runner.backend == "process")
         check_fits(runner.num_envs, workers, runner.num_procs)
     stop, interrupted = threading.Event(), threading.Event()
     name = runner.exp_name or new_run_name(f"{family}-nenv{runner.num_envs}")
-    folder = runner.runs_dir / (name if mpi is None else mpi.agree(name))
+    folder = runner.runs_dir / (name if ranks is None else ranks.agree(name))
     with ExitStack() as stack:
         display = stack.enter_context(closing(Display()))
         log_to_stderr(display.write)
         stack.enter_context(stopping_on_signals(display.write, stop, interrupted))
-        if mpi is not None and mpi.rank:
-            if orders := mpi.agree(None):
-                mpi.follow(with_orders(runner, orders), folder, stop)
+        if ranks is not None and ranks.rank:
+            if orders := ranks.agree(None):
+                ranks.follow(with_orders(runner, orders), folder, stop)
             return
         _open_folder(stack, runner, folder)
-        world = mpi.size if mpi else runner.num_procs
+        world = ranks.size if ranks else runner.num_procs
         with writing(folder):
             start = plan_start(runner, family, folder, world)
         progress = Progress(runner, folder, world, display, stop, start)
@@ -58,13 +75,13 @@ def execute(runner: Runner, family: str) -> None:
         if orders is not None or not start.config["attempt"]:
             with writing(folder):
                 write_json(folder / "client_config.json", start.config, durable=True)
-        if mpi is not None:
-            mpi.agree(orders)
+        if ranks is not None:
+            ranks.agree(orders)
         if orders is None:
             logger.info("There is nothing left to do.")
         else:
             progress.begin(stack)
-            _launch(with_orders(runner, orders), folder, progress, stop, mpi)
+            _launch(with_orders(runner, orders), folder, progress, stop, ranks)
         summary = progress.finish(interrupted.is_set())
         _announce(summary, display, runner.json)
     if progress.error:
@@ -72,10 +89,10 @@ def execute(runner: Runner, family: str) -> None:
 
 
 def _launch(
-    runner: Runner, folder: Path, progress: Progress, stop: threading.Event, mpi: World | None
+    runner: Runner, folder: Path, progress: Progress, stop: threading.Event, ranks: Ranks | None
 ) -> None:
-    if mpi is not None:
-        mpi.lead(runner, folder, progress, stop)
+    if ranks is not None:
+        ranks.lead(runner, folder, progress, stop)
     elif runner.launcher == "ray":
         from plugrl_async.runner.launcher.ray import launch_ray
 

@@ -9,6 +9,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from plugrl_async._base.limits import check_fits
+from plugrl_async._base.rendering import render_headless_if_needed
 from plugrl_async.envs import Spot, configure_family
 from plugrl_async.envs.building import Wrappers, family_factory, wrap
 from plugrl_async.envs.family import refuse_games, suited_engine_options
@@ -98,4 +99,8 @@ def _checked(
 
 
 def _make(id: str | EnvSpec, wrappers: Wrappers, kwargs: dict[str, Any]) -> Any:
+    # Before the env is built, because a wrapper may render at once.
+    render_headless_if_needed(
+        kwargs.get("render_mode", getattr(id, "kwargs", {}).get("render_mode"))
+    )
     return wrap(gymnasium.make(id, **kwargs), wrappers)

@@ -5,6 +5,7 @@ A job method writes a result into the rows and returns True, or returns False if
 
 import gc
 import pickle
+import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from plugrl_async._base.rendering import render_headless_if_needed
 from plugrl_async._base.spaces import Tree
 from plugrl_async.vector.shared import messages
 from plugrl_async.vector.shared.env_state import Refusal
@@ -83,6 +85,8 @@ class Slot:
         if self.context.settings.options.handover:
             self.context.untried.discard(self.first)
         self.context.inspect(env)
+        if "mujoco" in sys.modules:
+            render_headless_if_needed(getattr(env, "render_mode", None))
 
     def follow_switches(self) -> None:
         """One of the context's switches has been turned on."""
