@@ -57,7 +57,7 @@ def lower_bounds():
     """The oldest allowed version of each requirement of the product's, by name."""
     extras = PROJECT["project"]["optional-dependencies"]
     groups = [PROJECT["build-system"]["requires"], PROJECT["project"]["dependencies"]]
-    groups += [group for name, group in extras.items() if name not in ("test", "lint")]
+    groups += [group for name, group in extras.items() if name not in ("test", "lint", "docs")]
     bounds = (re.match(r"([\w-]+)(?:\[.*])?>=([\d.]+)", x) for group in groups for x in group)
     return {bound[1]: bound[2] for bound in bounds if bound}
 
