@@ -5,9 +5,8 @@ hooks: [docs/mkdocs_hook.py]
 watch: [README.md, CHANGELOG.md, src]
 
 theme:
-  name: material
-  font: false  # nothing is loaded from other servers
-  features: [navigation.sections, content.code.copy]
+  name: readthedocs
+  highlightjs: false  # it would be loaded from another server
 
 plugins:
   - search
@@ -27,7 +26,7 @@ plugins:
             docstring_options: {warn_missing_types: false}
 
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight: {noclasses: true}
   - pymdownx.superfences
   - toc: {permalink: true}
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# A reader follows these step by step, and so does test_walkthroughs.py.
+TUTORIAL, RECIPES, OFFLINE = (ROOT / f"docs/{x}.md" for x in ("tutorial", "recipes", "offline"))
 
 
 def blocks(page, language):

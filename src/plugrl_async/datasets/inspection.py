@@ -5,6 +5,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from rich import filesize
+
 from plugrl_async._base.spaces import Tree
 from plugrl_async.datasets.folder import RUNS_KEY, format_of, policy_folders
 from plugrl_async.datasets.opening import open_dataset
@@ -95,7 +97,7 @@ def describe_dataset(found: dict[str, Any]) -> str:
     rows = [
         ("Format", found["format"]),
         ("Holds", f"{found['episodes']:,} episodes, {found['steps']:,} steps"),
-        ("Size", f"{found['megabytes'] or 0:,.1f} MB"),
+        ("Size", filesize.decimal(round((found["megabytes"] or 0) * 1e6))),
         ("Observations", found["observation_space"]),
         ("Actions", found["action_space"]),
         ("Endings", ", ".join(f"{count:,} {name}" for name, count in found["endings"].items())),

@@ -12,6 +12,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
+from rich import filesize
+
 from plugrl_async._base.logs import progress_pause
 from plugrl_async.recording.tables import describe_across, task_rows
 from plugrl_async.runner.launcher.disk import span
@@ -126,7 +128,7 @@ def summary_text(summary: Mapping[str, Any]) -> str:
         f"(and {summary['startup_seconds']:.1f} s to start)",
         "Env steps": f"{summary['env_steps']:,} ({summary['steps_per_second']:,.0f} per second)",
         "Episodes": f"{episodes:,}",
-        "Return": f"{_return(summary['recent_return'])} of late. The mean is "
+        "Return": f"{_return(summary['recent_return'])} recently. The mean is "
         + _return(summary["mean_return"])
         + (f" over {scored:,} whole games" if scored != episodes else "")
         + (" for all agents of a game together" if "policies" in summary else ""),
@@ -140,7 +142,7 @@ def summary_text(summary: Mapping[str, Any]) -> str:
     if summary["saved_episodes"]:
         rows["Saved"] = f"{summary['saved_episodes']:,} episodes, {summary['saved_steps']:,} steps"
         if "dataset_bytes" in summary:  # a resumed run may have stored only in earlier attempts
-            rows["Saved"] += f". The dataset has {summary['dataset_bytes'] / 1e6:,.1f} MB"
+            rows["Saved"] += f". The dataset has {filesize.decimal(summary['dataset_bytes'])}"
     if summary["unsaved_steps"]:
         rows["Not saved"] = f"{summary['unsaved_steps']:,} steps"
     rows["Run folder"] = summary["run_dir"]
