@@ -7,6 +7,7 @@ watch: [README.md, CHANGELOG.md, src]
 theme:
   name: readthedocs
   highlightjs: false  # it would be loaded from another server
+extra_css: [docs/site.css]
 
 plugins:
   - search

@@ -10,7 +10,7 @@ import griffe
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).resolve().parent.parent
-PATTERNS = "README.md", "CHANGELOG.md", "docs/*.md", "docs/images/*", "examples/*.py"
+PATTERNS = "README.md", "CHANGELOG.md", "docs/*.md", "docs/*.css", "docs/images/*", "examples/*.py"
 
 
 def on_files(files, config):
@@ -34,6 +34,9 @@ def _docstrings():
             found = package.modules_collection[f"{module}.{name}"]
             options = f"heading_level: 3, members: {_public_members(found) or 'false'}"
             lines.append(f"::: {module}.{name}\n    options: {{{options}}}")
+    lines += ["## The engine's options", "These are keywords of `make_vec` and of the engine."]
+    options = "heading_level: 3, show_root_heading: false, filters: ['!^check_', '!^_']"
+    lines.append(f"::: plugrl_async.vector.options.EngineOptions\n    options: {{{options}}}")
     return "\n\n".join(lines)
 
 
