@@ -55,12 +55,15 @@ def follow(text):
     for language, block in re.findall(r"```(python|sh)\n(.*?)```", text, re.S):
         if named := re.match(r"# (\w+\.py)\n", block):
             Path(named[1]).write_text(block)
-            continue
-        command = [sys.executable, "-c"] if language == "python" else ["bash", "-ec"]
-        ended = subprocess.run([*command, block], stdout=PIPE, stderr=STDOUT, text=True)
-        assert ended.returncode == 0, ended.stdout
-        outputs.append(ended.stdout)
-    assert outputs
+        elif language == "python" and re.search("torch|stable_baselines3", block):
+            # A new interpreter would take seconds to import them.
+            pytest.importorskip("torch").set_num_threads(1)
+            exec(block, {})
+        else:
+            command = [sys.executable, "-c"] if language == "python" else ["bash", "-ec"]
+            ended = subprocess.run([*command, block], stdout=PIPE, stderr=STDOUT, text=True)
+            assert ended.returncode == 0, ended.stdout
+            outputs.append(ended.stdout)
     return outputs
 
 
@@ -90,6 +93,7 @@ def test_the_tutorial(program, monkeypatch):
     assert [float(x) > -13 for x in re.findall(r"Return (\S+)", training)] == [True, True]
 
 
+@pytest.mark.keeps_descriptors
 def test_offline_learning():
     text = shrink(OFFLINE.read_text(), {"--num-steps 100000": "--num-steps 500"})
     model, clone = scores("".join(follow(text)))
@@ -107,7 +111,7 @@ def test_offline_learning():
 )
 def test_a_recipe(title):
     text = section(RECIPES, title)
-    assert "assert " in text  # a recipe checks its own result
+    assert re.search("```python\n[^`]*assert ", text)  # a recipe checks its own result
     follow(text)
 
 

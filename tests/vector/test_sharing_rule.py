@@ -308,7 +308,9 @@ def test_make_vec_the_sb3_adapter_and_the_command_keep_them_apart(run):
 
 def test_envs_that_render_are_apart_where_a_worker_cannot_keep_their_contexts(engine, monkeypatch):
     def processes(**options):
-        return len(set(engine([partial(Counter, **options)] * 5, _cores=2).call("pid")))
+        # A fork has the patch. It is not the default once an earlier test has started OpenGL.
+        envs = engine([partial(Counter, **options)] * 5, _cores=2, context="fork")
+        return len(set(envs.call("pid")))
 
     monkeypatch.setattr("plugrl_async.vector.workers.gl.GLContexts.can_restore", False)
     assert (processes(), processes(render_mode="rgb_array")) == (2, 5)
