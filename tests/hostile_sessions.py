@@ -7,6 +7,7 @@ import asyncio
 import json
 from contextlib import suppress
 from types import SimpleNamespace
+from urllib.parse import quote
 
 import msgpack
 import numpy as np
@@ -34,6 +35,10 @@ from tests.toys import Counter
 NESTED = spaces.Tuple([spaces.Discrete(3), spaces.Dict(x=spaces.Box(-1, 1, (2,)))])
 SEEN = spaces.Dict(
     a=spaces.Box(0, 255, (2, 2, 1), np.uint8), s=spaces.Box(0, 1, (3,)), t=spaces.Text(5)
+)
+SPACE_HEADERS = (
+    *(messages.ACTION_SPACE_HEADER, messages.OBSERVATION_HEADER),
+    *("PlugRL-Policy-Observations", "PlugRL-Policy-Actions"),
 )
 
 
@@ -71,10 +76,10 @@ class Scripted:
 
 
 def collector_sessions():
-    """The first frame has the spaces that the headers state."""
+    """The first frame has the spaces that the headers state, and the policy of a game."""
 
-    def stated(*given):
-        return codec.encode({"spaces": [json.loads("".join(to_header(x))) for x in given]})
+    def stated(*given, **more):
+        return codec.encode({"spaces": [json.loads("".join(to_header(x))) for x in given], **more})
 
     both, one = np.ones(2, bool), np.arange(2) == 0
     infos = {"mask": np.ones((2, 3), bool), "_mask": one, "goal": {"at": np.ones(2)}}
@@ -97,7 +102,16 @@ def collector_sessions():
         [hostile.packed_infer(), hostile.feedback(()), hostile.packed_infer()],
     ]
     block_starts = stated(), stated(spaces.Discrete(3)), stated(NESTED, SEEN)
-    return [[head, *map(codec.encode, talk)] for head in block_starts for talk in talks]
+    sessions = [[head, *map(codec.encode, talk)] for head in block_starts for talk in talks]
+
+    masks = {"action_mask": np.ones((2, 3), np.int8), "_action_mask": both}
+    turn = hostile.infer(agents=np.array(["a_0", "a_1"]), env_info=masks)
+    game = [turn, hostile.feedback(info=info) | {"env_info": masks}, reusing, hostile.feedback()]
+    for others in (3, 4):  # the policies' spaces are equal, and then not
+        actions = spaces.Dict(a=spaces.Discrete(3), b=spaces.Discrete(others))
+        head = stated(actions["a"], SEEN, spaces.Dict(a=SEEN, b=SEEN), actions, policy="a")
+        sessions.append([head, *map(codec.encode, game)])
+    return sessions
 
 
 async def talk_to_policy_server(frames, with_agent):
@@ -105,6 +119,8 @@ async def talk_to_policy_server(frames, with_agent):
 
     def answer(request, rows):
         space = agent.action_space if with_agent else request.action_space
+        if space is None:
+            space = agent.action_spaces[request.policy]
         return zeros(space, rows)
 
     def zeros(space, rows):
@@ -116,8 +132,9 @@ async def talk_to_policy_server(frames, with_agent):
 
     headers = []
     with suppress(Exception):
-        names = messages.ACTION_SPACE_HEADER, messages.OBSERVATION_HEADER
-        headers = [*zip(names, map(json.dumps, msgpack.unpackb(frames[0])["spaces"]))]
+        head = msgpack.unpackb(frames[0])
+        headers = [*zip(SPACE_HEADERS, map(json.dumps, head["spaces"]))]
+        headers.append(("PlugRL-Policy", quote(head["policy"])))
     options = ServerOptions(discrete_actions=3, max_message_mb=1, epsilon=0.1)
     agent = Keeper(lambda x: (answer(x, len(x)), {"id": x.env_ids}), info_keys=["mask", "goal"])
     agent.max_wait, agent.max_batch = 0, 64
