@@ -13,6 +13,7 @@ from plugrl_async.learning.episode_statistics import RecordEpisodeStatistics
 from plugrl_async.learning.normalizers import ObservationNormalizer, RewardNormalizer
 from plugrl_async.learning.normalizing import NormalizeObservation, NormalizeReward
 from plugrl_async.learning.row_wrappers import transitions
+from plugrl_async.transitions.masks import ACTION_MASK
 
 __all__ = [
     "ActionMaskInInfo",
@@ -36,4 +37,4 @@ class ActionMaskInInfo(Wrapper):
 
     def _with_mask(self, result: tuple[Any, ...]) -> tuple[Any, ...]:
         mask = np.array(self.env.get_wrapper_attr("action_masks")(), bool)
-        return *result[:-1], {**result[-1], "action_mask": mask}
+        return *result[:-1], {**result[-1], ACTION_MASK: mask}

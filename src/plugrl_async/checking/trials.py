@@ -16,6 +16,7 @@ from plugrl_async._base.spaces import Tree
 from plugrl_async.checking.other_thread import ChangingThreads
 from plugrl_async.checking.report import EnvReport
 from plugrl_async.errors import ConfigError, EnvError
+from plugrl_async.transitions.masks import ACTION_MASK
 from plugrl_async.vector.engine import AsyncVectorEnvWithSkipping
 from plugrl_async.vector.options import check_counts
 
@@ -111,9 +112,9 @@ def _play(envs: Any, shown: tuple[Any, Any], steps: int, seed: int) -> Trace:
 
 
 def _actions(envs: Any, infos: dict[str, Any]) -> Any:
-    masked = isinstance(envs.single_action_space, spaces.Discrete) and "action_mask" in infos
-    if masked and infos["_action_mask"].all():
-        return envs.action_space.sample(tuple(np.array(x, np.int8) for x in infos["action_mask"]))
+    masked = isinstance(envs.single_action_space, spaces.Discrete) and ACTION_MASK in infos
+    if masked and infos[f"_{ACTION_MASK}"].all():
+        return envs.action_space.sample(tuple(np.array(x, np.int8) for x in infos[ACTION_MASK]))
     return envs.action_space.sample()
 
 

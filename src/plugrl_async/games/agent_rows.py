@@ -111,7 +111,7 @@ class AgentRows(Source):
         targets = rows.shown.take(ids) ^ 1 if kind == TURN else rows.final_row(ids)
         for column, source in zip(rows.obs, self.policy.group.observed):
             column[targets] = outcomes.observed(kind, source, at, places)
-        if not (adds_states or outcomes.has_infos()):
+        if not (adds_states or outcomes.has_infos):
             return
         numbers = self.policy.numbers.take(ids % self.per_game).tolist()
         for i, row, number in zip(ids.tolist(), at.tolist(), numbers):

@@ -25,6 +25,7 @@ class Outcomes:
         rewards: Those of that transition, or of its episode if that had no turn.
         early_rewards: What it has got before the turn with which it `begins`.
         is_playing: It has had a turn, this one included, and no end since.
+        has_infos: Whether any agent may have an info. It is one value, and no array.
     """
 
     def __init__(self, layout: GameLayout, delivery: Delivery, was_playing: np.ndarray) -> None:
@@ -47,7 +48,7 @@ class Outcomes:
         self.rewards = np.where(self.ended & made_a_step, at_end, np.where(goes_on, at_turn, 0.0))
         self.early_rewards = np.where(self.begins, at_turn, 0.0)
         self.is_playing = self.has_turn | (acted & ~self.ended)
-        self._has_infos = bool(delivery.table.schemas or delivery.extras)
+        self.has_infos = bool(delivery.table.schemas or delivery.extras)
         self._infos: dict[tuple[int, int], dict[str, Any]] = {}
 
     def observed(self, kind: int, column: int, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
@@ -65,15 +66,12 @@ class Outcomes:
 
     def infos(self, kind: int, row: int) -> dict[str, Any]:
         """Those of one game's agents at their `TURN` or `END`, by their numbers as text."""
-        if not self._has_infos:
+        if not self.has_infos:
             return {}
         if (kind, row) not in self._infos:
             read = self.delivery.info if kind == TURN else self.delivery.last_info
             self._infos[kind, row] = read(self.games.item(row)).get(report.INFO_KEYS[kind], {})
         return self._infos[kind, row]
-
-    def has_infos(self) -> bool:
-        return self._has_infos
 
     def states(self, kind: int, rows: np.ndarray) -> Sequence[np.ndarray]:
         """The leaves of these games' states, as agents with a `TURN` or an `END` have them."""

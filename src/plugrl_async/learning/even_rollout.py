@@ -14,6 +14,7 @@ from plugrl_async.learning.rollout_buffer import Rollout, RolloutBuffer, as_floa
 from plugrl_async.learning.stream import Ready, Stream
 from plugrl_async.transitions.columns import Columns, map_columns
 from plugrl_async.transitions.infos import Infos
+from plugrl_async.transitions.masks import ACTION_MASK
 from plugrl_async.transitions.records import EpisodeRecord
 from plugrl_async.transitions.steps import Steps
 from plugrl_async.vector.checks import Seed
@@ -101,7 +102,7 @@ class EvenCollector:
         seed: Seed = None,
         *,
         initial_state: Batched = None,
-        mask_key: str | None = "action_mask",
+        mask_key: str | None = ACTION_MASK,
         info_keys: Sequence[str] = (),
     ) -> None:
         self._stream = Stream(envs, seed)

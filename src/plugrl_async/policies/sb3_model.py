@@ -14,10 +14,10 @@ from plugrl_async.policies.agent import AgentRequest, Mismatch
 from plugrl_async.policies.model import Act, ModelAgent, describe, shapes
 from plugrl_async.policies.tracing import use_trace
 from plugrl_async.transitions.columns import Flat
+from plugrl_async.transitions.masks import ACTION_MASK
 
 # Only learning needs these, and as pickled functions they often fail under another Python.
 _SCHEDULES = ("learning_rate", "lr_schedule", "clip_range", "clip_range_vf", "exploration_schedule")
-_MASK = "action_mask"
 
 
 class SB3Model(ModelAgent):
@@ -39,7 +39,7 @@ class SB3Model(ModelAgent):
         self._policy = policy = kind(self.own_observation_space, self.own_action_space, **options)
         self._recurrent = hasattr(policy, "lstm_actor")
         self._states: dict[int, np.ndarray] = {}  # by env id: [h and c, layers, size]
-        self.info_keys = [_MASK] * any("maskable" in base.__module__ for base in kind.__mro__)
+        self.info_keys = [ACTION_MASK] * any("maskable" in base.__module__ for base in kind.__mro__)
         policy.load_state_dict(weights["policy"])
         policy.to(device)
         if data.get("_last_obs") is not None:  # else it has never learned
@@ -71,10 +71,10 @@ class SB3Model(ModelAgent):
     def check_infos(self, infos: Flat) -> None:
         if not self.info_keys:
             return
-        masks, size = infos.get((_MASK,)), self._policy.action_net.out_features
-        if masks is None or masks[0].size != size or not infos[f"_{_MASK}",].all():
+        masks, size = infos.get((ACTION_MASK,)), self._policy.action_net.out_features
+        if masks is None or masks[0].size != size or not infos[f"_{ACTION_MASK}",].all():
             raise Mismatch(
-                f"{self.path.name} needs {size} bools in every info[{_MASK!r}]. For an env with "
+                f"{self.path.name} needs {size} bools in every info[{ACTION_MASK!r}]. For an env with "
                 "action_masks(), pass --env.wrappers plugrl_async.wrappers:ActionMaskInInfo."
             )
 
@@ -87,7 +87,7 @@ class SB3Model(ModelAgent):
         if self._draws_noise:
             self._policy.reset_noise(len(request))
         if self.info_keys:
-            more["action_masks"] = request.infos[_MASK]
+            more["action_masks"] = request.infos[ACTION_MASK]
         if self._recurrent:
             layers, _, size = self._policy.lstm_hidden_state_shape
             ids, blank = request.env_ids.tolist(), np.zeros((2, layers, size), np.float32)

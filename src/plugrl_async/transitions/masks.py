@@ -8,7 +8,7 @@ import numpy as np
 from plugrl_async._base.spaces import Batched
 
 ACTION_MASK = "action_mask"
-"""PettingZoo's key, in an observation or else in an info."""
+"""The key of Gymnasium and PettingZoo, in an observation or else in an info."""
 
 
 def action_masks_in(observations: Batched, infos: Mapping[str, Any]) -> Batched:

@@ -185,12 +185,21 @@ class Collector:
             self.finished = limits
         return score_table(evaluation.episodes)
 
-    def _start_dataset(self, source: Source, stats: Stats, *of_game: Any) -> None:
+    def _start_dataset(
+        self,
+        source: Source,
+        stats: Stats,
+        policy: str | None,
+        about_agent: Callable[[int], dict[str, Any]] | None,
+    ) -> None:
         from plugrl_async.runner.collector.storing import start_dataset
 
         runner, evaluating = self.runner, self.evaluated is not None
-        tap, writer = start_dataset(runner, self.place, source, stats, evaluating, *of_game)
-        self.dataset, self._writers = tap, [*self._writers, writer]
+        tap, writer = start_dataset(
+            runner, self.place, source, stats, evaluating, policy, about_agent
+        )
+        self.dataset = tap
+        self._writers.append(writer)
         self._stack.callback(tap.close)
         if runner.exact_episodes:
             other_limits = self.finished

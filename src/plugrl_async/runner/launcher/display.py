@@ -12,8 +12,6 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from rich import filesize
-
 from plugrl_async._base.logs import progress_pause
 from plugrl_async.recording.tables import describe_across, task_rows
 from plugrl_async.runner.launcher.disk import span
@@ -142,6 +140,8 @@ def summary_text(summary: Mapping[str, Any]) -> str:
     if summary["saved_episodes"]:
         rows["Saved"] = f"{summary['saved_episodes']:,} episodes, {summary['saved_steps']:,} steps"
         if "dataset_bytes" in summary:  # a resumed run may have stored only in earlier attempts
+            from rich import filesize
+
             rows["Saved"] += f". The dataset has {filesize.decimal(summary['dataset_bytes'])}"
     if summary["unsaved_steps"]:
         rows["Not saved"] = f"{summary['unsaved_steps']:,} steps"

@@ -12,7 +12,7 @@ from typing import Any
 
 from plugrl_async._base.loading import require
 from plugrl_async.runner.base import Runner
-from plugrl_async.runner.launcher.ranks import Ranks
+from plugrl_async.runner.launcher.ranks import Ranks, bound_cores
 from plugrl_async.runner.launcher.splitting import cores_of
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
@@ -42,8 +42,8 @@ class MPIRanks(Ranks):
         self._lock = threading.Lock()
         # Ranks that mpirun has bound to the same cores share them; others have theirs alone.
         node = self._comm.Split_type(MPI.COMM_TYPE_SHARED)
-        mine = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-        digest, digests = hash(tuple(mine)).to_bytes(8, signed=True), bytearray(8 * node.size)
+        digest = hash(tuple(bound_cores())).to_bytes(8, signed=True)
+        digests = bytearray(8 * node.size)
         node.Allgather(digest, digests)
         sharing = [k for k in range(node.size) if digests[8 * k : 8 * k + 8] == digest]
         self._cores = cores_of(sharing.index(node.rank), len(sharing))

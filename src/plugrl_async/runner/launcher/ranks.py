@@ -1,5 +1,6 @@
 """Run a job as ranks that something else has started: MPI or Slurm. Rank 0 is also the launcher."""
 
+import os
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -13,6 +14,11 @@ from plugrl_async.runner.launcher.progress import Progress
 from plugrl_async.runner.messages import Place, Report
 
 _FLUSH_SECONDS = 15  # that the other ranks get after a failure
+
+
+def bound_cores() -> list[int]:
+    """Those that this rank may use. Ranks of one machine that have the same ones divide them."""
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
 
 class Ranks(ABC):

@@ -22,7 +22,7 @@ from plugrl_async.recording.files import replace_text
 from plugrl_async.recording.run_folder import writing
 from plugrl_async.runner.base import Runner
 from plugrl_async.runner.launcher.progress import Progress
-from plugrl_async.runner.launcher.ranks import Ranks
+from plugrl_async.runner.launcher.ranks import Ranks, bound_cores
 from plugrl_async.runner.launcher.splitting import cores_of
 
 _TASKS = "SLURM_STEP_NUM_TASKS"  # a batch script that has not called srun lacks it
@@ -68,8 +68,7 @@ class SlurmTasks(Ranks):
 
     def _meet(self) -> int:
         """Returns this task's cores. Tasks that are bound to the same ones divide them."""
-        bound_to = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-        places = {self.rank: [socket.gethostname(), bound_to]}
+        places = {self.rank: [socket.gethostname(), bound_cores()]}
         if self.rank:
             self._send(0, places[self.rank])
             return cores_of(*self._wait_for_message()[1])
