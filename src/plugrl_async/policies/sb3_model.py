@@ -74,8 +74,8 @@ class SB3Model(ModelAgent):
         masks, size = infos.get((ACTION_MASK,)), self._policy.action_net.out_features
         if masks is None or masks[0].size != size or not infos[f"_{ACTION_MASK}",].all():
             raise Mismatch(
-                f"{self.path.name} needs {size} bools in every info[{ACTION_MASK!r}]. For an env with "
-                "action_masks(), pass --env.wrappers plugrl_async.wrappers:ActionMaskInInfo."
+                f"{self.path.name} needs {size} bools in every info[{ACTION_MASK!r}]. For an env "
+                "with action_masks(), pass --env.wrappers plugrl_async.wrappers:ActionMaskInInfo."
             )
 
     def envs_gone(self, env_ids: np.ndarray) -> None:
